@@ -32,7 +32,7 @@ _BOUNDS = {
     "maxItems": "a length of at most {}",
     "minLength": "a length of at least {}",
     "maxLength": "a length of at most {}",
-    "minProperties": "a size of at least {}",
+    "maxProperties": "at most {} keys",
     "pattern": "a string matching {}",
 }
 
