@@ -1,0 +1,64 @@
+# The models that `--model NAME` knows. Any other Hugging Face id or folder works with no entry.
+# `--models FILE` adds to this file and overrides it. docs/servers.md describes the keys.
+models:
+  # The default with a GPU. The three Qwen entries have not yet been run against a live server.
+  qwen3-0.6b:
+    source: Qwen/Qwen3-0.6B
+    revision: c1899de289a04d12100db370d81485cdf75e47ca
+    gpus: 1
+    cpu: true
+    flags: [--max-model-len, "4096", --reasoning-parser, qwen3]
+    requires: [chat, logit_bias, min_p, stop_strings]
+
+  # 61 GB of weights: one 80 GB GPU, or smaller ones with `-- --tensor-parallel-size N`.
+  qwen3-30b-a3b:
+    source: Qwen/Qwen3-30B-A3B
+    revision: ad44e777bcd18fa416d9da3bd8f70d33ebb85d39
+    gpus: 1
+    flags: [--max-model-len, "4096", --reasoning-parser, qwen3, --no-enable-return-routed-experts]
+    requires: [chat, logit_bias, min_p, stop_strings]
+
+  # The same model, served for rollout routing replay (R3).
+  qwen3-30b-a3b-r3:
+    source: Qwen/Qwen3-30B-A3B
+    revision: ad44e777bcd18fa416d9da3bd8f70d33ebb85d39
+    gpus: 1
+    flags: [--max-model-len, "4096", --reasoning-parser, qwen3, --enable-return-routed-experts]
+    requires: [chat, logit_bias, min_p, stop_strings, routed_experts]
+
+  # The default without a GPU.
+  smollm2:
+    source: HuggingFaceTB/SmolLM2-135M-Instruct
+    revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+    gpus: 0
+    flags: [--max-model-len, "1024"]
+    requires: [chat]
+
+  # A trained MoE that a CPU can serve: 24 layers, top 8 of 32 experts.
+  granite-moe:
+    source: ibm-granite/granite-3.1-1b-a400m-instruct
+    revision: 0da7a48b0276d500ce5922fd2b33944091fc6c09
+    gpus: 0
+    flags: [--max-model-len, "1024"]
+    requires: [chat]
+
+  # Takes images.
+  smolvlm:
+    source: HuggingFaceTB/SmolVLM-256M-Instruct
+    revision: d039ab0d4b9311b617e8ffec1d06c8464364aeb3
+    gpus: 0
+    flags: [--max-model-len, "1024"]
+    requires: [chat]
+
+  # Random weights built from a seed: vLLM's Qwen3 code with nothing to download.
+  mini-qwen3:
+    miniature: {architecture: qwen3, seed: 0}
+    gpus: 0
+    flags: [--max-model-len, "512", --reasoning-parser, qwen3]
+    requires: [chat]
+
+  mini-qwen3-moe:
+    miniature: {architecture: qwen3-moe, seed: 0}
+    gpus: 0
+    flags: [--max-model-len, "512", --reasoning-parser, qwen3]
+    requires: [chat]

@@ -1,0 +1,123 @@
+"""The entries of `models.yaml`, and what `--model` means."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.resources import MODELS_FILE, SCHEMAS
+from vllm_conformance.servers.gpus import gpu_count
+from vllm_conformance.servers.miniature import Miniature
+from vllm_conformance.yaml_file import load_yaml
+
+GPU_DEFAULT = "qwen3-0.6b"
+CPU_DEFAULT = "smollm2"
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """A model and how to serve it. `docs/servers.md` describes each field."""
+
+    name: str
+    source: str  # a Hugging Face id, an absolute folder, or `miniature:ARCHITECTURE`
+    revision: str | None = None
+    gpus: int = 0
+    flags: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+    tolerance: Mapping[str, float] = field(default_factory=dict)
+    miniature: Miniature | None = None
+    cpu: bool = False  # a CPU build may serve it, whatever `gpus` says
+
+    @property
+    def on_hub(self) -> bool:
+        return self.miniature is None and not Path(self.source).is_absolute()
+
+
+def resolve_model(
+    name_or_id_or_folder: str | None, models_file: Path | None = None, *, cpu: bool = False
+) -> ModelEntry:
+    """Find the entry that `--model` names, or make a plain one for an id or folder that has none."""
+    catalog = load_catalog(models_file)
+    if name_or_id_or_folder is None:
+        return catalog[CPU_DEFAULT if cpu or not gpu_count() else GPU_DEFAULT]
+    wanted = name_or_id_or_folder.strip()
+    if wanted.lower() in catalog:
+        return catalog[wanted.lower()]
+
+    folder = _folder(wanted, Path.cwd())
+    source = folder or wanted
+    for entry in catalog.values():
+        if entry.source == source or (entry.on_hub and entry.source.lower() == source.lower()):
+            return entry
+    if folder or _HUB_ID.fullmatch(wanted):
+        return ModelEntry(name=source, source=source)
+    raise ConformanceError(
+        f"Unknown model {wanted!r}. Give a Hugging Face id such as owner/name, a folder, "
+        f"or one of: {', '.join(entry.name for entry in catalog.values())}."
+    )
+
+
+def load_catalog(models_file: Path | None = None) -> dict[str, ModelEntry]:
+    """The entries by lower-case name: those of `models_file` first, then the built-in ones that it leaves alone."""
+    built_in = _read(MODELS_FILE, {})
+    if models_file is None:
+        return built_in
+    own = _read(models_file, built_in)
+    return own | {name: entry for name, entry in built_in.items() if name not in own}
+
+
+def _read(path: Path, built_in: Mapping[str, ModelEntry]) -> dict[str, ModelEntry]:
+    entries: dict[str, ModelEntry] = {}
+    for name, keys in load_yaml(path, SCHEMAS / "models.schema.json")["models"].items():
+        try:
+            if twin := entries.get(name.lower()):
+                raise ValueError(f"differs from {twin.name} only in letter case")
+            entries[name.lower()] = _entry(name, keys, path.absolute().parent, built_in.get(name.lower()))
+        except ValueError as error:
+            raise ConformanceError(f"{path}: models.{name}: {error}") from error
+    return entries
+
+
+def _entry(name: str, keys: Mapping[str, Any], directory: Path, built_in: ModelEntry | None) -> ModelEntry:
+    if "miniature" in keys:
+        miniature = Miniature(keys["miniature"]["architecture"], int(keys["miniature"].get("seed", 0)))
+        base = ModelEntry(name, f"miniature:{miniature.architecture}", miniature=miniature)
+    elif "source" in keys:
+        base = ModelEntry(name, _folder(keys["source"], directory) or keys["source"])
+    elif built_in:
+        base = built_in
+    else:
+        raise ValueError("needs `source` (a Hugging Face id or a folder) or `miniature`")
+    return replace(
+        base,
+        revision=keys.get("revision", base.revision),
+        gpus=int(keys.get("gpus", base.gpus)),
+        cpu=keys.get("cpu", base.cpu),
+        flags=tuple(word for item in keys["flags"] for word in _words(item)) if "flags" in keys else base.flags,
+        requires=tuple(keys.get("requires", base.requires)),
+        tolerance={**base.tolerance, **keys.get("tolerance", {})},
+    )
+
+
+def _words(item: str) -> list[str]:
+    """Split a list item that holds both a flag and its value, as in `- --max-model-len 1024`."""
+    match = re.fullmatch(r"(-[\w.-]+)\s+(.+)", item.strip(), re.DOTALL)
+    if not match:
+        return [item]
+    flag, value = match.groups()
+    return [flag, value] if value.startswith(("{", "[")) else [flag, *shlex.split(value)]
+
+
+def _folder(source: str, directory: Path) -> str | None:
+    """The absolute path, if `source` exists under `directory` or can only be a path."""
+    try:
+        path = directory / Path(source).expanduser()
+        is_path = source.startswith(("/", ".", "~")) or source.endswith("/") or (bool(source) and path.exists())
+    except (OSError, RuntimeError):  # too long to be a name, or an unknown user's home
+        return None
+    return str(path.resolve()) if is_path else None

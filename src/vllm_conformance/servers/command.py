@@ -1,0 +1,162 @@
+"""The arguments and environment of `vllm serve`, as pure functions."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.servers.install import Installation
+from vllm_conformance.servers.model_facts import ModelFacts
+
+HOST = "127.0.0.1"
+MASK = "***"
+
+_Options = dict[str, list[str]]  # a flag's plain name, and every word that was written for it
+
+_RESERVED = ("host", "port", "uds", "ssl-certfile", "ssl-keyfile", "headless", "grpc")
+_SECRET = ("api-key", "hf-token")
+_SHORT_NAMES = {
+    "tp": "tensor-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "dcp": "decode-context-parallel-size",
+    "pcp": "prefill-context-parallel-size",
+}
+_CPU_CONTEXT = 2048  # a model's full context seldom fits the small KV cache below
+_CPU_THREADS = 8
+
+
+def check_flags(flags: Sequence[str]) -> None:
+    """Refuse flags that would put the server out of our reach."""
+    for name in _options(flags).keys() & _RESERVED:
+        raise ConformanceError(
+            f"Remove the server flag --{name}: the server is started for plain HTTP on a free loopback port. "
+            "To choose that yourself, start the server and give its --url."
+        )
+
+
+def serve_arguments(
+    installation: Installation,
+    entry: ModelEntry,
+    facts: ModelFacts,
+    extra_flags: Sequence[str],
+    *,
+    location: str,
+    port: int,
+) -> list[str]:
+    """The words after `vllm serve`. The user's flags replace the entry's, which replace ours."""
+    check_flags(entry.flags)
+    check_flags(extra_flags)
+    given = _options(entry.flags) | _options(extra_flags)
+    release = tuple(int(number) for number in re.findall(r"\d+", installation.version)[:2])
+
+    ours = []
+    if entry.on_hub and entry.revision:
+        ours += ["--revision", entry.revision]  # the tokenizer follows it
+    if entry.miniature:
+        ours += ["--served-model-name", entry.name]  # not a path that differs between machines
+    if release >= (0, 30):
+        ours += ["--enable-scale-out"]
+    if installation.cpu:
+        ours += ["--enforce-eager"]
+        if (facts.context_length or 0) > _CPU_CONTEXT:
+            ours += ["--max-model-len", str(_CPU_CONTEXT)]
+    if facts.moe and _can_return_routing(release, installation.cpu, given):
+        ours += ["--enable-return-routed-experts"]
+    flags = [word for words in (_options(ours) | given).values() for word in words]
+    return [location, *flags, "--host", HOST, "--port", str(port)]
+
+
+def _can_return_routing(release: tuple[int, ...], cpu: bool, given: _Options) -> bool:
+    if cpu:
+        return release == (0, 30)  # later ones need a model runner that CPU builds lack
+    split = any(
+        _values(given.get(f"{kind}-parallel-size", [])) not in ([], ["1"])
+        for kind in ("pipeline", "decode-context", "prefill-context")
+    )
+    uncached = any(word.startswith("--no") for word in given.get("enable-prefix-caching", []))
+    return not split and not (uncached and release >= (0, 31))
+
+
+def serve_environment(
+    installation: Installation, entry: ModelEntry, inherited: Mapping[str, str], *, cores: int
+) -> dict[str, str]:
+    """The server's environment. A variable that the user has set keeps its value."""
+    ours = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONSAFEPATH": "1",  # its `python -m` children must not import a checkout in the current directory
+    }
+    if installation.cpu:
+        ours |= {
+            "VLLM_TARGET_DEVICE": "cpu",
+            "VLLM_HOST_IP": HOST,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            # One core is left for the frontend and for us: OpenMP threads that share a core spin on each other.
+            "OMP_NUM_THREADS": str(1 if entry.miniature else max(1, min(cores - 1, _CPU_THREADS))),
+            "TORCHDYNAMO_DISABLE": "1",  # else the first request compiles for half a minute
+        }
+    # These two could put another vLLM in place of the one that was asked for.
+    kept = {name: value for name, value in inherited.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
+    search_path = os.pathsep.join([str(installation.executable.parent), inherited.get("PATH", os.defpath)])
+    return ours | kept | {"PATH": search_path}
+
+
+def flag_values(flags: Sequence[str], name: str) -> list[str]:
+    """The values that follow `--name`, however it is spelt."""
+    return _values(_options(flags).get(name, []))
+
+
+def secrets(flags: Sequence[str], environment: Mapping[str, str]) -> list[str]:
+    """Every key and token that must stay out of logs and reports."""
+    found = [value for name in _SECRET for value in flag_values(flags, name)]
+    return [secret for secret in (*found, environment.get("VLLM_API_KEY"), environment.get("HF_TOKEN")) if secret]
+
+
+def masked(arguments: Sequence[str]) -> list[str]:
+    """The arguments with the value of each secret flag hidden."""
+    shown, hiding = [], False
+    for word in arguments:
+        if name := _flag_name(word):
+            hiding = name in _SECRET
+            shown.append(f"{word.partition('=')[0]}={MASK}" if hiding and "=" in word else word)
+        else:
+            shown.append(MASK if hiding else word)
+    return shown
+
+
+def _options(flags: Sequence[str]) -> _Options:
+    options: _Options = {}
+    name = None
+    for word in flags:
+        name = _flag_name(word) or name
+        if name is None:
+            raise ConformanceError(f"Server flags must begin with a flag such as --max-model-len, not {word!r}.")
+        options.setdefault(name, []).append(word)
+    return options
+
+
+def _flag_name(word: str) -> str | None:
+    """One name for all of a flag's spellings, or None for a value (which may be a negative number)."""
+    match = re.match(r"--?([A-Za-z][^=\s]*)(=|$)", word)
+    if not match:
+        return None
+    name = match[1].replace("_", "-").removeprefix("no-")
+    if len(name) > len("api-") and "api-key".startswith(name):  # argparse accepts a prefix
+        return "api-key"
+    return _SHORT_NAMES.get(name, name)
+
+
+def _values(words: Sequence[str]) -> list[str]:
+    """The values of the flag's last use, which is the one that argparse keeps."""
+    values: list[str] = []
+    for word in words:
+        if _flag_name(word):
+            values = [word.partition("=")[2]] if "=" in word else []
+        else:
+            values.append(word)
+    return values

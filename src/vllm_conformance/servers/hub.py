@@ -1,0 +1,63 @@
+"""Reaches model files through `hub_worker.py`, so that our own processes stay small and start quickly."""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.servers.process import ProcessGroup, Say
+
+_WORKER = Path(__file__).with_name("hub_worker.py")
+_STALL_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    commit: str
+    offline: bool  # the hub did not answer, and the files came from the cache
+
+
+def download_weights(source: str, revision: str | None, say: Say) -> Snapshot:
+    answer = ask_worker("download", source, say, revision=revision, patterns=["*.safetensors"])
+    return Snapshot(commit=Path(answer["folder"]).name, offline=answer["offline"])
+
+
+def ask_worker(task: Literal["facts", "download"], model: str, say: Say, **arguments: object) -> dict[str, Any]:
+    """Call the worker's function of that name. Only a download that has stopped growing is cut short."""
+    size, grew_at = _cached_bytes(model), 0.0
+
+    def progress(seconds: float) -> None:
+        nonlocal size, grew_at
+        if (now := _cached_bytes(model)) != size:
+            size, grew_at = now, seconds
+        if seconds - grew_at > _STALL_SECONDS:
+            raise ConformanceError(f"Nothing of {model} has arrived for {_STALL_SECONDS // 60} minutes. Try again.")
+        say(f"Fetching {model}: {size / 1e6:,.0f} MB after {seconds:.0f} s")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        request, answer = Path(scratch, "request.json"), Path(scratch, "answer.json")
+        request.write_text(json.dumps([task, model, arguments]), encoding="utf-8")
+        worker = ProcessGroup([sys.executable, "-P", _WORKER, request, answer])
+        status = worker.finish(progress)
+        if not answer.is_file():
+            raise ConformanceError("\n".join([f"Loading {model} ended with status {status}.", *list(worker.tail)[-3:]]))
+        reply = json.loads(answer.read_bytes())
+    if "error" in reply:
+        raise ConformanceError(reply["error"])
+    return dict(reply["result"])
+
+
+def _cached_bytes(source: str) -> int:
+    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    home = os.environ.get("HF_HOME") or Path(shared, "huggingface")
+    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+    total = 0
+    for blob in (cache / f"models--{source.replace('/', '--')}").glob("blobs/*"):
+        with contextlib.suppress(OSError):  # renamed as it completed
+            total += blob.stat().st_size
+    return total

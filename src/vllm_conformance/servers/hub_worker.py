@@ -1,0 +1,132 @@
+"""Does the work that needs huggingface_hub or transformers, in a process that soon ends.
+
+Run as a script by `hub.py`: it reads a JSON request from one file and writes the answer to another.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+_HUB_TIMEOUT_SECONDS = 7
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "*processor_config.json", "*.index.json", "chat_template*"),
+    *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "special_tokens_map.json", "added_tokens.json"),
+]
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_SAMPLING_FIELDS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
+    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
+    "max_new_tokens": "max_tokens",
+}
+
+
+class ModelError(Exception):
+    """Its message is meant for the user as it stands."""
+
+
+def download(source: str, revision: str | None, patterns: list[str]) -> dict[str, Any]:
+    """Fetch the model's small files and those that match `patterns`, or find them in the cache."""
+    import huggingface_hub as hub
+
+    endpoint = hub.constants.ENDPOINT
+    try:
+        # Any answer will do. The hub's own client retries for minutes, and may have no timeout at all.
+        hub.get_session().head(endpoint, timeout=_HUB_TIMEOUT_SECONDS)
+        unreachable = None
+    except Exception as error:  # its type depends on the HTTP library of the hub's release
+        unreachable = ModelError(
+            f"{source} is not in the local cache, and {endpoint} cannot be reached ({_summary(error)}). "
+            "Check the network, or give the model's folder."
+        )
+    try:
+        folder = hub.snapshot_download(
+            source,
+            revision=revision,
+            allow_patterns=_SMALL_FILES + patterns,
+            ignore_patterns=["*/*", "consolidated*"],
+            local_files_only=unreachable is not None,
+        )
+    except Exception as error:
+        raise unreachable or _refusal(source, revision, error) from error
+    if unreachable and not (Path(folder) / "config.json").is_file():
+        raise unreachable
+    return {"folder": folder, "offline": unreachable is not None}
+
+
+def _refusal(source: str, revision: str | None, error: Exception) -> ModelError:
+    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
+    status = next((response.status_code for response in responses if response is not None), None)
+    model = f"{source} at revision {revision}" if revision else source
+    if status in (401, 403, 404):
+        return ModelError(
+            f"{model} is not a folder here, and the model hub does not give it (HTTP {status}). "
+            "Check the name and revision; a private or gated model needs HF_TOKEN."
+        )
+    return ModelError(f"Cannot download {model}: {_summary(error)}")
+
+
+def facts(location: str, revision: str | None, texts: list[str], trust_remote_code: bool) -> dict[str, Any]:
+    folder = Path(location)
+    if not folder.is_absolute():
+        folder = Path(download(location, revision, ["*.py"] if trust_remote_code else [])["folder"])
+    if not (folder / "config.json").is_file():
+        raise ModelError(f"{location} is not a model: it has no config.json.")
+    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab*", "*.model", "*.tiktoken")):
+        # transformers would make an empty one.
+        raise ModelError(f"{location} has no tokenizer: tokenizer.json is missing.")
+
+    from transformers import AutoConfig, AutoTokenizer
+
+    config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    text_config = config.get_text_config()
+    generation = _generation_config(folder, config)
+    listed = generation.get("eos_token_id")
+    eos_ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    marked_special = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
+    return {
+        "vocab_size": text_config.vocab_size,
+        "tokenizer_size": len(tokenizer),
+        "eos_id": tokenizer.eos_token_id,
+        "eos_ids": [index for index in dict.fromkeys(eos_ids) if index is not None],
+        "special_ids": sorted({*tokenizer.all_special_ids, *marked_special}),
+        "dtype": str(config.dtype or text_config.dtype or "float32"),
+        "moe": any(getattr(text_config, name, None) for name in _EXPERT_COUNTS),
+        "sampling_defaults": {
+            name: generation[key] for key, name in _SAMPLING_FIELDS.items() if generation.get(key) is not None
+        },
+        "encoded": [tokenizer.encode(text, add_special_tokens=False) for text in texts],
+        "context_length": getattr(text_config, "max_position_embeddings", None),
+    }
+
+
+def _generation_config(folder: Path, config: Any) -> dict[str, Any]:
+    """Like vLLM, fall back on the model's own config only when the file is missing."""
+    path = folder / "generation_config.json"
+    if path.is_file():
+        return dict(json.loads(path.read_bytes()))
+    eos = getattr(config, "eos_token_id", None)
+    return {"eos_token_id": getattr(config.get_text_config(), "eos_token_id", None) if eos is None else eos}
+
+
+def _summary(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def main(request_file: str, answer_file: str) -> None:
+    # transformers imports torch whenever it is installed, which costs seconds and 500 MB.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    task, model, arguments = json.loads(Path(request_file).read_bytes())
+    answer: dict[str, Any]
+    try:
+        answer = {"result": facts(model, **arguments) if task == "facts" else download(model, **arguments)}
+    except ModelError as error:
+        answer = {"error": str(error)}
+    except Exception as error:  # transformers raises nearly every type for a broken folder
+        answer = {"error": f"Cannot load the model {model}: {type(error).__name__}: {_summary(error)}"}
+    Path(answer_file).write_text(json.dumps(answer), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,50 @@
+"""What a model's own files say about it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.servers.hub import ask_worker
+from vllm_conformance.servers.miniature import miniature_folder
+from vllm_conformance.servers.process import Say
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """Holds only JSON types, so `ModelFacts(**json.loads(...))` restores one."""
+
+    vocab_size: int  # the model's, which may be padded above the tokenizer's
+    tokenizer_size: int
+    eos_id: int | None  # the tokenizer's
+    eos_ids: list[int]  # every id that ends an output
+    special_ids: list[int]
+    dtype: str  # the checkpoint's; vLLM serves float32 in 16 bits unless told otherwise
+    moe: bool
+    sampling_defaults: dict[str, float]  # under vLLM's names
+    encoded: list[list[int]]
+    context_length: int | None = None  # the model's; a server may be given a shorter one
+
+
+def model_location(entry: ModelEntry) -> str:
+    """The Hugging Face id or folder to load. A miniature is built on first use."""
+    if entry.miniature:
+        return str(miniature_folder(entry.miniature))
+    if not entry.on_hub and not Path(entry.source).is_dir():
+        problem = "is a file; give the model's folder" if Path(entry.source).exists() else "does not exist"
+        raise ConformanceError(f"The model {entry.source} {problem}.")
+    return entry.source
+
+
+def load_model_facts(entry: ModelEntry, texts: Sequence[str], say: Say = lambda line: None) -> ModelFacts:
+    """Read the config and tokenizer, without the weights, and encode `texts` with no special tokens added."""
+    answer = ask_worker(
+        "facts",
+        model_location(entry),
+        say,
+        revision=entry.revision,
+        texts=list(texts),
+        trust_remote_code="--trust-remote-code" in entry.flags,
+    )
+    return ModelFacts(**answer)
