@@ -31,9 +31,7 @@ class _Loader(yaml.SafeLoader):
     """Also reads `1e-3` as a number, as YAML 1.2 does."""
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
-    _TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+_Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
 
 
 def load_yaml(path: Path, schema_path: Path) -> Any:

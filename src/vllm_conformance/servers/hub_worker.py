@@ -28,8 +28,9 @@ class ModelError(Exception):
 def download(source: str, revision: str | None, patterns: list[str]) -> dict[str, Any]:
     """Fetch the model's small files and those that match `patterns`, or find them in the cache."""
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
-    endpoint = hub.constants.ENDPOINT
+    endpoint = constants.ENDPOINT
     try:
         # Any answer will do. The hub's own client retries for minutes, and may have no timeout at all.
         hub.get_session().head(endpoint, timeout=_HUB_TIMEOUT_SECONDS)

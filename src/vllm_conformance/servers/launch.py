@@ -111,6 +111,7 @@ class ManagedServer:
         self.flags = command.masked(arguments)
         self._log = ServerLog(self.log_path, command.secrets(self._given_flags, environment))
         self._log.write(shlex.join([str(self.installation.executable), "serve", *self.flags]))
+        self._log.latest = "loading Python modules"
         self._say(f"Starting vLLM {self.installation.version} with {entry.name}; its log is {self.log_path}")
         self._process = ProcessGroup(
             [self.installation.executable, "serve", *arguments], env=environment, on_line=self._log.write
