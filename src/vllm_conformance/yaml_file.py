@@ -80,7 +80,9 @@ class _Document:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
             context = f" ({error.context}{start})" if error.context else ""
-            raise ConformanceError(f"{self.path}, line {line}: not valid YAML: {error.problem}{context}") from error
+            raise ConformanceError(
+                f"{self.path}, line {line}: not valid YAML: {error.problem}{context}{_whitespace_hint(text, line)}"
+            ) from error
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
             raise ConformanceError(f"{self.path}, line {line}: remove the character U+{error.character:04X}") from error
@@ -144,6 +146,11 @@ def _read_text(path: Path) -> str:
         raise ConformanceError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from error
 
 
+def _whitespace_hint(text: str, line: int) -> str:
+    nearby = "".join(text.splitlines()[max(0, line - 2) : line])
+    return ". Replace tabs and no-break spaces with plain spaces." if re.search("[\t\xa0]", nearby) else ""
+
+
 def _explain(error: ValidationError) -> tuple[_Location, str]:
     location = tuple(error.absolute_path)
     schema: Any = error.schema
@@ -155,7 +162,8 @@ def _explain(error: ValidationError) -> tuple[_Location, str]:
         advice = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
         return (*location, key), f"unknown key; {advice}"
     if error.validator == "type" and (wanted := _TYPE_NAMES.get(str(error.validator_value))):
-        return location, f"expected {wanted}, found {'nothing' if instance is None else f'{instance!r:.60}'}"
+        found = "nothing" if instance is None else f"{instance!r:.60}"
+        return location, f"expected {wanted}, found {'the text ' * isinstance(instance, str)}{found}"
     if error.validator in ("not", "oneOf", "anyOf", "pattern") and "description" in schema:
         return location, schema["description"]
     return location, error.message

@@ -60,7 +60,8 @@ def test_the_users_flags_replace_the_entrys_and_ours():
     entry = ModelEntry("a", "a/b", revision="r", flags=("--max-logprobs", "5", "--max-model-len", "9"))
     found = arguments(build("0.21.0", cpu=True), "--max_logprobs", "-1", "--no-enforce-eager", entry=entry)
     assert " ".join(found) == (
-        "a/b --revision r --no-enforce-eager --max-model-len 9 --max_logprobs -1 --host 127.0.0.1 --port 1"
+        "a/b --revision r --served-model-name a/b "
+        "--no-enforce-eager --max-model-len 9 --max_logprobs -1 --host 127.0.0.1 --port 1"
     )
 
 

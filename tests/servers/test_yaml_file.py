@@ -49,7 +49,7 @@ def test_merged_keys_may_be_overridden(load):
         (CLEAN + "    tolerance: {token: .nan}", "line 4: models.a.tolerance.token: expected a finite"),
         (CLEAN + "    tolerance: {token: 0}", "line 4: models.a.tolerance.token"),
         (CLEAN + "    miniature: {architecture: qwen3}", "line 2: models.a: A miniature has no"),
-        (CLEAN + "\tgpus: 1", "line 4: not valid YAML"),
+        (CLEAN + "\tgpus: 1", "line 4: not valid YAML.*Replace tabs"),
         (CLEAN + "    gpus: !!python/name:os.getcwd", "line 4: not valid YAML"),
         (CLEAN + "\x1a", "line 4: remove the character"),
         (CLEAN.encode("cp1252"), "line 3: not UTF-8"),

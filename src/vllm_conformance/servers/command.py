@@ -53,8 +53,9 @@ def serve_arguments(
     ours = []
     if entry.on_hub and entry.revision:
         ours += ["--revision", entry.revision]  # the tokenizer follows it
-    if entry.miniature:
-        ours += ["--served-model-name", entry.name]  # not a path that differs between machines
+    if entry.miniature or entry.on_hub:
+        # Else a miniature, or any model when offline, is named by a path that differs between machines.
+        ours += ["--served-model-name", entry.source if entry.on_hub else entry.name]
     if release >= (0, 30):
         ours += ["--enable-scale-out"]
     if installation.cpu:

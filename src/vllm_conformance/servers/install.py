@@ -152,7 +152,9 @@ def _portable_dependencies(wheel: metadata.Distribution, extras: set[str]) -> li
         if not dependency.marker or any(dependency.marker.evaluate({"extra": extra}) for extra in {"", *extras}):
             dependency.marker = None
             needed.append(str(dependency).removesuffix("+cpu"))
-    return needed
+    torch = next((pin.removeprefix("torch==") for pin in needed if pin.startswith("torch==")), None)
+    # torchaudio 2.11.1 claims to suit torch 2.11.0, and does not load with it.
+    return [f"torchaudio<={torch}" if torch and name == "torchaudio" else name for name in needed]
 
 
 def _register_as_vllm(wheel: metadata.Distribution) -> None:
