@@ -1,0 +1,3 @@
+"""Makes `pytest suites --url URL` a conformance run."""
+
+pytest_plugins = ["vllm_conformance.plugin"]

@@ -1,0 +1,1 @@
+"""Contract tests for live vLLM servers."""

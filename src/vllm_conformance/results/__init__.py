@@ -1,0 +1,1 @@
+"""The run folder, the verdict, and the views of a report."""

@@ -1,0 +1,1 @@
+"""HTTP, recording and dialects: each release's shape becomes one typed `Completion`."""

@@ -1,0 +1,1 @@
+"""What runs the clauses. `plugin.py` ties it to pytest."""

@@ -1,0 +1,100 @@
+"""How a suite declares a clause."""
+
+import inspect
+import runpy
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import pytest
+from hypothesis.strategies import SearchStrategy
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.resources import SUITES
+from vllm_conformance.target import Feature, Target
+from vllm_conformance.wire.request import Request
+
+FAMILIES = ("shape", "logprobs", "finish", "sampling")
+
+Case = list[Request]
+Cases = Callable[[Target], SearchStrategy[Case]]
+Body = TypeVar("Body", bound=Callable[..., None])
+
+
+class Phase(IntEnum):
+    PARALLEL = 0
+    QUIET = 1
+    RECORDING = 2
+
+
+@dataclass(frozen=True)
+class Clause:
+    id: str
+    rule: str
+    phase: Phase
+    cases: Cases | None
+    tokens: int
+    """A scenario's share of the quick profile: it draws more cases until it has spent this many tokens."""
+    needs: tuple[Feature, ...]
+    judges: bool = True
+    """False for traffic, which only feeds the reply rules and has no outcome."""
+
+    @property
+    def family(self) -> str:
+        return self.id.partition(".")[0]
+
+    @property
+    def kind(self) -> str:
+        return "scenario" if self.cases else "reply rule"
+
+    @property
+    def listing_order(self) -> int:
+        return FAMILIES.index(self.family)
+
+
+def clause(
+    clause_id: str, *, cases: Cases | None = None, tokens: int = 0, needs: Sequence[Feature] = (), quiet: bool = False
+) -> Callable[[Body], Body]:
+    """Marks a test as a clause; its docstring is the rule.
+
+    With `cases` it is a scenario, called with `server` and one `case` at a time, the strategy's simplest case first.
+    Without, it is a reply rule, called once with the run's `replies` or `completions`.
+    """
+    phase = Phase.RECORDING if cases is None else Phase.QUIET if quiet else Phase.PARALLEL
+    return lambda body: _marked(body, Clause(clause_id, _rule(body), phase, cases, tokens, tuple(needs)))
+
+
+def traffic(name: str, *, cases: Cases, tokens: int = 0) -> Callable[[Body], Body]:
+    """Marks a test that sends requests for the reply rules to judge. It runs whenever one of them is selected."""
+    return lambda body: _marked(body, Clause(f"traffic.{name}", _rule(body), Phase.PARALLEL, cases, tokens, (), False))
+
+
+def _rule(body: Callable[..., None]) -> str:
+    return " ".join((inspect.getdoc(body) or "").split())
+
+
+def _marked(body: Body, declared: Clause) -> Body:
+    pytest.mark.clause(declared=declared)(body)
+    return body
+
+
+def declared_by(marks: Iterable[Any]) -> Clause | None:
+    return next((mark.kwargs["declared"] for mark in marks if mark.name == "clause"), None)
+
+
+def all_clauses() -> list[Clause]:
+    members = (member for path in sorted(SUITES.glob("test_*.py")) for member in runpy.run_path(str(path)).values())
+    found = (declared_by(getattr(member, "pytestmark", ())) for member in members if inspect.isfunction(member))
+    return sorted((each for each in found if each and each.judges), key=lambda each: each.listing_order)
+
+
+def select(clauses: Sequence[Clause], only: Sequence[str]) -> list[Clause]:
+    """The clauses that `--only` names, by id or family; all of them when it names none."""
+    wanted = {name.strip().lower().rstrip(".") for names in only for name in names.split(",")}
+    known = {name for each in clauses for name in (each.id, each.family)}
+    for name in sorted(wanted - known):
+        hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
+        raise ConformanceError(f"--only {name!r} is no clause or family.{hint} `vllm-conformance clauses` lists them.")
+    return [each for each in clauses if not wanted or wanted & {each.id, each.family}]

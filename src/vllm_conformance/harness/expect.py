@@ -1,0 +1,121 @@
+"""How a clause states what it expects. Nothing raises: every check is counted, and the search goes on."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_conformance.results.report import KnownFault
+from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.exchange import Exchange
+from vllm_conformance.wire.request import Request
+
+_SHOWN_CHARACTERS = 240
+
+
+@dataclass(frozen=True)
+class Violation:
+    subject: str
+    expected: Any
+    observed: Any
+    where: str
+    exchanges: tuple[Exchange, ...]
+    case: list[Request] | None
+
+    @property
+    def size(self) -> int:
+        return sum(len(json.dumps(exchange.request)) for exchange in self.exchanges)
+
+
+@dataclass
+class Symptom:
+    smallest: Violation
+    known_fault: KnownFault | None
+    exchange_ids: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Ledger:
+    """What one clause has checked and found."""
+
+    recognise: Callable[[Violation], KnownFault | None]
+    case: list[Request] | None = None
+    checks: Counter[str] = field(default_factory=Counter)
+    judged: set[str] = field(default_factory=set)
+    symptoms: dict[tuple[str, KnownFault | None], Symptom] = field(default_factory=dict)
+    failures: int = 0
+    spoiled_senders: set[str] = field(default_factory=set)
+
+    def add(self, violation: Violation) -> None:
+        first = violation.exchanges[0]
+        if any(first.id in seen.exchange_ids for key, seen in self.symptoms.items() if key[0] == violation.subject):
+            return
+        known_fault = self.recognise(violation)
+        symptom = self.symptoms.setdefault((violation.subject, known_fault), Symptom(violation, known_fault))
+        symptom.exchange_ids.add(first.id)
+        if violation.size < symptom.smallest.size:
+            symptom.smallest = violation
+        if known_fault is None:
+            self.failures += 1
+            self.spoiled_senders.add(first.sender)
+
+
+_ledger: ContextVar[Ledger] = ContextVar("ledger")
+
+
+@contextmanager
+def recording_into(ledger: Ledger) -> Iterator[None]:
+    token = _ledger.set(ledger)
+    try:
+        yield
+    finally:
+        _ledger.reset(token)
+
+
+@dataclass(frozen=True)
+class Expectation:
+    about: tuple[Reply | Completion, ...]
+    where: str
+
+    def that(self, subject: str, holds: bool, *, expected: Any, observed: Any) -> bool:
+        ledger = _ledger.get()
+        ledger.checks[self.about[0].request.route] += 1
+        ledger.judged.add(self.about[0].exchange.id)
+        if not holds:
+            exchanges = tuple({each.exchange.id: each.exchange for each in self.about}.values())
+            ledger.add(Violation(subject, expected, observed, self._place(), exchanges, ledger.case))
+        return holds
+
+    def equal(self, subject: str, *, observed: Any, expected: Any) -> bool:
+        return self.that(subject, observed == expected, expected=expected, observed=observed)
+
+    def at_most(self, subject: str, *, observed: float, limit: float, slack: float = 0.0) -> bool:
+        return self.that(subject, observed <= limit + slack, expected=f"at most {shown(limit)}", observed=observed)
+
+    def at_least(self, subject: str, *, observed: float, limit: float, slack: float = 0.0) -> bool:
+        return self.that(subject, observed >= limit - slack, expected=f"at least {shown(limit)}", observed=observed)
+
+    def _place(self) -> str:
+        first = self.about[0]
+        parts = [first.request.route]
+        if isinstance(first, Completion):
+            parts += [f"choice {first.index}", f"token_ids {shown(first.token_ids)}"]
+        return ", ".join(filter(None, [*parts, self.where]))
+
+
+def expect(*about: Reply | Completion, where: str = "") -> Expectation:
+    """Call it only where the rule's condition is met: one check that holds makes the clause a pass."""
+    return Expectation(about, where)
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    if isinstance(value, list | tuple):
+        text = f"[{', '.join(map(shown, value[:24]))}{', ...' if len(value) > 24 else ''}]"
+    else:
+        text = "null" if value is None else str(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."

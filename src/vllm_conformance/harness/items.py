@@ -1,0 +1,26 @@
+"""Clauses as pytest items: which ones run, in what order, and what the processes share."""
+
+from collections.abc import Sequence
+
+import pytest
+
+from vllm_conformance.harness.clause import Clause, declared_by, select
+from vllm_conformance.harness.judge import Judge
+
+JUDGE = pytest.StashKey[Judge]()
+BRIEFING_KEY = "vllm_conformance"
+JUDGEMENT_PROPERTY = "vllm_conformance"
+
+
+def clause_of(item: pytest.Item | pytest.Collector) -> Clause | None:
+    return declared_by(item.iter_markers("clause"))
+
+
+def plan(collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Sequence[str]) -> list[pytest.Item]:
+    """`kept` is what pytest's own filters left. The traffic comes back in if a reply rule needs it."""
+    clauses = {item: clause for item in collected if (clause := clause_of(item))}
+    selected = select([clause for clause in clauses.values() if clause.judges], only)
+    items = [item for item in kept if clauses.get(item) in selected]
+    if any(clauses[item].cases is None for item in items):
+        items = [item for item, clause in clauses.items() if not clause.judges] + items
+    return sorted(items, key=lambda item: clauses[item].phase)

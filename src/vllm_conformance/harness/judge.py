@@ -1,0 +1,152 @@
+"""Runs one clause, in whichever process, and turns its ledger into an outcome with findings."""
+
+import json
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
+
+from vllm_conformance.errors import ServerLostError
+from vllm_conformance.harness import known_faults
+from vllm_conformance.harness.clause import Clause
+from vllm_conformance.harness.expect import Ledger, Symptom, recording_into, shown
+from vllm_conformance.harness.scenario import Scenario
+from vllm_conformance.results.curl import curl_line
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Outcome, finding_from_json
+from vllm_conformance.target import Target
+from vllm_conformance.wire.address import API_KEY_VARIABLE
+from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.connection import Connection
+from vllm_conformance.wire.exchange import Exchange, Recorder, read_exchanges
+from vllm_conformance.wire.server import Patience, Server
+
+STOPPED_EARLY = "the run stopped early"
+
+_BASE_PATIENCE_SECONDS = 45
+_LONGEST_INLINE_BODY = 700
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a process needs in order to run clauses. It goes to the workers in memory, since it holds the API key."""
+
+    folder: str
+    api_key: str | None
+    seed: int
+    token_factor: int
+    deadline: float | None
+    timeout: float | None
+
+
+@dataclass
+class Judgement:
+    result: ClauseResult
+    findings: list[Finding] = field(default_factory=list)
+    spoiled_senders: list[str] = field(default_factory=list)
+
+    def to_text(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        data = json.loads(text)
+        findings = [finding_from_json(finding) for finding in data["findings"]]
+        return cls(ClauseResult(**data["result"]), findings, data["spoiled_senders"])
+
+
+class Judge:
+    def __init__(self, briefing: Briefing, process_name: str) -> None:
+        self._briefing = briefing
+        self._folder = RunFolder(Path(briefing.folder))
+        self.target = Target.from_json(json.loads(self._folder.target.read_bytes()))
+        self._recorder = Recorder(self._folder.exchanges, process_name)
+        self._connection = Connection(self.target.url, briefing.api_key, self._folder.halted)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @cached_property
+    def replies(self) -> list[Reply]:
+        """The whole run's traffic. Read it only once nothing sends any more."""
+        return [self.target.dialect.read(exchange) for exchange in read_exchanges(self._folder.exchanges)]
+
+    def server(self, clause: Clause) -> Server:
+        target = self.target
+        # A request may queue behind a prompt that fills the context, and behind the other workers' batches.
+        queueing = 2 * target.context_length * target.seconds_per_token
+        patience = Patience(_BASE_PATIENCE_SECONDS + queueing, 4 * target.seconds_per_token)
+        if self._briefing.timeout:
+            patience = Patience(self._briefing.timeout)
+        return Server(self._connection, self._recorder, target.served_name, target.dialect, patience, clause.id)
+
+    def judge(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:
+        if absent := [self.target.absent[need] for need in clause.needs if not self.target.has(need)]:
+            return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", absent[0]))
+        started = time.monotonic()
+        ledger = Ledger(partial(known_faults.recognise, target=self.target))
+        cut_short = self._run(clause, body, arguments, ledger)
+        findings = [self._finding(clause, symptom, ledger) for symptom in ledger.symptoms.values()]
+        outcome: Outcome = "pass"
+        if ledger.failures:
+            outcome = "fail"
+        elif findings:
+            outcome = "known"
+        elif cut_short or (clause.judges and not ledger.checks):
+            outcome = "not-run"
+        seconds = round(time.monotonic() - started, 3)
+        result = ClauseResult(clause.id, clause.rule, outcome, cut_short, dict(ledger.checks), seconds=seconds)
+        return Judgement(result, findings, sorted(ledger.spoiled_senders))
+
+    def _run(
+        self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any], ledger: Ledger
+    ) -> str | None:
+        """Returns what cut the clause short, if anything did."""
+        briefing = self._briefing
+        try:
+            with recording_into(ledger):
+                if clause.cases is None:
+                    body(**arguments)
+                    return None
+                Scenario(
+                    lambda case: body(**arguments | {"case": case}),
+                    arguments["server"],
+                    ledger,
+                    tokens=clause.tokens * briefing.token_factor,
+                    must_check=clause.judges,
+                    deadline=briefing.deadline,
+                ).run(clause.cases(self.target), f"{briefing.seed}/{clause.id}")
+        except ServerLostError as error:
+            self._folder.halt(str(error))
+            return STOPPED_EARLY
+        except Exception as error:
+            log = self._folder.keep_traceback(traceback.format_exc())
+            return f"vllm-conformance crashed ({type(error).__name__}: {shown(str(error))}); see {log}"
+        return None
+
+    def _finding(self, clause: Clause, symptom: Symptom, ledger: Ledger) -> Finding:
+        violation = symptom.smallest
+        return Finding(
+            clause.id,
+            clause.rule,
+            violation.subject,
+            expected=shown(violation.expected),
+            observed=shown(violation.observed),
+            where=violation.where,
+            exchanges=[self._evidence(exchange) for exchange in violation.exchanges],
+            seen=len(symptom.exchange_ids),
+            judged=len(ledger.judged),
+            known_fault=symptom.known_fault,
+            case=[asdict(request) for request in violation.case] if violation.case else None,
+        )
+
+    def _evidence(self, exchange: Exchange) -> Evidence:
+        body: dict[str, Any] | Path = exchange.request
+        if len(json.dumps(body)) > _LONGEST_INLINE_BODY:
+            body = self._folder.path / "requests" / f"{exchange.id}.json"
+            self._folder.write_json(body, exchange.request)
+        curl = curl_line(self.target.url + exchange.path, body, API_KEY_VARIABLE if self._briefing.api_key else None)
+        return Evidence(exchange.id, exchange.path, exchange.request, exchange.status, curl)

@@ -1,0 +1,72 @@
+"""The options of a run, shared by the command line and pytest."""
+
+import argparse
+import math
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from vllm_conformance.errors import ConformanceError
+
+PROFILES = {"quick": 1, "nightly": 20}
+"""A profile is a token budget: how many times its quick share each scenario may spend."""
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    url: str | None = None
+    vllm: str | None = None
+    model: str | None = None
+    models: Path | None = None
+    profile: str = "quick"
+    seed: int = 0
+    only: list[str] = field(default_factory=list)
+    budget: float | None = None
+    timeout: float | None = None
+    out: Path | None = None
+    strict: bool = False
+    server_flags: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_arguments(cls, arguments: argparse.Namespace, *, strict: bool, server_flags: list[str]) -> Self:
+        if arguments.url is not None and arguments.vllm is not None:
+            raise ConformanceError("Give --url for a running server or --vllm for one to start, not both.")
+        if arguments.url is not None and server_flags:
+            raise ConformanceError("Server flags need a server that this run starts (--vllm), not --url.")
+        for name in ("url", "vllm", "model"):
+            if (value := getattr(arguments, name)) is not None and not value.strip():
+                raise ConformanceError(f"--{name} is empty.")
+        named = ("url", "vllm", "model", "models", "profile", "budget", "timeout", "out")
+        return cls(
+            **{name: getattr(arguments, name) for name in named},
+            seed=secrets.randbelow(10**6) if arguments.seed is None else arguments.seed,
+            only=arguments.only or [],
+            strict=strict,
+            server_flags=server_flags,
+        )
+
+
+def add_run_options(add: Callable[..., Any]) -> None:
+    """`--strict` is left to the caller, since pytest has a flag of that name."""
+    add("--url", help="a running server: URL, URL/v1 or host:port; its API key is read from VLLM_API_KEY")
+    add("--vllm", metavar="SPEC", help="a vLLM to install and start: version, pip requirement, wheel or environment")
+    add("--model", metavar="NAME|HF_ID|FOLDER", help="the model to serve or, with --url, the one being served")
+    add("--models", metavar="FILE", type=Path, help="entries to add to the built-in models.yaml")
+    add("--profile", type=str.lower, choices=list(PROFILES), default="quick", help="token budget (default: quick)")
+    add("--seed", metavar="N", type=int, help="seed of the drawn cases (default: a fresh one)")
+    add("--only", metavar="CLAUSE|FAMILY", action="append", help="run only these; may be repeated")
+    add("--budget", metavar="MINUTES", type=_positive, help="after this long, send only the fixed cases that remain")
+    add("--timeout", metavar="SECONDS", type=_positive, help="a reply this late means a hang (default: by speed)")
+    add("--out", metavar="DIR", type=Path, help="the run folder, new or empty (default: a new one under ./runs)")
+
+
+def _positive(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return number

@@ -1,0 +1,107 @@
+"""Feeds a scenario its cases: the fixed one, then drawn ones until its tokens are spent, then smaller failing ones."""
+
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
+from hypothesis.strategies import SearchStrategy
+
+from vllm_conformance.harness.clause import Case
+from vllm_conformance.harness.expect import Ledger
+from vllm_conformance.wire.server import Server
+
+SHRINK_TOKENS = 200
+SHRINK_CASES = 6
+CASES_TO_MEET_THE_CONDITION = 3
+_IDLE_ROUNDS = 20
+
+# Hypothesis starts every round with the simplest case, which is sent only once. Short rounds keep the drawn cases
+# varied: a long one opens with many near-minimal examples, and a quick run can afford only a few.
+_ROUND = settings(
+    max_examples=2,
+    database=None,
+    deadline=None,
+    derandomize=False,
+    phases=(Phase.generate, Phase.shrink),
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+    verbosity=Verbosity.quiet,
+)
+
+
+class _Failed(Exception):
+    pass
+
+
+class _Finished(BaseException):
+    """Not an `Exception`, so that Hypothesis lets it through and does not try to shrink it."""
+
+
+@dataclass
+class Scenario:
+    body: Callable[[Case], object]
+    server: Server
+    ledger: Ledger
+    tokens: int
+    must_check: bool
+    deadline: float | None
+    _failed: dict[str, bool] = field(default_factory=dict)
+    _shrinking_since: tuple[int, int] | None = None
+    _error: Exception | None = None
+
+    def run(self, cases: SearchStrategy[Case], run_seed: str) -> None:
+        idle_rounds = 0
+        with suppress(_Failed, _Finished):
+            for round_number in itertools.count():
+                cases_before = len(self._failed)
+                self._round(cases, f"{run_seed}/{round_number}")
+                idle_rounds = idle_rounds + 1 if len(self._failed) == cases_before else 0
+                if idle_rounds == _IDLE_ROUNDS:
+                    break
+        if self._error:
+            raise self._error
+
+    def _round(self, cases: SearchStrategy[Case], round_seed: str) -> None:
+        @seed(round_seed)
+        @_ROUND
+        @given(case=cases)
+        def try_case(case: Case) -> None:
+            # A case keeps its first result, so a fault that does not recur is still a failure, never a flake.
+            key = repr(case)
+            if key not in self._failed:
+                self._failed[key] = self._fails(case)
+            if self._failed[key]:
+                raise _Failed
+            if not self._wants_more():
+                raise _Finished
+
+        try_case()
+
+    def _fails(self, case: Case) -> bool:
+        if self._failed and not self._wants_more():
+            raise _Finished
+        failures_before = self.ledger.failures
+        self.ledger.case = case
+        try:
+            self.body(case)
+        except Exception as error:
+            self._error = error
+            raise _Finished from error
+        failed = self.ledger.failures > failures_before
+        if failed and self._shrinking_since is None:
+            self._shrinking_since = (len(self._failed), self.server.tokens_spent)
+            self.server.purpose = "shrink"
+        return failed
+
+    def _wants_more(self) -> bool:
+        if self.deadline is not None and time.time() > self.deadline:
+            return False
+        if self._shrinking_since:
+            cases, tokens = self._shrinking_since
+            return len(self._failed) - cases <= SHRINK_CASES and self.server.tokens_spent - tokens < SHRINK_TOKENS
+        if self.must_check and not self.ledger.checks:
+            return len(self._failed) < CASES_TO_MEET_THE_CONDITION
+        return 0 < self.server.tokens_spent < self.tokens

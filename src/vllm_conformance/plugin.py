@@ -1,0 +1,132 @@
+"""The pytest plugin: options, fixtures, and the running of a clause. `conftest.py` loads it."""
+
+import inspect
+import shlex
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.harness.controller import CONTROLLER, OPTIONS, Controller
+from vllm_conformance.harness.items import BRIEFING_KEY, JUDGE, JUDGEMENT_PROPERTY, clause_of, plan
+from vllm_conformance.harness.judge import Briefing, Judge
+from vllm_conformance.harness.options import RunOptions, add_run_options
+from vllm_conformance.resources import SUITES
+from vllm_conformance.results.text import explanation, printable
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Completion, Reply, completions_of
+from vllm_conformance.wire.server import Server
+
+_TRAFFIC = SUITES / "test_traffic.py"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("vllm-conformance")
+    add_run_options(group.addoption)
+    group.addoption("--server-flags", metavar="FLAGS", default="", help="more flags for the server of --vllm")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "clause: a clause of the contract, or traffic for its reply rules")
+    paths = [(config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args]
+    in_suites = any(path.is_relative_to(SUITES) for path in paths)
+    if in_suites and not any(_TRAFFIC.is_relative_to(path) for path in paths):
+        config.args.append(str(_TRAFFIC))
+    if orders := _orders(config):
+        config.stash[JUDGE] = Judge(Briefing(**orders["briefing"]), config.workerinput["workerid"])  # type: ignore[attr-defined]
+        config.add_cleanup(config.stash[JUDGE].close)
+    elif (in_suites or config.option.url or config.option.vllm) and not (
+        config.option.collectonly or config.option.help
+    ):
+        if OPTIONS not in config.stash:
+            config.stash[OPTIONS] = _options_from_pytest(config)
+        config.stash[CONTROLLER] = Controller(config, config.stash[OPTIONS])
+        config.pluginmanager.register(config.stash[CONTROLLER], "vllm-conformance-controller")
+
+
+def _orders(config: pytest.Config) -> dict[str, Any] | None:
+    """What the controller sent, if this process is one of its workers."""
+    orders: dict[str, Any] | None = getattr(config, "workerinput", {}).get(BRIEFING_KEY)
+    return orders
+
+
+def _options_from_pytest(config: pytest.Config) -> RunOptions:
+    try:
+        flags = shlex.split(config.option.server_flags)
+        return RunOptions.from_arguments(
+            config.option, strict="--strict" in config.invocation_params.args, server_flags=flags
+        )
+    except (ConformanceError, ValueError) as error:
+        pytest.exit(str(error), returncode=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
+    collected = list(items)
+    yield
+    if orders := _orders(config):
+        by_id = {item.nodeid: item for item in collected}
+        items[:] = [by_id[nodeid] for nodeid in orders["nodeids"]]
+    elif CONTROLLER in config.stash:
+        items[:] = plan(collected, items, config.stash[OPTIONS].only)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if clause_of(item) and JUDGE not in item.config.stash:
+        pytest.fail("A clause needs a server: pytest suites --url URL", pytrace=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    if (clause := clause_of(pyfuncitem)) is None:
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    judgement = pyfuncitem.config.stash[JUDGE].judge(clause, pyfuncitem.obj, arguments)
+    pyfuncitem.user_properties.append((JUDGEMENT_PROPERTY, judgement.to_text()))
+    result = judgement.result
+    details = "\n".join(printable(line) for finding in judgement.findings for line in explanation(finding))
+    if result.outcome == "fail":
+        pytest.fail(details, pytrace=False)
+    if result.outcome == "known":
+        pytest.xfail(details)
+    if result.outcome != "pass":
+        pytest.skip(f"{result.outcome}: {result.reason or 'nothing to judge'}")
+    return True
+
+
+@pytest.fixture
+def target(request: pytest.FixtureRequest) -> Target:
+    """What is known about the server and its model."""
+    return request.config.stash[JUDGE].target
+
+
+@pytest.fixture
+def server(request: pytest.FixtureRequest) -> Server:
+    """For scenarios: sends requests, and records them under the clause's id."""
+    clause = clause_of(request.node)
+    assert clause and clause.cases, "only scenarios send requests"
+    return request.config.stash[JUDGE].server(clause)
+
+
+@pytest.fixture
+def case() -> None:
+    """For scenarios: holds the place of the argument that gets each case in turn."""
+
+
+@pytest.fixture
+def exchanges(request: pytest.FixtureRequest) -> list[Reply]:
+    """For reply rules: every answer of the run, refusals and unreadable ones included."""
+    return [reply for reply in request.config.stash[JUDGE].replies if reply.exchange.status is not None]
+
+
+@pytest.fixture
+def replies(exchanges: list[Reply]) -> list[Reply]:
+    """For reply rules: every reply of the run that fits its schema."""
+    return [reply for reply in exchanges if reply.readable]
+
+
+@pytest.fixture
+def completions(replies: list[Reply]) -> list[Completion]:
+    """For reply rules: every choice of those replies."""
+    return completions_of(replies)

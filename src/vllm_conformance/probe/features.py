@@ -1,0 +1,80 @@
+"""Limits and optional features. One counts as absent only if the server refuses it and says why."""
+
+import re
+from dataclasses import dataclass
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.probe.vocabulary import Vocabulary
+from vllm_conformance.target import CHAT_OPENING, ChatFrame
+from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.connection import error_message
+from vllm_conformance.wire.request import NEUTRAL, Request
+from vllm_conformance.wire.server import Server
+
+MOST_LOGPROBS = 20
+MOST_CHOICES = 4
+FEWEST_USEFUL_LOGPROBS = 4
+
+_SHORT_SYSTEM = [{"role": "system", "content": "Hi"}]  # It replaces a template's default, which can be long.
+
+
+@dataclass(frozen=True)
+class Features:
+    max_logprobs: int
+    max_choices: int
+    chat_frame: ChatFrame | None
+    absent: dict[str, str]
+
+
+def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool) -> Features:
+    word = vocabulary.words[0]
+    base = Request("generate", [word.id], NEUTRAL | {"max_tokens": 1})
+    first = server.send_alone(base)
+    if first.exchange.status in (401, 403, 404):
+        raise ConformanceError(f"The server refuses to generate: {error_message(first.exchange.response)}")
+    logprobs, choices, bias, min_p, stop = server.send(
+        [
+            base.with_params(logprobs=MOST_LOGPROBS),
+            base.with_params(n=MOST_CHOICES),
+            base.with_params(logit_bias={str(word.id): 1.0}),
+            base.with_params(min_p=0.1),
+            base.with_params(stop=[word.text]),
+        ]
+    )
+    chat_frame, no_chat = _probe_chat(server, vocabulary)
+    max_logprobs = _stated_limit(logprobs, r"max allowed: (\d+)", MOST_LOGPROBS)
+    max_choices = _stated_limit(choices, r"max_num_seqs \((\d+)\)", MOST_CHOICES)
+    reasons = {
+        "chat": no_chat,
+        "logit_bias": _refusal(bias, "speculative"),
+        "min_p": _refusal(min_p, "speculative"),
+        "stop_strings": _refusal(stop, "tokens-only") if has_tokenizer else "the server runs without a tokenizer",
+        "n": "the server runs with --max-num-seqs 1" if max_choices < 2 else None,
+        "alternatives": f"the server's --max-logprobs is only {max_logprobs}"
+        if max_logprobs < FEWEST_USEFUL_LOGPROBS
+        else None,
+    }
+    return Features(max_logprobs, max_choices, chat_frame, {name: why for name, why in reasons.items() if why})
+
+
+def _refusal(reply: Reply, *causes: str) -> str | None:
+    message = error_message(reply.exchange.response) if reply.exchange.status != 200 else ""
+    return f"the server says: {message}" if any(cause in message.lower() for cause in causes) else None
+
+
+def _stated_limit(reply: Reply, pattern: str, asked: int) -> int:
+    match = re.search(pattern, reply.exchange.response) if reply.exchange.status == 400 else None
+    return int(match[1]) if match else asked
+
+
+def _probe_chat(server: Server, vocabulary: Vocabulary) -> tuple[ChatFrame | None, str | None]:
+    """The frame, or the reason why the server has no chat."""
+    words = vocabulary.words[:3]
+    user = {"role": "user", "content": CHAT_OPENING + "".join(word.text for word in words)}
+    for system in (_SHORT_SYSTEM, []):
+        reply = server.send_alone(Request("chat", params={"max_tokens": 1}, messages=[*system, user]))
+        prompt = reply.echoed_prompt or []
+        for start in range(len(prompt)):
+            if prompt[start : start + len(words)] == [word.id for word in words]:
+                return ChatFrame(system, prompt[:start], prompt[start + len(words) :]), None
+    return None, _refusal(reply, "chat template", "skip_tokenizer_init")

@@ -1,0 +1,70 @@
+"""Runs every probe, in the order in which they depend on each other."""
+
+import time
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.probe.dialect import probe_dialect
+from vllm_conformance.probe.features import probe_features
+from vllm_conformance.probe.noise import probe_noise
+from vllm_conformance.probe.reach import Identity
+from vllm_conformance.probe.vocabulary import FEWEST_WORDS, Vocabulary
+from vllm_conformance.rules.mode import detect_mode, mode_variants
+from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.servers.model_facts import ModelFacts
+from vllm_conformance.target import LogprobsMode, Target
+from vllm_conformance.tolerance import Tolerance
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.server import Server
+
+SHORTEST_CONTEXT = 128
+
+
+def survey(
+    server: Server, identity: Identity, vocabulary: Vocabulary, entry: ModelEntry | None, model: ModelFacts | None
+) -> Target:
+    if identity.context_length < SHORTEST_CONTEXT:
+        raise ConformanceError(
+            f"The clauses need a --max-model-len of {SHORTEST_CONTEXT}, not {identity.context_length}."
+        )
+    config = identity.model_config
+    has_tokenizer = vocabulary.server_has_tokenizer and not config.get("skip_tokenizer_init")
+    features = probe_features(server, vocabulary, has_tokenizer)
+    server.dialect = probe_dialect(server, vocabulary, features)
+
+    logprobs = min(5, features.max_logprobs)
+    started, tokens_before = time.monotonic(), server.tokens_spent
+    noise = probe_noise(server, vocabulary.text_ids, logprobs)
+    seconds_per_token = (time.monotonic() - started) / (server.tokens_spent - tokens_before)
+    variants = mode_variants(Request("generate", vocabulary.text_ids[:4]), vocabulary.words[0], logprobs)
+    mode = detect_mode(server.send(variants))
+
+    frame = features.chat_frame
+    in_frame = {*frame.ids_before, *frame.ids_after} if frame else set()
+    # Penalty checks need words that the chat template does not already put in the prompt.
+    fresh_words = [word for word in vocabulary.words if word.id not in in_frame]
+    dtype = str(config.get("dtype") or "").removeprefix("torch.") or None
+    absent = dict(features.absent)
+    if model is None:
+        absent["model_facts"] = "the model's vocabulary and EOS ids are unknown; give --model"
+    if mode and mode.logits:
+        absent["normalised_logprobs"] = "the server returns logits"
+    return Target(
+        url=server.connection.url,
+        served_name=identity.served_name,
+        version=identity.version,
+        context_length=identity.context_length,
+        block_size=identity.block_size,
+        max_logprobs=features.max_logprobs,
+        max_choices=features.max_choices,
+        dialect=server.dialect,
+        mode=mode or LogprobsMode(),
+        mode_detected=mode is not None,
+        declared_mode=config.get("logprobs_mode"),
+        absent=absent,
+        model=model,
+        text_ids=vocabulary.text_ids,
+        words=fresh_words if len(fresh_words) >= FEWEST_WORDS else vocabulary.words,
+        chat_frame=frame,
+        tolerance=Tolerance.from_noise(noise, dtype, model.moe if model else None, entry.tolerance if entry else {}),
+        seconds_per_token=seconds_per_token,
+    )

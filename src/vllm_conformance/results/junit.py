@@ -1,0 +1,36 @@
+"""A report as JUnit XML. It is red exactly when the verdict is not a pass."""
+
+from xml.etree import ElementTree
+
+from vllm_conformance.results.report import ClauseResult, Report
+from vllm_conformance.results.text import difference, explanation, printable
+
+
+def junit_xml(report: Report) -> bytes:
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="vllm-conformance", time=f"{report.seconds:.3f}")
+    for clause in report.clauses:
+        family = clause.id.partition(".")[0]
+        case = ElementTree.SubElement(suite, "testcase", classname=family, name=clause.id, time=f"{clause.seconds:.3f}")
+        if clause.outcome != "pass":
+            _describe(case, clause, report)
+    if problems := report.problems or (["No clause was checked."] if report.checked_nothing else []):
+        case = ElementTree.SubElement(suite, "testcase", classname="run", name="run")
+        ElementTree.SubElement(case, "error", message=printable(" ".join(problems)))
+    for attribute, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        suite.set(attribute, str(len(suite.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    xml: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+    return xml
+
+
+def _describe(case: ElementTree.Element, clause: ClauseResult, report: Report) -> None:
+    findings = [finding for finding in report.findings if clause.id in (finding.clause, *finding.also_breaks)]
+    tag = "failure" if report.fails(clause.outcome) else "error" if report.leaves_a_gap(clause) else "skipped"
+    summary = difference(findings[0]) if findings else printable(clause.reason or "")
+    element = ElementTree.SubElement(case, tag, message=f"{clause.outcome}: {summary}")
+    element.text = "\n".join(
+        printable(line)
+        for finding in findings
+        for line in (*explanation(finding), *(evidence.curl for evidence in finding.exchanges))
+    )

@@ -1,0 +1,57 @@
+"""A report as the last screen of a run."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from vllm_conformance.results.report import Report
+from vllm_conformance.results.text import explanation, printable
+
+_MODE_MEANING = {
+    "raw_logprobs": "the model's own, before temperature, penalties and filters",
+    "processed_logprobs": "after temperature, penalties and filters",
+    "raw_logits": "NOT logprobs: the model's scores, not normalised",
+    "processed_logits": "NOT logprobs: scores after temperature, penalties and filters, not normalised",
+    "unknown": "the server returned too few to tell",
+}
+
+
+def last_screen(report: Report, folder: Path) -> list[str]:
+    lines = [""]
+    for finding in report.findings:
+        lines.append(f"{finding.outcome.upper()} {finding.clause}")
+        lines += [f"  {line}" for line in (*explanation(finding), *(shown.curl for shown in finding.exchanges))]
+        lines.append("")
+    lines += _unchecked(report)
+    if report.server:
+        lines += _server(report.server)
+    if report.drift:
+        lines.append(f"Drift:    fields that no schema lists: {', '.join(report.drift)}")
+    if report.coverage:
+        lines.append(f"Covered:  {report.coverage['summary']}")
+    lines.append(f"Results:  {folder}")
+    lines += [f"Problem:  {problem}" for problem in report.problems]
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in report.outcomes.most_common())
+    note = "; no clause was checked" if report.checked_nothing else ""
+    if report.outcomes["known"]:
+        note = "; --strict counts known faults" if report.strict else "; --strict would fail on known faults"
+    lines.append(f"Verdict:  {report.verdict.upper()} ({counts}{note}) in {report.seconds:.0f} s")
+    return [printable(line) for line in lines]
+
+
+def _unchecked(report: Report) -> list[str]:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for clause in report.clauses:
+        if clause.outcome in ("not-applicable", "not-run"):
+            required = " but required" if clause.outcome == "not-applicable" and clause.required else ""
+            groups[f"{clause.outcome.upper()}{required}: {clause.reason}"].append(clause.id)
+    return [line for heading, ids in groups.items() for line in (heading, f"  {', '.join(ids)}", "")]
+
+
+def _server(server: dict[str, Any]) -> list[str]:
+    mode = server["logprobs_mode"]
+    return [
+        f"Server:   vLLM {server['version'] or '(no version)'} at {server['url']}, serving {server['served_name']}",
+        f"Logprobs: {mode} ({_MODE_MEANING[mode]})",
+        *(f"Absent:   {feature}: {reason}" for feature, reason in server["absent_features"].items()),
+    ]

@@ -1,0 +1,75 @@
+"""Where an output is due to end, and why."""
+
+from collections.abc import Iterable, Iterator
+
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.connection import error_message
+
+
+def stop_ids(completion: Completion, target: Target) -> set[int]:
+    """The ids known to end this output."""
+    eos_ids = () if completion.params.get("ignore_eos") else target.eos_ids
+    return {*eos_ids, *completion.params.get("stop_token_ids", ())}
+
+
+def token_limit(completion: Completion, target: Target) -> int:
+    room = target.context_length - len(completion.prompt_ids)
+    limit: int = min(completion.params.get("max_tokens", room), room)
+    return limit
+
+
+def could_have_stopped(completion: Completion, target: Target) -> bool:
+    """Whether its last token may have been a reason to stop, as far as the ids can tell."""
+    if not completion.token_ids:
+        return False
+    last = completion.token_ids[-1]
+    eos_unknown = target.model is None and not completion.params.get("ignore_eos")
+    may_be_eos = eos_unknown and last not in target.ordinary_ids
+    return may_be_eos or last in stop_ids(completion, target) or bool(completion.request.stop_strings)
+
+
+def forced(completions: Iterable[Completion]) -> Iterator[Completion]:
+    """Those that kept to their allowed ids. `sampling.allowed-token-ids` reports the others."""
+    return (each for each in completions if set(each.token_ids) <= set(each.params["allowed_token_ids"]))
+
+
+def due(completion: Completion, target: Target) -> tuple[int, str]:
+    """The length and finish reason of a forced output: one word repeated, and then perhaps a stop that a bias favours."""
+    params = completion.params
+    limit, minimum = token_limit(completion, target), params.get("min_tokens", 0)
+    allowed = params["allowed_token_ids"]
+    if allowed[-1] in stop_ids(completion, target):
+        return (minimum + 1, "stop") if minimum < limit else (limit, "length")
+    text = next((word.text for word in target.words if word.id == allowed[0]), "")
+    for count in range(minimum + 1, limit + 1) if completion.request.stop_strings else ():
+        if any(stop in text * count for stop in completion.request.stop_strings):
+            return count, "stop"
+    return limit, "length"
+
+
+def expect_due_endings(completions: Iterable[Completion], target: Target) -> None:
+    for completion in forced(completions):
+        count, reason = due(completion, target)
+        where = f"finish_reason {completion.finish_reason}"
+        if expect(completion, where=where).equal(
+            "number of tokens", observed=len(completion.token_ids), expected=count
+        ):
+            expect(completion).equal("finish reason", observed=completion.finish_reason, expected=reason)
+
+
+def expect_accepted(reply: Reply) -> bool:
+    status = reply.exchange.status
+    observed = f"HTTP {status}: {error_message(reply.exchange.response)}" if status != 200 else "HTTP 200"
+    return expect(reply).equal("answer to a valid request", observed=observed, expected="HTTP 200")
+
+
+def stop_reasons_of(last: int, completion: Completion, target: Target) -> list[int | None]:
+    """What `stop_reason` may be if this token ended the output. EOS ids beyond the tokenizer's act as stop ids."""
+    honours_eos = not completion.params.get("ignore_eos")
+    if honours_eos and target.model is None and last not in target.ordinary_ids:
+        return [None, last]
+    if honours_eos and target.model and last == target.model.eos_id:
+        return [None]
+    return [last] if last in stop_ids(completion, target) else []

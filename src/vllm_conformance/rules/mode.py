@@ -1,0 +1,70 @@
+"""Tells a server's logprobs mode from how one position's scores react to the sampling parameters."""
+
+import math
+from collections.abc import Sequence
+
+from vllm_conformance.target import LogprobsMode, Word
+from vllm_conformance.wire.completion import MASKED, Position, Reply
+from vllm_conformance.wire.request import NEUTRAL, Request
+
+_COLD = 0.25
+_CLEAR_SPREAD = 0.5
+_IMPOSSIBLE_MASS = 1.5
+_IMPOSSIBLE_BEST = -15.0  # Even a uniform choice among three million tokens is likelier.
+
+
+def mode_variants(request: Request, word: Word, logprobs: int) -> list[Request]:
+    """A neutral request, and the same with a temperature, a filter and a mask."""
+    base = request.with_params(**NEUTRAL, max_tokens=1, logprobs=logprobs, ignore_eos=True)
+    return [
+        base.with_params(max_tokens=3),
+        base.with_params(temperature=_COLD),
+        base.with_params(top_k=1),
+        base.with_params(allowed_token_ids=[word.id]),
+    ]
+
+
+def signs_of_processing(variants: Sequence[Reply]) -> dict[int, bool]:
+    """By index of the variant: did its parameter change the scores? One that cannot tell is left out."""
+    neutral, cold, *masking = (_first_position(reply) for reply in variants)
+    signs = {}
+    if neutral and cold and len(neutral.alternatives) > 2 and _spread(neutral, cold) >= _CLEAR_SPREAD:
+        signs[1] = _spread(cold, neutral) > math.sqrt(1 / _COLD) * _spread(neutral, cold)
+    for index, position in enumerate(masking, start=2):
+        if position is None:
+            continue
+        if len(position.alternatives) < 2:
+            signs[index] = position.own.logprob == 0
+        # Ties with the best token survive `top_k`, and could fill the whole list.
+        elif position.best_first[0] > position.best_first[-1]:
+            signs[index] = position.best_first[-1] <= MASKED
+    return signs
+
+
+def look_like_logits(positions: Sequence[Position]) -> bool:
+    """Most positions must say so, or a few wrong logprobs would pass as a mode."""
+    bests = [position.best_first or [position.own.logprob] for position in positions]
+    unnormalised = [mass(values) > _IMPOSSIBLE_MASS or values[0] < _IMPOSSIBLE_BEST for values in bests]
+    return 2 * sum(unnormalised) > len(unnormalised)
+
+
+def detect_mode(variants: Sequence[Reply]) -> LogprobsMode | None:
+    signs = signs_of_processing(variants)
+    neutral = variants[0].only
+    if not signs or neutral is None or not neutral.positions:
+        return None
+    return LogprobsMode(processed=2 * sum(signs.values()) > len(signs), logits=look_like_logits(neutral.positions))
+
+
+def mass(logprobs: Sequence[float]) -> float:
+    return sum(math.exp(min(logprob, 100)) for logprob in logprobs)
+
+
+def _first_position(reply: Reply) -> Position | None:
+    return reply.only.positions[0] if reply.only and reply.only.positions else None
+
+
+def _spread(position: Position, other: Position) -> float:
+    # The last place may hold a sampled token from anywhere in the vocabulary.
+    depth = min(len(position.alternatives), len(other.alternatives)) - 2
+    return position.best_first[0] - position.best_first[depth] if depth > 0 else 0.0

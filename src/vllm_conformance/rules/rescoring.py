@@ -1,0 +1,39 @@
+"""Scores an output again, as part of a prompt."""
+
+from vllm_conformance.strategies.sampling import GREEDY
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Completion, Position, Reply
+from vllm_conformance.wire.request import Request
+
+
+def scoring_request(token_ids: list[int], alternatives: int) -> Request:
+    return Request("generate", token_ids, GREEDY | {"max_tokens": 1, "prompt_logprobs": alternatives})
+
+
+def paired_positions(completion: Completion, rescored: Reply) -> list[tuple[Position, Position]]:
+    again = rescored.prompt_positions[len(completion.prompt_ids) - 1 :]
+    return list(zip(completion.positions, again, strict=False))
+
+
+def sampled_differences(pairs: list[tuple[Position, Position]], target: Target) -> list[float]:
+    return [first.own.logprob - again.own.logprob - _offset(first, again, target) for first, again in pairs]
+
+
+def alternative_differences(pairs: list[tuple[Position, Position]], target: Target) -> list[float]:
+    """At each position, for the best alternative that was not sampled."""
+    differences = []
+    for first, again in pairs:
+        listed = again.by_token
+        if first.by_token is None or listed is None or len(first.alternatives) < 2:
+            return []
+        runner_up = first.alternatives[1]
+        value = runner_up.logprob - _offset(first, again, target)
+        # A token that the second list lacks scores no more than the last of its best.
+        ceiling = again.best_first[max(len(again.alternatives) - 2, 0)]
+        differences.append(value - listed.get(runner_up.token_id or 0, min(value, ceiling)))
+    return differences
+
+
+def _offset(first: Position, again: Position, target: Target) -> float:
+    """Before 0.26, prompts get logprobs even in a logits mode; only distances from the best can be compared."""
+    return first.best_first[0] - again.best_first[0] if target.mode.logits and first.alternatives else 0.0

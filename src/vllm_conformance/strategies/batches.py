@@ -1,0 +1,148 @@
+"""Concurrent batches of ordinary requests."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hypothesis import strategies as st
+
+from vllm_conformance.strategies.sampling import GREEDY, MIXED, sampling_params, seeds
+from vllm_conformance.strategies.tokens import SHORT_PROMPTS, block_edge_lengths, text_requests, words
+from vllm_conformance.target import Target
+from vllm_conformance.wire.request import NEUTRAL, Request, Route
+
+_CHAT_FEATURES = (("n", "logprobs", "stop"), ("prompt_logprobs", "logprobs", "stop_token_ids"))
+
+
+def scored(target: Target, alternatives: int) -> dict[str, Any]:
+    """Parameters for an output of fixed length whose every token is scored."""
+    return {"logprobs": min(alternatives, target.max_logprobs), "ignore_eos": True}
+
+
+@st.composite
+def text_batch(draw: st.DrawFn, target: Target, routes: Sequence[Route], params: dict[str, Any]) -> list[Request]:
+    """One request of real text for each of `routes` that the server has."""
+    return [
+        draw(text_requests(target, route, nth)).with_params(**params)
+        for nth, route in enumerate(routes)
+        if route in target.routes
+    ]
+
+
+@st.composite
+def mixed(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Every kind of short prompt and every sampling parameter, at least once each."""
+    *shared, grammar = MIXED
+    batch = []
+    for nth, prompts in enumerate(SHORT_PROMPTS):
+        always = shared[nth :: len(SHORT_PROMPTS)] + (["logprobs"] if nth % 2 else [])
+        batch.append(Request("generate", draw(prompts(target)), draw(sampling_params(target, "generate", always))))
+    extras: list[tuple[Route, Sequence[str]]] = [("generate", [grammar]), *(("chat", each) for each in _CHAT_FEATURES)]
+    for nth, (route, features) in enumerate(extras):
+        if route in target.routes:
+            params = draw(sampling_params(target, route, features))
+            batch.append(draw(text_requests(target, route, nth)).with_params(**params))
+    return batch
+
+
+@st.composite
+def ragged_choices(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Several choices that end at different steps, and each count of alternatives that has a rule of its own."""
+    batch = []
+    for nth, count in enumerate((0, 1, 2)):
+        cast = [word.id for word in draw(words(target, 3, nth))]
+        params = NEUTRAL | {"temperature": 2.0, "n": target.max_choices, "max_tokens": 4}
+        params |= {"allowed_token_ids": cast, "stop_token_ids": cast[:1], "logprobs": min(count, target.max_logprobs)}
+        batch.append(Request("generate", cast[1:2], params))
+    return batch + draw(text_batch(target, ["chat"], GREEDY | scored(target, 0) | {"max_tokens": 2}))
+
+
+@st.composite
+def block_edges(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Prompts that end around a KV block's edge, with outputs that cross it."""
+    params = GREEDY | scored(target, 5) | {"max_tokens": 3}
+    return [target.of_length("generate", length).with_params(**params) for length in draw(block_edge_lengths(target))]
+
+
+@st.composite
+def filtered(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Each filter set so that most tokens would break it if it were ignored."""
+    hot = {"temperature": draw(st.sampled_from([2.0, 1.5]))}
+    settings: list[dict[str, Any]] = [
+        hot | {"top_k": draw(st.sampled_from([2, 1, 3, 5]))},
+        hot | {"top_k": 8, "top_p": draw(st.sampled_from([0.3, 0.1, 0.2]))},
+        hot | {"top_p": 1e-6},
+    ]
+    if target.has("min_p"):
+        settings.append(hot | {"min_p": draw(st.sampled_from([0.5, 0.2, 0.9]))})
+    plan: list[tuple[Route, dict[str, Any]]] = [(route, each) for route in target.routes for each in settings]
+    plan += [("generate", {"top_p": draw(st.sampled_from([0.3, 0.1, 0.6]))}), ("generate", {"temperature": 0.0})]
+    base = NEUTRAL | scored(target, 20) | {"max_tokens": 8}
+    return [
+        draw(text_requests(target, route, nth)).with_params(**base | setting)
+        for nth, (route, setting) in enumerate(plan)
+    ]
+
+
+@st.composite
+def with_bad_words(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Two allowed words, of which each in turn is forbidden: the model prefers one of them."""
+    pair = draw(words(target, 2))
+    params = GREEDY | {"max_tokens": 2, "allowed_token_ids": [word.id for word in pair]}
+    return [
+        target.saying(route, pair[:1]).with_params(**params, bad_words=[word.text])
+        for route in target.routes
+        for word in pair
+    ]
+
+
+@st.composite
+def with_chosen_ids(draw: st.DrawFn, target: Target, with_count: bool) -> list[Request]:
+    forced, *chosen = (word.id for word in draw(words(target, draw(st.integers(3, 4)))))
+    params = GREEDY | {"max_tokens": 2, "allowed_token_ids": [forced], "logprob_token_ids": chosen}
+    # Chat before 0.26 does not have the field and drops it silently, so no probe could tell that from a fault.
+    routes: list[Route] = ["generate", "chat"] if target.is_at_least("0.26") else ["generate"]
+    return draw(text_batch(target, routes, params | ({"logprobs": len(chosen)} if with_count else {})))
+
+
+def greedy_texts(target: Target) -> st.SearchStrategy[list[Request]]:
+    routes: list[Route] = ["generate", "generate", "generate", "chat", "chat"]
+    return text_batch(target, routes, GREEDY | scored(target, 10) | {"max_tokens": 6})
+
+
+def greedy_chats(target: Target) -> st.SearchStrategy[list[Request]]:
+    return text_batch(target, ["chat", "chat"], GREEDY | scored(target, 10) | {"max_tokens": 5})
+
+
+def unfiltered_samples(target: Target) -> st.SearchStrategy[list[Request]]:
+    """Neutral settings, under which raw and processed logprobs are the same."""
+    routes: list[Route] = ["generate", "generate", "generate", "generate", "chat"]
+    return text_batch(target, routes, NEUTRAL | scored(target, 5) | {"max_tokens": 12})
+
+
+def one_text_a_route(target: Target) -> st.SearchStrategy[list[Request]]:
+    return text_batch(target, target.routes, {})
+
+
+@st.composite
+def several_samples(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Choice i draws with seed + i, so the seeds lie far enough apart not to overlap."""
+    params = NEUTRAL | scored(target, 20) | {"temperature": 2.0, "max_tokens": 10}
+    generate, *chat = draw(text_batch(target, target.routes, params))
+    seed = draw(seeds)
+    return [
+        generate.with_params(n=2, seed=seed),
+        generate.with_params(seed=seed + 100),
+        generate.with_params(n=2),
+        generate,
+        *(request.with_params(n=2) for request in chat),
+    ]
+
+
+@st.composite
+def seeded_samples(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Enough for a vote where the server is noisy; one a route settles it where it is exact."""
+    count = 1 if target.tolerance.repeats_exactly else 6
+    params = NEUTRAL | scored(target, 20) | {"temperature": 2.0, "max_tokens": 12 if count == 1 else 2}
+    batch = draw(text_batch(target, [route for route in target.routes for _ in range(count)], params))
+    first = draw(seeds)
+    return [request.with_params(seed=first + nth) for nth, request in enumerate(batch)]

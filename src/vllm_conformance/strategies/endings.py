@@ -1,0 +1,145 @@
+"""Requests whose tokens are forced with `allowed_token_ids`, so that where they must end is known exactly."""
+
+from typing import Any
+
+from hypothesis import strategies as st
+
+from vllm_conformance.strategies.sampling import GREEDY
+from vllm_conformance.strategies.tokens import words
+from vllm_conformance.target import Target, Word
+from vllm_conformance.wire.request import Request, Route
+
+OVERWHELMING_BIAS = 100.0
+ROOM_FOR_MORE_THAN_16 = 20
+
+
+def _forcing(target: Target, route: Route, opener: Word, token_id: int, **params: Any) -> Request:
+    forced = GREEDY | {"max_tokens": 6, "allowed_token_ids": [token_id], "logprobs": 0}
+    return target.saying(route, [opener]).with_params(**forced | params)
+
+
+def _stopping_after(target: Target, route: Route, word: Word, stop_id: int, count: int, **params: Any) -> Request:
+    """`word` while `min_tokens` masks the stop, and then the stop, which the bias favours."""
+    bias = {str(stop_id): OVERWHELMING_BIAS}
+    delayed = {"allowed_token_ids": [word.id, stop_id], "logit_bias": bias, "min_tokens": count}
+    stops = None if stop_id in target.eos_ids else [stop_id]
+    return _forcing(target, route, word, word.id, **delayed | {"stop_token_ids": stops} | params)
+
+
+@st.composite
+def forced_eos(draw: st.DrawFn, target: Target) -> list[Request]:
+    opener, other = draw(words(target, 2))
+    # Stop ids of the request's own must add to the model's EOS ids, not replace them.
+    return [
+        _forcing(target, route, opener, eos, stop_token_ids=stops)
+        for eos in target.eos_ids
+        for route in target.routes
+        for stops in ([None, [other.id]] if route == "generate" else [None])
+    ]
+
+
+@st.composite
+def ignored_eos(draw: st.DrawFn, target: Target) -> list[Request]:
+    opener, stop = draw(words(target, 2))
+    length = draw(st.integers(3, 6))
+    batch = [
+        _forcing(target, route, opener, eos, max_tokens=length) for eos in target.eos_ids for route in target.routes
+    ]
+    batch.append(_forcing(target, "generate", opener, stop.id, stop_token_ids=[stop.id]))
+    return [request.with_params(ignore_eos=True) for request in batch]
+
+
+@st.composite
+def forced_stop_ids(draw: st.DrawFn, target: Target) -> list[Request]:
+    opener, *stops = draw(words(target, 1 + draw(st.integers(3, 5))))
+    ids = [word.id for word in stops]
+    batch = [_forcing(target, "generate", opener, each, stop_token_ids=ids) for each in ids]
+    if target.has("chat"):
+        batch.append(_forcing(target, "chat", opener, ids[-1], stop_token_ids=ids))
+    # A stop id that is only in the prompt ends nothing.
+    return [*batch, _forcing(target, "generate", stops[0], opener.id, stop_token_ids=ids, max_tokens=2)]
+
+
+@st.composite
+def immediate_stops(draw: st.DrawFn, target: Target) -> list[Request]:
+    opener, stop = draw(words(target, 2))
+    batch = [_forcing(target, route, opener, stop.id, stop_token_ids=[stop.id]) for route in target.routes]
+    if target.has("stop_strings"):
+        batch.append(_forcing(target, "generate", opener, stop.id, stop=[stop.text.strip()]))
+    return batch
+
+
+def _spanning(word: Word, tokens: int, cut: int = 0) -> str:
+    """Text that `tokens` repeats of the word complete. It has no leading space, which some tokenizers drop."""
+    text = (word.text * tokens).lstrip()
+    return text[: len(text) - cut]
+
+
+@st.composite
+def forced_stop_strings(draw: st.DrawFn, target: Target) -> list[Request]:
+    opener, word, unused = draw(words(target, 3))
+    tokens = draw(st.integers(2, 5))
+    batch = [
+        _forcing(target, route, opener, word.id, stop=[unused.text, _spanning(word, tokens, cut=1)])
+        for route in target.routes
+    ]
+    batch.append(_forcing(target, "generate", opener, word.id, stop=_spanning(word, 3)))
+    # A stop string that is only in the prompt ends nothing.
+    return [*batch, _forcing(target, "generate", opener, word.id, stop=[opener.text], max_tokens=2)]
+
+
+@st.composite
+def stops_on_the_last_token(draw: st.DrawFn, target: Target) -> list[Request]:
+    word, stop = draw(words(target, 2))
+    length = draw(st.integers(3, 5))
+    batch = [_forcing(target, route, word, stop.id, stop_token_ids=[stop.id], max_tokens=1) for route in target.routes]
+    batch += [_forcing(target, "generate", word, eos, max_tokens=1) for eos in target.eos_ids]
+    if target.has("stop_strings"):
+        batch.append(_forcing(target, "generate", stop, word.id, stop=[_spanning(word, length)], max_tokens=length))
+    if target.has("logit_bias"):
+        batch.append(_stopping_after(target, "generate", word, stop.id, length - 1, max_tokens=length))
+    return batch
+
+
+@st.composite
+def delayed_stops(draw: st.DrawFn, target: Target) -> list[Request]:
+    """The first request has no `min_tokens`: it shows whether the bias works."""
+    word, stop = draw(words(target, 2))
+    count = draw(st.integers(2, 4))
+    batch = [_stopping_after(target, "generate", word, stop.id, 0)]
+    batch += [_stopping_after(target, route, word, stop.id, count) for route in target.routes]
+    batch += [_stopping_after(target, "generate", word, eos, count) for eos in target.eos_ids]
+    if target.has("stop_strings"):
+        batch.append(_forcing(target, "generate", stop, word.id, stop=[_spanning(word, 1)], min_tokens=count))
+    return batch
+
+
+@st.composite
+def long_minimums(draw: st.DrawFn, target: Target) -> list[Request]:
+    word, stop = draw(words(target, 2))
+    count = draw(st.integers(17, 20))
+    return [_stopping_after(target, route, word, stop.id, count, max_tokens=None) for route in target.routes]
+
+
+def _leaving_room(target: Target, route: Route, room: int, word: Word, max_tokens: int | None) -> Request:
+    params = GREEDY | {"allowed_token_ids": [word.id], "ignore_eos": True, "max_tokens": max_tokens}
+    return target.of_length(route, target.context_length - room).with_params(**params)
+
+
+@st.composite
+def unlimited_outputs(draw: st.DrawFn, target: Target) -> list[Request]:
+    (word,) = draw(words(target, 1))
+    room = draw(st.integers(ROOM_FOR_MORE_THAN_16, 40))
+    routes: list[Route] = ["generate", "chat"] if target.chat_frame else ["generate"]
+    return [_leaving_room(target, route, room, word, None) for route in routes]
+
+
+@st.composite
+def outputs_at_the_context_limit(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Only generate may ask for more than fits; chat before 0.32 refuses that."""
+    (word,) = draw(words(target, 1))
+    room, excess = draw(st.integers(1, 6)), draw(st.sampled_from([3, 0, 1, 1000]))
+    batch = [_leaving_room(target, "generate", room, word, room + excess)]
+    if target.chat_frame and draw(st.booleans()):
+        batch.append(_leaving_room(target, "chat", room, word, room))
+    return batch

@@ -1,0 +1,134 @@
+"""Everything known about the server and model under test. Strategies take their sizes from it."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from packaging.version import InvalidVersion, Version
+
+from vllm_conformance.servers.model_facts import ModelFacts
+from vllm_conformance.tolerance import Tolerance
+from vllm_conformance.wire.dialect import Dialect
+from vllm_conformance.wire.request import Request, Route
+
+Feature = Literal[
+    "chat", "logit_bias", "min_p", "stop_strings", "n", "alternatives", "normalised_logprobs", "model_facts"
+]
+"""The closed list of what may be absent without fault."""
+
+CHAT_OPENING = "Go"
+
+
+@dataclass(frozen=True)
+class Word:
+    """A space and a short word, which the tokenizer keeps as one ordinary token."""
+
+    id: int
+    text: str
+
+
+@dataclass(frozen=True)
+class ChatFrame:
+    """What the chat template puts around a user message made of words."""
+
+    system: list[dict[str, Any]]
+    ids_before: list[int]
+    ids_after: list[int]
+
+
+@dataclass(frozen=True)
+class LogprobsMode:
+    processed: bool = False
+    logits: bool = False
+
+    def __str__(self) -> str:
+        return f"{'processed' if self.processed else 'raw'}_{'logits' if self.logits else 'logprobs'}"
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    served_name: str
+    version: str | None
+    context_length: int
+    block_size: int
+    max_logprobs: int
+    max_choices: int
+    dialect: Dialect
+    mode: LogprobsMode
+    mode_detected: bool
+    declared_mode: str | None
+    """The mode in the server's own configuration, where it shows that."""
+    absent: dict[str, str]
+    """Each absent feature, with the reason."""
+    model: ModelFacts | None
+    text_ids: list[int]
+    words: list[Word]
+    chat_frame: ChatFrame | None
+    tolerance: Tolerance
+    seconds_per_token: float
+
+    def has(self, feature: Feature) -> bool:
+        return feature not in self.absent
+
+    @property
+    def routes(self) -> list[Route]:
+        return ["generate", "chat"] if self.has("chat") else ["generate"]
+
+    @property
+    def eos_ids(self) -> list[int]:
+        return list(self.model.eos_ids) if self.model else []
+
+    @cached_property
+    def ordinary_ids(self) -> frozenset[int]:
+        """Ids that cannot be an EOS, even when the model's EOS ids are unknown."""
+        return frozenset(word.id for word in self.words)
+
+    @cached_property
+    def release(self) -> Version | None:
+        """The release that a build belongs to, or `None` for a fork or nightly with a version of its own."""
+        try:
+            release = Version(Version(self.version or "").base_version)
+        except InvalidVersion:
+            return None
+        return release if release >= Version("0.20") else None
+
+    def is_at_least(self, release: str) -> bool:
+        return self.release is not None and self.release >= Version(release)
+
+    @cached_property
+    def filler(self) -> list[Word]:
+        """Words to fill the context. Every long prompt starts with them, so the prefix cache computes them once."""
+        return random.Random(0).choices(self.words, k=self.context_length)
+
+    def chat(self, content: str) -> Request:
+        system = self.chat_frame.system if self.chat_frame else []
+        return Request("chat", messages=[*system, {"role": "user", "content": content}])
+
+    def saying(self, route: Route, words: Sequence[Word]) -> Request:
+        """A request whose prompt holds these words and whose ids are known before it is sent."""
+        ids = [word.id for word in words]
+        if route != "chat" or self.chat_frame is None:
+            return Request(route, ids)
+        messages = self.chat(CHAT_OPENING + "".join(word.text for word in words)).messages
+        return Request(route, self.chat_frame.ids_before + ids + self.chat_frame.ids_after, messages=messages)
+
+    def of_length(self, route: Route, length: int) -> Request:
+        frame = self.chat_frame or ChatFrame([], [], [])
+        if route == "chat":
+            return self.saying(route, self.filler[: length - len(frame.ids_before) - len(frame.ids_after)])
+        return Request(route, (frame.ids_before + [word.id for word in self.filler[:length]])[:length])
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        nested = {
+            "dialect": Dialect(**data["dialect"]),
+            "mode": LogprobsMode(**data["mode"]),
+            "model": data["model"] and ModelFacts(**data["model"]),
+            "words": [Word(**word) for word in data["words"]],
+            "chat_frame": data["chat_frame"] and ChatFrame(**data["chat_frame"]),
+            "tolerance": Tolerance(**data["tolerance"]),
+        }
+        return cls(**(data | nested))

@@ -1,0 +1,41 @@
+"""How far two computations of one logprob may lie apart on a healthy server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+# Floor and ceiling in nats, for bfloat16: one step of a logit between 16 and 32 is already 0.125.
+_DENSE = {"token": (0.5, 1.5), "sequence": (0.12, 0.3), "bias": (0.02, 0.05)}
+_MOE = {"token": (0.5, 1.5), "sequence": (0.2, 0.45), "bias": (0.03, 0.08)}
+_TIMES_NOISE = {"token": 10.0, "sequence": 3.0, "bias": 0.5}
+_FLOOR_SCALE = {"float16": 0.5, "float32": 0.25}
+_ROUNDING = 1e-3
+_MAX_SLACK = 0.5
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    noise: float
+    """Root mean square difference between repeats of one request, alone and in a batch."""
+    token: float
+    sequence: float
+    bias: float
+    slack: float
+    """For values inside one reply."""
+    single_tokens_count: bool
+    """False when the model is or may be MoE: a near-tie in a router can move one token's scores by any amount."""
+
+    @classmethod
+    def from_noise(cls, noise: float, dtype: str | None, moe: bool | None, overrides: Mapping[str, float]) -> Self:
+        dense = moe is False
+        scale = _FLOOR_SCALE.get(dtype or "", 1.0)
+        limits = {
+            name: min(max(_TIMES_NOISE[name] * noise, scale * floor), ceiling)
+            for name, (floor, ceiling) in (_DENSE if dense else _MOE).items()
+        }
+        slack = min(_ROUNDING + 8 * noise, _MAX_SLACK)
+        return cls(noise=noise, slack=slack, single_tokens_count=dense, **(limits | dict(overrides)))
+
+    @property
+    def repeats_exactly(self) -> bool:
+        return self.noise == 0

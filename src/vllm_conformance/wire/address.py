@@ -1,0 +1,45 @@
+"""The base URL and API key of a server, from what a user typed."""
+
+import ipaddress
+import os
+import re
+from urllib.parse import urlsplit
+
+from vllm_conformance.errors import ConformanceError
+
+API_KEY_VARIABLE = "VLLM_API_KEY"
+
+_PASTED_ROUTE = re.compile(r"(/inference/v1/generate|/v1(/chat/completions|/completions|/models)?)?/*$", re.IGNORECASE)
+
+
+def base_url(typed: str) -> str:
+    """`host:port`, `URL/` and `URL/v1` all name the same server."""
+    typed = typed.strip()
+    if "@" in typed or "?" in typed:
+        raise ConformanceError(
+            f"--url cannot hold a user, a password or a query, since reports show it. Put the key in {API_KEY_VARIABLE}."
+        )
+    try:
+        parts = urlsplit(typed if "://" in typed else f"http://{typed}")
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not typed.isprintable() or " " in typed:
+        raise ConformanceError(f"--url {typed!r} is not an HTTP address. It should look like http://127.0.0.1:8000.")
+    return f"{parts.scheme}://{parts.netloc}{_PASTED_ROUTE.sub('', parts.path, count=1)}"
+
+
+def is_this_machine(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def api_key_from_environment() -> str | None:
+    key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConformanceError(f"{API_KEY_VARIABLE} holds characters that an HTTP header cannot carry.")
+    return key or None

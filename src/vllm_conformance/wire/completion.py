@@ -1,0 +1,121 @@
+"""What a server answered, in one form for every route and release."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_conformance.wire.exchange import Exchange
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.schemas import SchemaProblem
+
+MASKED = -9999.0
+"""What vLLM writes for minus infinity, and for a logprob that it does not have."""
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    token_id: int | None
+    """`None` when the label is not a token id."""
+    logprob: float
+    rank: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """The score of the token at one position, and the alternatives listed with it, in wire order."""
+
+    own: Score
+    alternatives: tuple[Score, ...]
+
+    @property
+    def best_first(self) -> list[float]:
+        return sorted((score.logprob for score in self.alternatives), reverse=True)
+
+    @property
+    def by_token(self) -> dict[int, float] | None:
+        """The alternatives by id, or `None` when their labels cannot be right."""
+        scores = {score.token_id: score.logprob for score in self.alternatives if score.token_id is not None}
+        return scores if len(scores) == len(self.alternatives) else None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One choice of one reply."""
+
+    exchange: Exchange
+    request: Request
+    index: int
+    prompt_ids: list[int]
+    token_ids: list[int]
+    finish_reason: str
+    stop_reason: int | str | None
+    logprobs: list[Position] | None
+    text: str | None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.request.params
+
+    @property
+    def labels_match(self) -> bool:
+        return self.logprobs is not None and [position.own.token_id for position in self.logprobs] == self.token_ids
+
+    @property
+    def positions(self) -> list[Position]:
+        """The logprobs, or none if they are missing, misaligned or filler: one clause each reports those."""
+        if self.logprobs and self.labels_match and all(position.own.logprob > MASKED for position in self.logprobs):
+            return self.logprobs
+        return []
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An exchange, read. Only a 200 that fits its schema has more than `exchange`, `request` and `problem`."""
+
+    exchange: Exchange
+    request: Request
+    problem: SchemaProblem | None = None
+    indexes: list[int] = field(default_factory=list)
+    completions: list[Completion] = field(default_factory=list)
+    """The choices that carry token ids."""
+    usage: Usage | None = None
+    echoed_prompt: list[int] | None = None
+    prompt_logprobs: list[tuple[Score, ...] | None] | None = None
+    unknown_fields: frozenset[str] = frozenset()
+
+    @property
+    def readable(self) -> bool:
+        return self.exchange.status == 200 and self.problem is None
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self.request.prompt or self.echoed_prompt or []
+
+    @property
+    def only(self) -> Completion | None:
+        """The completion of a request for one choice, if it came."""
+        return self.completions[0] if len(self.completions) == 1 else None
+
+    @property
+    def prompt_positions(self) -> list[Position]:
+        """Scores of prompt tokens 1 and up, or none if they are misaligned."""
+        positions = []
+        if self.prompt_logprobs is None or len(self.prompt_logprobs) != len(self.prompt_ids):
+            return []
+        for token_id, scores in zip(self.prompt_ids[1:], self.prompt_logprobs[1:], strict=True):
+            own = next((score for score in scores or () if score.token_id == token_id), None)
+            if own is None or scores is None:
+                return []
+            positions.append(Position(own, scores))
+        return positions
+
+
+def completions_of(replies: Iterable[Reply]) -> list[Completion]:
+    return [completion for reply in replies for completion in reply.completions]

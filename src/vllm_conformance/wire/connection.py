@@ -1,0 +1,162 @@
+"""HTTP to one server: concurrent, bounded in time and size, and aware of a server that dies or hangs."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from vllm_conformance.errors import ServerLostError
+from vllm_conformance.wire.address import is_this_machine
+
+MAX_BODY_BYTES = 64 * 2**20
+CONNECT_SECONDS = 5.0
+HEALTH_SECONDS = 10.0
+HEALTH_MISSES = 2
+BUSY_STATUSES = (429, 503)
+RETRY_PAUSES = (0.5, 2.0, 5.0)
+
+Post = tuple[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int | None
+    """`None` when no answer came; `text` then says why."""
+    text: str
+    started: float
+    seconds: float
+
+    def json(self) -> dict[str, Any]:
+        """The JSON object in the body, or an empty one."""
+        try:
+            document = json.loads(self.text)
+        except (ValueError, RecursionError):
+            return {}
+        return document if isinstance(document, dict) else {}
+
+    def __str__(self) -> str:
+        return self.text if self.status is None else f"HTTP {self.status}: {error_message(self.text)}"
+
+
+def error_message(body: str) -> str:
+    """The gist of an error body, on one line."""
+    try:
+        error = json.loads(body)["error"]
+        body = str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    return " ".join(body.split())[:300]
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None, halted: Callable[[], str | None] = lambda: None) -> None:
+        """`halted` gives a reason once the run has been called off elsewhere."""
+        self.url = url
+        self._api_key = api_key
+        self._halted = halted
+        self._loop = asyncio.Runner()
+        self._client = httpx.AsyncClient(
+            base_url=url,
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            # vLLM closes an idle connection after 5 s; reusing one just then would look like a reset.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+            trust_env=not is_this_machine(url),
+        )
+
+    def close(self) -> None:
+        self._loop.run(self._client.aclose())
+        self._loop.close()
+
+    def ask(self, path: str, body: dict[str, Any] | None = None, seconds: float = HEALTH_SECONDS) -> Answer:
+        """One GET, or a POST of `body`, with no retry."""
+        return self._loop.run(self._attempt(path, body, seconds))
+
+    def post_all(self, posts: Sequence[Post], seconds: float, on_answer: Callable[[int, Answer], None]) -> None:
+        """Sends all at once. `on_answer` gets each as it arrives, so none is lost when this raises `ServerLostError`."""
+        if reason := self._halted():
+            raise ServerLostError(reason)
+        self._loop.run(self._post_all(posts, seconds, on_answer))
+
+    async def _post_all(self, posts: Sequence[Post], seconds: float, on_answer: Callable[[int, Answer], None]) -> None:
+        async def post(index: int) -> None:
+            started = time.time()
+            try:
+                on_answer(index, await self._post(*posts[index], seconds))
+            except (ServerLostError, asyncio.CancelledError) as error:
+                on_answer(index, Answer(None, str(error) or "abandoned", started, time.time() - started))
+                raise
+
+        sending = [asyncio.create_task(post(index)) for index in range(len(posts))]
+        tasks = [*sending, asyncio.create_task(self._watch_health()), asyncio.create_task(self._watch_halt())]
+        pending = set(tasks)
+        try:
+            while not pending.isdisjoint(sending):
+                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _post(self, path: str, body: dict[str, Any], seconds: float) -> Answer:
+        for pause in (*RETRY_PAUSES, None):
+            answer = await self._attempt(path, body, seconds)
+            if answer.status is None and answer.seconds >= seconds:
+                raise ServerLostError(
+                    f"The server hangs: POST {path} got {answer}. If it is only slow, raise --timeout."
+                )
+            undelivered = answer.status is None or answer.status in BUSY_STATUSES
+            if (undelivered or (answer.status or 0) >= 500) and (ailment := await self._ailment()):
+                raise ServerLostError(f"The server died: POST {path} got {answer}; then /health got {ailment}.")
+            if not undelivered:
+                return answer
+            if pause:
+                await asyncio.sleep(pause)
+        raise ServerLostError(f"The server gives no answer: POST {path} got {answer}, {len(RETRY_PAUSES) + 1} times.")
+
+    async def _ailment(self) -> Answer | None:
+        answer = await self._attempt("/health", None, HEALTH_SECONDS)
+        return answer if answer.status is None or answer.status >= 500 else None
+
+    async def _watch_health(self) -> None:
+        misses = 0
+        while misses < HEALTH_MISSES:
+            await asyncio.sleep(3)
+            ailment = await self._ailment()
+            misses = misses + 1 if ailment else 0
+        raise ServerLostError(f"The server stopped answering: /health got {ailment}.")
+
+    async def _watch_halt(self) -> None:
+        while not (reason := self._halted()):
+            await asyncio.sleep(0.25)
+        raise ServerLostError(reason)
+
+    async def _attempt(self, path: str, body: dict[str, Any] | None, seconds: float) -> Answer:
+        started, clock = time.time(), time.monotonic()
+        status: int | None = None
+        try:
+            async with asyncio.timeout(seconds):
+                status, text = await self._read(path, body)
+        except TimeoutError:
+            return Answer(None, f"no answer within {seconds:.0f} s", started, seconds)
+        except httpx.HTTPError as error:
+            text = f"no answer ({str(error) or type(error).__name__})"
+        # A short key such as "token" also occurs by chance in a good reply, which must stay intact.
+        if self._api_key and (status != 200 or len(self._api_key) >= 16):
+            text = text.replace(self._api_key, "[API key]")
+        return Answer(status, text, started, time.monotonic() - clock)
+
+    async def _read(self, path: str, body: dict[str, Any] | None) -> tuple[int | None, str]:
+        async with self._client.stream("GET" if body is None else "POST", path, json=body) as response:
+            content = bytearray()
+            async for chunk in response.aiter_bytes():
+                content += chunk
+                if len(content) > MAX_BODY_BYTES:
+                    return None, f"a body of more than {MAX_BODY_BYTES // 2**20} MiB"
+            return response.status_code, content.decode("utf-8", "surrogateescape")

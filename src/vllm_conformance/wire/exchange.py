@@ -1,0 +1,53 @@
+"""One request with its answer, and the files that keep them."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+# A probe may be refused without fault, and shrinking repeats failures on purpose.
+Purpose = Literal["check", "probe", "shrink"]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    id: str
+    sender: str
+    purpose: Purpose
+    path: str
+    request: dict[str, Any]
+    status: int | None
+    """`None` when no answer came; `response` then says why."""
+    response: str
+    """The body as it arrived. Bytes that are not UTF-8 are kept as lone surrogates."""
+    started: float
+    seconds: float
+
+    @property
+    def response_bytes(self) -> bytes:
+        return self.response.encode("utf-8", "surrogateescape")
+
+
+class Recorder:
+    """Appends one process's exchanges to its own JSON Lines file."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._path = folder / f"{name}.jsonl"
+        self._name = name
+        self._count = 0
+
+    def next_id(self) -> str:
+        self._count += 1
+        return f"{self._name}-{self._count}"
+
+    def add(self, exchange: Exchange) -> None:
+        with self._path.open("a", encoding="ascii") as file:
+            file.write(json.dumps(vars(exchange)) + "\n")
+
+
+def read_exchanges(folder: Path) -> Iterator[Exchange]:
+    for path in sorted(folder.glob("*.jsonl")):
+        with path.open(encoding="ascii") as file:
+            # A killed process can leave its last line unfinished.
+            yield from (Exchange(**json.loads(line)) for line in file if line.endswith("\n"))

@@ -1,0 +1,80 @@
+"""A request in one form for every route, and its translation to and from each route's body."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+Route = Literal["generate", "chat", "completions"]
+
+PATHS: dict[Route, str] = {
+    "generate": "/inference/v1/generate",
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+}
+ROUTES: dict[str, Route] = {path: route for route, path in PATHS.items()}
+
+# Some routes fill omitted fields from the model's generation config, so "neutral" has to be spelled out.
+NO_PENALTIES: dict[str, Any] = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0}
+NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, **NO_PENALTIES}
+
+_SCORE_EDITS = ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "structured_outputs")
+_IDS_NOT_TEXT = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+_NOT_SAMPLING = {"model", "prompt", "messages", "cache_salt", *_IDS_NOT_TEXT}
+
+
+@dataclass(frozen=True)
+class Request:
+    """`params` uses the names of generate's `sampling_params` on every route.
+
+    On chat only `messages` is sent; `prompt` then holds the ids they should render to, where those are known.
+    """
+
+    route: Route
+    prompt: list[int] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    cache_salt: str | None = None
+
+    def with_params(self, **changes: Any) -> Self:
+        """A copy with these parameters set; `None` omits one."""
+        merged = self.params | changes
+        return replace(self, params={name: value for name, value in merged.items() if value is not None})
+
+    @property
+    def leaves_scores_alone(self) -> bool:
+        """Whether it is certain that no penalty, bias or mask acts before the temperature."""
+        unpenalised = all(self.params.get(name) == value for name, value in NO_PENALTIES.items())
+        return unpenalised and not any(self.params.get(name) for name in _SCORE_EDITS)
+
+    @property
+    def stop_strings(self) -> list[str]:
+        stop = self.params.get("stop") or []
+        return [stop] if isinstance(stop, str) else list(stop)
+
+    def body(self, model: str) -> dict[str, Any]:
+        body: dict[str, Any] = {"model": model}
+        if self.cache_salt:
+            body["cache_salt"] = self.cache_salt
+        if self.route == "generate":
+            return body | {"token_ids": self.prompt, "sampling_params": self.params, "return_token_ids": True}
+        if self.route == "completions":
+            return body | {"prompt": self.prompt} | self.params | _IDS_NOT_TEXT
+        body |= {"messages": self.messages} | self.params | _IDS_NOT_TEXT
+        if "logprobs" in self.params:
+            body |= {"logprobs": True, "top_logprobs": self.params["logprobs"]}
+        elif "logprob_token_ids" in self.params:
+            body["logprobs"] = True
+        return body
+
+    @classmethod
+    def from_body(cls, path: str, body: Mapping[str, Any]) -> Self:
+        route = ROUTES[path]
+        salt = body.get("cache_salt")
+        if route == "generate":
+            return cls(route, body["token_ids"], body["sampling_params"], cache_salt=salt)
+        params = {name: value for name, value in body.items() if name not in _NOT_SAMPLING}
+        if route == "chat":
+            params.pop("logprobs", None)
+            if "top_logprobs" in params:
+                params["logprobs"] = params.pop("top_logprobs")
+        return cls(route, body.get("prompt", []), params, body.get("messages", []), salt)

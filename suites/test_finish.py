@@ -1,0 +1,136 @@
+"""`finish.`: an output ends exactly when that is due, and says why."""
+
+from vllm_conformance.harness.clause import Case, clause
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.endings import (
+    could_have_stopped,
+    expect_accepted,
+    expect_due_endings,
+    forced,
+    stop_ids,
+    stop_reasons_of,
+    token_limit,
+)
+from vllm_conformance.strategies import endings
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Completion, completions_of
+from vllm_conformance.wire.server import Server
+
+
+@clause("finish.length")
+def test_length_exactly_when_due(completions: list[Completion], target: Target) -> None:
+    """An output never exceeds `max_tokens`. With no cause to stop it reaches that length, and then, and only then, its
+    finish reason is `length`."""
+    for completion in completions:
+        # A server may cap an omitted `max_tokens`; `finish.omitted-max-tokens` judges that.
+        if "max_tokens" not in completion.params:
+            continue
+        count, limit, reason = len(completion.token_ids), token_limit(completion, target), completion.finish_reason
+        check = expect(completion, where=f"finish_reason {reason}")
+        if reason == "length" or count > limit:
+            check.equal("number of tokens", observed=count, expected=limit)
+        elif not (reason == "stop" and could_have_stopped(completion, target)):
+            detected = reason == "repetition" and "repetition_detection" in completion.params
+            if not detected and not stop_ids(completion, target).intersection(completion.token_ids[-1:]):
+                expect(completion).equal("finish reason", observed=reason, expected="length")
+
+
+@clause("finish.stop")
+def test_stop_exactly_when_due(completions: list[Completion], target: Target) -> None:
+    """The first EOS or stop id is the output's last token, and the finish reason is then `stop`."""
+    for completion in completions:
+        stops = stop_ids(completion, target)
+        first = next((index for index, token_id in enumerate(completion.token_ids) if token_id in stops), None)
+        if first is None or first < completion.params.get("min_tokens", 0):
+            continue
+        if expect(completion).equal("number of tokens", observed=len(completion.token_ids), expected=first + 1):
+            expect(completion).equal("finish reason", observed=completion.finish_reason, expected="stop")
+
+
+@clause("finish.stop-reason")
+def test_stop_reason_names_the_cause(completions: list[Completion], target: Target) -> None:
+    """Where the dialect has `stop_reason`, it is the stop id or stop string, and null for the tokenizer's EOS and for
+    `length`."""
+    for completion in completions:
+        if not (completion.token_ids and target.dialect.has_stop_reason(completion.request.route)):
+            continue
+        last = completion.token_ids[-1]
+        causes: list[int | str | None] = []
+        if completion.finish_reason == "length" and last not in stop_ids(completion, target):
+            causes = [None] if not completion.request.stop_strings or completion.stop_reason is None else []
+        elif completion.finish_reason == "stop" and could_have_stopped(completion, target):
+            causes = [*completion.request.stop_strings, *stop_reasons_of(last, completion, target)]
+        if causes:
+            expected = " or ".join("null" if cause is None else repr(cause) for cause in causes)
+            observed = completion.stop_reason
+            expect(completion).that("stop_reason", observed in causes, expected=expected, observed=observed)
+
+
+@clause("finish.eos", cases=endings.forced_eos, tokens=40, needs=["model_facts"])
+def test_every_eos_ends_the_output(server: Server, target: Target, case: Case) -> None:
+    """Each of the model's EOS ids ends the output, as its last token, with finish reason `stop`."""
+    expect_due_endings(server.complete(case), target)
+
+
+@clause("finish.stop-id", cases=endings.forced_stop_ids, tokens=60)
+def test_every_stop_id_ends_the_output(server: Server, target: Target, case: Case) -> None:
+    """Any of the request's stop ids ends the output, with finish reason `stop`. One in the prompt does not."""
+    expect_due_endings(server.complete(case), target)
+
+
+@clause("finish.stop-string", cases=endings.forced_stop_strings, tokens=60, needs=["stop_strings"])
+def test_stop_string_ends_the_output(server: Server, target: Target, case: Case) -> None:
+    """A stop string ends the output, with `stop`, at the token that completes it. Chat's text is cut before it."""
+    completions = server.complete(case)
+    expect_due_endings(completions, target)
+    for completion in forced(completions):
+        if completion.text is not None and completion.finish_reason == "stop":
+            holds = not any(stop in completion.text for stop in completion.request.stop_strings)
+            expect(completion).that("text", holds, expected="no stop string in it", observed=repr(completion.text))
+
+
+@clause("finish.immediate-stop", cases=endings.immediate_stops, tokens=30)
+def test_immediate_stop(server: Server, target: Target, case: Case) -> None:
+    """A stop on the very first token still returns that token, with finish reason `stop`."""
+    expect_due_endings(server.complete(case), target)
+
+
+@clause("finish.stop-on-last-token", cases=endings.stops_on_the_last_token, tokens=30)
+def test_stop_wins_over_length(server: Server, target: Target, case: Case) -> None:
+    """A stop on the last token that `max_tokens` allows gives `stop`, not `length`."""
+    expect_due_endings(server.complete(case), target)
+
+
+@clause("finish.min-tokens", cases=endings.delayed_stops, tokens=50, needs=["logit_bias"])
+def test_min_tokens(server: Server, target: Target, case: Case) -> None:
+    """No EOS, stop id or stop string ends the output within its first `min_tokens` tokens; the next token can."""
+    control, *replies = server.send(case)
+    if control.only and control.only.token_ids == control.request.params["stop_token_ids"]:
+        expect_due_endings(completions_of(replies), target)
+
+
+@clause("finish.min-tokens-alone", cases=endings.long_minimums, needs=["logit_bias"])
+def test_min_tokens_without_max_tokens(server: Server, target: Target, case: Case) -> None:
+    """`min_tokens` may be large while `max_tokens` is omitted."""
+    for reply in server.send(case):
+        if expect_accepted(reply) and reply.only:
+            minimum = reply.request.params["min_tokens"]
+            expect(reply.only).at_least("number of tokens", observed=len(reply.only.token_ids), limit=minimum)
+
+
+@clause("finish.ignore-eos", cases=endings.ignored_eos, tokens=30, needs=["model_facts"])
+def test_ignore_eos(server: Server, target: Target, case: Case) -> None:
+    """With `ignore_eos`, no EOS id ends the output, but the request's own stop ids still do."""
+    expect_due_endings(server.complete(case), target)
+
+
+@clause("finish.omitted-max-tokens", cases=endings.unlimited_outputs, tokens=200)
+def test_omitted_max_tokens(server: Server, target: Target, case: Case) -> None:
+    """Without `max_tokens`, an output that does not stop runs to the end of the context."""
+    expect_due_endings(server.complete(case), target)
+
+
+@clause("finish.context-limit", cases=endings.outputs_at_the_context_limit, tokens=200)
+def test_context_limit(server: Server, target: Target, case: Case) -> None:
+    """When `max_tokens` reaches or passes the context limit, prompt and output fill it exactly, with `length`."""
+    expect_due_endings(server.complete(case), target)

@@ -1,0 +1,80 @@
+"""`shape.`: replies are well formed, and their counts and ids agree."""
+
+from vllm_conformance.harness.clause import Case, clause
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.agreement import expect_same_greedy
+from vllm_conformance.rules.endings import expect_accepted
+from vllm_conformance.strategies.batches import greedy_chats
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Completion, Reply, Usage
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.server import Server
+
+
+@clause("shape.accepted")
+def test_valid_requests_are_accepted(exchanges: list[Reply]) -> None:
+    """A valid request is answered with HTTP 200."""
+    for reply in exchanges:
+        # A probe may be refused, and one clause judges its own refusals.
+        if reply.exchange.purpose != "probe" and reply.exchange.sender != "finish.min-tokens-alone":
+            expect_accepted(reply)
+
+
+@clause("shape.schema")
+def test_replies_fit_their_schema(exchanges: list[Reply]) -> None:
+    """Every reply is strict JSON that fits the schema of its route and dialect. Token ids are non-negative integers."""
+    for reply in exchanges:
+        if problem := reply.problem:
+            expect(reply, where=problem.path).that("reply", False, expected=problem.expected, observed=problem.observed)
+        elif reply.readable:
+            expect(reply).equal("choices with token ids", observed=len(reply.completions), expected=len(reply.indexes))
+
+
+@clause("shape.vocabulary", needs=["model_facts"])
+def test_ids_are_in_the_vocabulary(completions: list[Completion], target: Target) -> None:
+    """Every generated id, and every alternative's id, lies inside the model's vocabulary."""
+    assert target.model
+    for completion in completions:
+        listed = [other.token_id or 0 for position in completion.positions for other in position.alternatives]
+        if ids := completion.token_ids + listed:
+            expect(completion).at_most("highest token id", observed=max(ids), limit=target.model.vocab_size - 1)
+
+
+@clause("shape.choices")
+def test_n_choices(replies: list[Reply]) -> None:
+    """A request for `n` samples gets `n` choices, with the indexes 0 to n - 1."""
+    for reply in replies:
+        expected = list(range(reply.request.params.get("n", 1)))
+        expect(reply).equal("choice indexes", observed=sorted(reply.indexes), expected=expected)
+
+
+@clause("shape.usage")
+def test_usage_counts_the_tokens(replies: list[Reply], target: Target) -> None:
+    """Where the dialect has usage, it counts the prompt once and the tokens returned, summed over the choices."""
+    for reply in replies:
+        counted = reply.prompt_ids and len(reply.completions) == len(reply.indexes)
+        if counted and (reply.usage or target.dialect.has_usage(reply.request.route)):
+            prompt, generated = len(reply.prompt_ids), sum(len(each.token_ids) for each in reply.completions)
+            expect(reply).equal("usage", observed=reply.usage, expected=Usage(prompt, generated, prompt + generated))
+
+
+@clause("shape.prompt-ids")
+def test_prompt_ids_come_back(replies: list[Reply], target: Target) -> None:
+    """Where the dialect returns the prompt's ids on request, they are there, and are the ids that were sent."""
+    for reply in replies:
+        if reply.request.route == "chat":
+            expect(reply).that("prompt ids", bool(reply.echoed_prompt), expected="some", observed=reply.echoed_prompt)
+        elif target.dialect.has_prompt_ids(reply.request.route):
+            expect(reply).equal("prompt ids", observed=reply.echoed_prompt, expected=reply.request.prompt)
+
+
+@clause("shape.routes-agree", cases=greedy_chats, tokens=100, needs=["chat", "alternatives"])
+def test_routes_agree(server: Server, target: Target, case: Case) -> None:
+    """Given chat's prompt ids, generate and completions pick the same greedy ids as chat, up to a near-tie."""
+    chats = [chat for chat in server.complete(case) if chat.prompt_ids]
+    asked = [
+        (chat, Request(route, chat.prompt_ids, chat.params)) for chat in chats for route in ("generate", "completions")
+    ]
+    replies = server.send([request for _, request in asked])
+    pairs = [(chat, reply.only) for (chat, _), reply in zip(asked, replies, strict=True) if reply.only]
+    expect_same_greedy("greedy ids", pairs, target)

@@ -1,0 +1,29 @@
+"""Traffic for the reply rules. It has no outcome of its own, and runs whenever a reply rule is selected."""
+
+from vllm_conformance.harness.clause import Case, traffic
+from vllm_conformance.strategies import batches
+from vllm_conformance.wire.server import Server
+
+
+@traffic("mixed", cases=batches.mixed, tokens=300)
+def test_mixed(server: Server, case: Case) -> None:
+    """Every kind of prompt, with valid combinations of every sampling parameter."""
+    server.send(case)
+
+
+@traffic("filtered", cases=batches.filtered, tokens=150)
+def test_filtered(server: Server, case: Case) -> None:
+    """Hot sampling under each filter, with many alternatives."""
+    server.send(case)
+
+
+@traffic("choices", cases=batches.ragged_choices, tokens=80)
+def test_choices(server: Server, case: Case) -> None:
+    """Several choices that end at different steps."""
+    server.send(case)
+
+
+@traffic("block-edges", cases=batches.block_edges, tokens=200)
+def test_block_edges(server: Server, case: Case) -> None:
+    """Prompts that end around the edge of a KV block."""
+    server.send(case)
