@@ -109,7 +109,7 @@ def test_min_tokens(server: Server, target: Target, case: Case) -> None:
         expect_due_endings(completions_of(replies), target)
 
 
-@clause("finish.min-tokens-alone", cases=endings.long_minimums, needs=["logit_bias"])
+@clause("finish.min-tokens-alone", cases=endings.long_minimums, needs=["logit_bias"], private=True)
 def test_min_tokens_without_max_tokens(server: Server, target: Target, case: Case) -> None:
     """`min_tokens` may be large while `max_tokens` is omitted."""
     for reply in server.send(case):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
 
 from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import Expectation, expect
@@ -204,27 +203,20 @@ def test_asking_changes_nothing(server: Server, target: Target, case: Case) -> N
 def expect_chosen_ids_scored(completions: list[Completion]) -> None:
     for completion in completions:
         for index, sampled in enumerate(completion.token_ids):
-            position = (
-                completion.logprobs[index] if index < len(completion.logprobs or ()) and completion.logprobs else None
-            )
+            position = completion.positions[index] if completion.positions else None
             expected = list(dict.fromkeys([sampled, *completion.params["logprob_token_ids"]]))
-            if position is None or position.by_token is not None:
-                observed = position and [other.token_id for other in position.alternatives]
-                expect(completion, where=f"position {index}").equal("scored ids", observed=observed, expected=expected)
-            else:
-                labels = [other.token_id for other in position.alternatives]
-                expect(completion).equal("labels of the alternatives", observed=labels, expected=expected)
+            observed = position and [other.token_id for other in position.alternatives]
+            subject = "labels of the alternatives" if position and position.by_token is None else "scored ids"
+            expect(completion, where=f"position {index}").equal(subject, observed=observed, expected=expected)
 
 
-@clause(
-    "logprobs.chosen-ids", cases=partial(batches.with_chosen_ids, with_count=True), tokens=20, needs=["alternatives"]
-)
+@clause("logprobs.chosen-ids", cases=batches.counted_chosen_ids, needs=["alternatives", "chosen_ids"], quiet=True)
 def test_chosen_ids_are_scored(server: Server, case: Case) -> None:
     """With `logprob_token_ids` and a matching `logprobs`, each position lists the sampled token and then those ids."""
     expect_chosen_ids_scored(server.complete(case))
 
 
-@clause("logprobs.chosen-ids-alone", cases=partial(batches.with_chosen_ids, with_count=False), needs=["alternatives"])
+@clause("logprobs.chosen-ids-alone", cases=batches.chosen_ids, needs=["alternatives", "chosen_ids"], quiet=True)
 def test_chosen_ids_alone_are_scored(server: Server, case: Case) -> None:
     """`logprob_token_ids` is enough to get those scores: it needs no count of alternatives beside it."""
     expect_chosen_ids_scored(server.complete(case))

@@ -15,8 +15,7 @@ from vllm_conformance.wire.server import Server
 def test_valid_requests_are_accepted(exchanges: list[Reply]) -> None:
     """A valid request is answered with HTTP 200."""
     for reply in exchanges:
-        # A probe may be refused, and one clause judges its own refusals.
-        if reply.exchange.purpose != "probe" and reply.exchange.sender != "finish.min-tokens-alone":
+        if reply.exchange.purpose != "probe":
             expect_accepted(reply)
 
 

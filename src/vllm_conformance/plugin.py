@@ -117,7 +117,8 @@ def case() -> None:
 @pytest.fixture
 def exchanges(request: pytest.FixtureRequest) -> list[Reply]:
     """For reply rules: every answer of the run, refusals and unreadable ones included."""
-    return [reply for reply in request.config.stash[JUDGE].replies if reply.exchange.status is not None]
+    recorded = request.config.stash[JUDGE].replies
+    return [reply for reply in recorded if reply.exchange.status is not None and reply.exchange.purpose != "private"]
 
 
 @pytest.fixture

@@ -14,11 +14,28 @@ from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.request import Request, Route
 
 Feature = Literal[
-    "chat", "logit_bias", "min_p", "stop_strings", "n", "alternatives", "normalised_logprobs", "model_facts"
+    "chat",
+    "logit_bias",
+    "min_p",
+    "stop_strings",
+    "n",
+    "alternatives",
+    "normalised_logprobs",
+    "chosen_ids",
+    "model_facts",
 ]
 """The closed list of what may be absent without fault."""
 
 CHAT_OPENING = "Go"
+
+
+def release_of(version: str | None) -> Version | None:
+    """The release that a build belongs to, or `None` for a fork or nightly with a version of its own."""
+    try:
+        release = Version(Version(version or "").base_version)
+    except InvalidVersion:
+        return None
+    return release if release >= Version("0.20") else None
 
 
 @dataclass(frozen=True)
@@ -88,12 +105,7 @@ class Target:
 
     @cached_property
     def release(self) -> Version | None:
-        """The release that a build belongs to, or `None` for a fork or nightly with a version of its own."""
-        try:
-            release = Version(Version(self.version or "").base_version)
-        except InvalidVersion:
-            return None
-        return release if release >= Version("0.20") else None
+        return release_of(self.version)
 
     def is_at_least(self, release: str) -> bool:
         return self.release is not None and self.release >= Version(release)
@@ -123,7 +135,7 @@ class Target:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        nested = {
+        nested: dict[str, Any] = {
             "dialect": Dialect(**data["dialect"]),
             "mode": LogprobsMode(**data["mode"]),
             "model": data["model"] and ModelFacts(**data["model"]),

@@ -16,7 +16,7 @@ from vllm_conformance.resources import SUITES
 from vllm_conformance.target import Feature, Target
 from vllm_conformance.wire.request import Request
 
-FAMILIES = ("shape", "logprobs", "finish", "sampling")
+FAMILIES = ("shape", "logprobs", "finish", "sampling", "isolation")
 
 Case = list[Request]
 Cases = Callable[[Target], SearchStrategy[Case]]
@@ -38,6 +38,8 @@ class Clause:
     tokens: int
     """A scenario's share of the quick profile: it draws more cases until it has spent this many tokens."""
     needs: tuple[Feature, ...]
+    private: bool = False
+    """Its requests provoke a fault that it alone reports, so the reply rules leave them out."""
     judges: bool = True
     """False for traffic, which only feeds the reply rules and has no outcome."""
 
@@ -55,20 +57,28 @@ class Clause:
 
 
 def clause(
-    clause_id: str, *, cases: Cases | None = None, tokens: int = 0, needs: Sequence[Feature] = (), quiet: bool = False
+    clause_id: str,
+    *,
+    cases: Cases | None = None,
+    tokens: int = 0,
+    needs: Sequence[Feature] = (),
+    quiet: bool = False,
+    private: bool = False,
 ) -> Callable[[Body], Body]:
     """Marks a test as a clause; its docstring is the rule.
 
     With `cases` it is a scenario, called with `server` and one `case` at a time, the strategy's simplest case first.
-    Without, it is a reply rule, called once with the run's `replies` or `completions`.
+    A `quiet` one has the server to itself. Without `cases` it is a reply rule, called once with the run's traffic.
     """
     phase = Phase.RECORDING if cases is None else Phase.QUIET if quiet else Phase.PARALLEL
-    return lambda body: _marked(body, Clause(clause_id, _rule(body), phase, cases, tokens, tuple(needs)))
+    return lambda body: _marked(body, Clause(clause_id, _rule(body), phase, cases, tokens, tuple(needs), private))
 
 
 def traffic(name: str, *, cases: Cases, tokens: int = 0) -> Callable[[Body], Body]:
     """Marks a test that sends requests for the reply rules to judge. It runs whenever one of them is selected."""
-    return lambda body: _marked(body, Clause(f"traffic.{name}", _rule(body), Phase.PARALLEL, cases, tokens, (), False))
+    return lambda body: _marked(
+        body, Clause(f"traffic.{name}", _rule(body), Phase.PARALLEL, cases, tokens, needs=(), judges=False)
+    )
 
 
 def _rule(body: Callable[..., None]) -> str:

@@ -100,7 +100,7 @@ class Expectation:
 
     def _place(self) -> str:
         first = self.about[0]
-        parts = [first.request.route]
+        parts: list[str] = [first.request.route]
         if isinstance(first, Completion):
             parts += [f"choice {first.index}", f"token_ids {shown(first.token_ids)}"]
         return ", ".join(filter(None, [*parts, self.where]))

@@ -17,11 +17,12 @@ from vllm_conformance.harness.scenario import Scenario
 from vllm_conformance.results.curl import curl_line
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Outcome, finding_from_json
+from vllm_conformance.results.text import difference
 from vllm_conformance.target import Target
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import Connection
-from vllm_conformance.wire.exchange import Exchange, Recorder, read_exchanges
+from vllm_conformance.wire.exchange import Exchange, Purpose, Recorder, read_exchanges
 from vllm_conformance.wire.server import Patience, Server
 
 STOPPED_EARLY = "the run stopped early"
@@ -47,6 +48,7 @@ class Judgement:
     result: ClauseResult
     findings: list[Finding] = field(default_factory=list)
     spoiled_senders: list[str] = field(default_factory=list)
+    cut_short: str | None = None
 
     def to_text(self) -> str:
         return json.dumps(asdict(self))
@@ -55,7 +57,7 @@ class Judgement:
     def from_text(cls, text: str) -> Self:
         data = json.loads(text)
         findings = [finding_from_json(finding) for finding in data["findings"]]
-        return cls(ClauseResult(**data["result"]), findings, data["spoiled_senders"])
+        return cls(ClauseResult(**data["result"]), findings, data["spoiled_senders"], data["cut_short"])
 
 
 class Judge:
@@ -81,7 +83,10 @@ class Judge:
         patience = Patience(_BASE_PATIENCE_SECONDS + queueing, 4 * target.seconds_per_token)
         if self._briefing.timeout:
             patience = Patience(self._briefing.timeout)
-        return Server(self._connection, self._recorder, target.served_name, target.dialect, patience, clause.id)
+        purpose: Purpose = "private" if clause.private else "check"
+        return Server(
+            self._connection, self._recorder, target.served_name, target.dialect, patience, clause.id, purpose
+        )
 
     def judge(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:
         if absent := [self.target.absent[need] for need in clause.needs if not self.target.has(need)]:
@@ -98,8 +103,9 @@ class Judge:
         elif cut_short or (clause.judges and not ledger.checks):
             outcome = "not-run"
         seconds = round(time.monotonic() - started, 3)
-        result = ClauseResult(clause.id, clause.rule, outcome, cut_short, dict(ledger.checks), seconds=seconds)
-        return Judgement(result, findings, sorted(ledger.spoiled_senders))
+        reason = next((difference(finding) for finding in findings if finding.outcome == outcome), cut_short)
+        result = ClauseResult(clause.id, clause.rule, outcome, reason, dict(ledger.checks), seconds=seconds)
+        return Judgement(result, findings, sorted(ledger.spoiled_senders), cut_short)
 
     def _run(
         self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any], ledger: Ledger
@@ -137,7 +143,7 @@ class Judge:
             observed=shown(violation.observed),
             where=violation.where,
             exchanges=[self._evidence(exchange) for exchange in violation.exchanges],
-            seen=len(symptom.exchange_ids),
+            seen_in=sorted(symptom.exchange_ids),
             judged=len(ledger.judged),
             known_fault=symptom.known_fault,
             case=[asdict(request) for request in violation.case] if violation.case else None,

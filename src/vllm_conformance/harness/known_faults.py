@@ -11,7 +11,7 @@ from vllm_conformance.harness.expect import Violation
 from vllm_conformance.resources import FIXTURES, SCHEMAS
 from vllm_conformance.results.report import KnownFault
 from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.completion import MASKED, Reply
 from vllm_conformance.wire.request import ROUTES
 from vllm_conformance.yaml_file import load_yaml
 
@@ -43,6 +43,12 @@ def _chosen_ids_ignored(reply: Reply, violation: Violation, target: Target) -> b
     return "logprobs" not in reply.request.params and all(each.logprobs is None for each in reply.completions)
 
 
+def _alternatives_replaced_by_padding(reply: Reply, violation: Violation, target: Target) -> bool:
+    positions = [position for completion in reply.completions for position in completion.positions]
+    short = [position for position in positions if len(position.alternatives) < reply.request.params["logprobs"]]
+    return bool(short) and all(position.best_first[1:] in ([], [MASKED]) for position in short)
+
+
 def _min_tokens_refused(reply: Reply, violation: Violation, target: Target) -> bool:
     params = reply.request.params
     return (
@@ -65,6 +71,7 @@ SYMPTOMS: dict[str, Callable[[Reply, Violation, Target], bool]] = {
     "choices-lost": _choices_lost,
     "chosen-ids-cut": _chosen_ids_cut,
     "chosen-ids-ignored": _chosen_ids_ignored,
+    "chosen-ids-spoil-neighbours": _alternatives_replaced_by_padding,
     "min-tokens-refused": _min_tokens_refused,
     "speculation-runs-past-stop-string": _runs_past_stop_string,
 }

@@ -26,6 +26,7 @@ class RunOptions:
     budget: float | None = None
     timeout: float | None = None
     out: Path | None = None
+    disruptive: bool = False
     strict: bool = False
     server_flags: list[str] = field(default_factory=list)
 
@@ -38,7 +39,7 @@ class RunOptions:
         for name in ("url", "vllm", "model"):
             if (value := getattr(arguments, name)) is not None and not value.strip():
                 raise ConformanceError(f"--{name} is empty.")
-        named = ("url", "vllm", "model", "models", "profile", "budget", "timeout", "out")
+        named = ("url", "vllm", "model", "models", "profile", "budget", "timeout", "out", "disruptive")
         return cls(
             **{name: getattr(arguments, name) for name in named},
             seed=secrets.randbelow(10**6) if arguments.seed is None else arguments.seed,
@@ -59,6 +60,7 @@ def add_run_options(add: Callable[..., Any]) -> None:
     add("--only", metavar="CLAUSE|FAMILY", action="append", help="run only these; may be repeated")
     add("--budget", metavar="MINUTES", type=_positive, help="after this long, send only the fixed cases that remain")
     add("--timeout", metavar="SECONDS", type=_positive, help="a reply this late means a hang (default: by speed)")
+    add("--disruptive", action="store_true", help="with --url: also send what can harm the server's other users")
     add("--out", metavar="DIR", type=Path, help="the run folder, new or empty (default: a new one under ./runs)")
 
 

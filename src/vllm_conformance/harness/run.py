@@ -23,6 +23,7 @@ from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.merge import merge_findings, point_to_findings
 from vllm_conformance.results.report import ClauseResult, Report
 from vllm_conformance.servers.catalog import ModelEntry, load_catalog, resolve_model
+from vllm_conformance.servers.command import check_flags
 from vllm_conformance.servers.install import install
 from vllm_conformance.servers.launch import ManagedServer
 from vllm_conformance.servers.model_facts import ModelFacts, load_model_facts
@@ -78,7 +79,8 @@ class Run:
             self._say(f"Probing vLLM {identity.version or '(no version)'} at {url}, serving {identity.served_name}")
             recorder, patience = Recorder(folder.exchanges, "probe"), Patience(options.timeout or _PROBE_SECONDS)
             server = Server(connection, recorder, identity.served_name, Dialect(), patience, "probe", "probe")
-            self._target = survey(server, identity, vocabulary, self._entry, model)
+            may_disrupt = options.disruptive or options.url is None
+            self._target = survey(server, identity, vocabulary, self._entry, model, may_disrupt)
         folder.write_json(folder.target, asdict(self._target))
         self._say(f"Running {len(self._clauses)} clauses, profile {options.profile}, seed {options.seed}")
         deadline = time.time() + 60 * options.budget if options.budget else None
@@ -88,6 +90,7 @@ class Run:
         options = self.options
         if options.vllm is None and find_spec("vllm") is None:
             raise ConformanceError("Give --url for a running server, or --vllm for a release to install and start.")
+        check_flags(options.server_flags)
         # A mistyped model should not have to wait for an install.
         entry = resolve_model(options.model, options.models) if options.model else None
         model = self._model_facts(entry) if entry else None
@@ -111,8 +114,8 @@ class Run:
 
     def add(self, clause: Clause, judgement: Judgement) -> None:
         result = judgement.result
-        if result.reason not in (None, STOPPED_EARLY) and result.outcome != "not-applicable":
-            self.add_problem(f"{clause.id}: {result.reason}")
+        if judgement.cut_short not in (None, STOPPED_EARLY):
+            self.add_problem(f"{clause.id}: {judgement.cut_short}")
         if not clause.judges:
             return
         self._judgements[clause.id] = judgement

@@ -93,7 +93,8 @@ class Scenario:
         failed = self.ledger.failures > failures_before
         if failed and self._shrinking_since is None:
             self._shrinking_since = (len(self._failed), self.server.tokens_spent)
-            self.server.purpose = "shrink"
+            if self.server.purpose == "check":
+                self.server.purpose = "shrink"
         return failed
 
     def _wants_more(self) -> bool:

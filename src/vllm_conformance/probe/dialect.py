@@ -1,10 +1,10 @@
 """The dialect comes from the wire, since forks, nightlies and routers misreport versions."""
 
-import json
 from typing import Any
 
 from vllm_conformance.probe.features import Features
 from vllm_conformance.probe.vocabulary import Vocabulary
+from vllm_conformance.wire.connection import json_object
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
@@ -16,7 +16,7 @@ def probe_dialect(server: Server, vocabulary: Vocabulary, features: Features) ->
     # At this temperature the sampled token is hardly ever the best one, so a list that is not cut shows its extra.
     params = NEUTRAL | {"temperature": 2.0, "max_tokens": 4, "ignore_eos": True, "logprobs": asked}
     replies = server.send([Request("generate", [word.id], params) for word in vocabulary.words[:3]])
-    documents = [_loose_json(reply.exchange.response) for reply in replies if reply.exchange.status == 200]
+    documents = [json_object(reply.exchange.response) for reply in replies if reply.exchange.status == 200]
     choices = _members(documents, "choices")
     entries = _members([choice.get("logprobs") for choice in choices], "content")
     return Dialect(
@@ -26,14 +26,6 @@ def probe_dialect(server: Server, vocabulary: Vocabulary, features: Features) ->
         echoes_prompt=any(document.get("prompt_token_ids") for document in documents),
         cuts_alternatives=not any(len(_members([entry], "top_logprobs")) > 1 for entry in entries),
     )
-
-
-def _loose_json(text: str) -> dict[str, Any]:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return document if isinstance(document, dict) else {}
 
 
 def _members(parents: list[Any], key: str) -> list[dict[str, Any]]:

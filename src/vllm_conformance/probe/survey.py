@@ -2,6 +2,8 @@
 
 import time
 
+from packaging.version import Version
+
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.dialect import probe_dialect
 from vllm_conformance.probe.features import probe_features
@@ -11,7 +13,7 @@ from vllm_conformance.probe.vocabulary import FEWEST_WORDS, Vocabulary
 from vllm_conformance.rules.mode import detect_mode, mode_variants
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.model_facts import ModelFacts
-from vllm_conformance.target import LogprobsMode, Target
+from vllm_conformance.target import LogprobsMode, Target, release_of
 from vllm_conformance.tolerance import Tolerance
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
@@ -20,7 +22,12 @@ SHORTEST_CONTEXT = 128
 
 
 def survey(
-    server: Server, identity: Identity, vocabulary: Vocabulary, entry: ModelEntry | None, model: ModelFacts | None
+    server: Server,
+    identity: Identity,
+    vocabulary: Vocabulary,
+    entry: ModelEntry | None,
+    model: ModelFacts | None,
+    may_disrupt: bool,
 ) -> Target:
     if identity.context_length < SHORTEST_CONTEXT:
         raise ConformanceError(
@@ -48,6 +55,9 @@ def survey(
         absent["model_facts"] = "the model's vocabulary and EOS ids are unknown; give --model"
     if mode and mode.logits:
         absent["normalised_logprobs"] = "the server returns logits"
+    release = release_of(identity.version)
+    if not (may_disrupt or (release and release >= Version("0.34"))):
+        absent["chosen_ids"] = "before 0.34, logprob_token_ids spoils other requests' alternatives; give --disruptive"
     return Target(
         url=server.connection.url,
         served_name=identity.served_name,

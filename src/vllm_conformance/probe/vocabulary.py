@@ -1,5 +1,6 @@
 """Real text as token ids, and words that are one token each, from the model's tokenizer or else the server's."""
 
+import re
 from dataclasses import dataclass
 
 from vllm_conformance.errors import ConformanceError
@@ -8,7 +9,7 @@ from vllm_conformance.strategies.tokens import prose
 from vllm_conformance.target import Word
 from vllm_conformance.wire.connection import Connection
 
-_WORDS = [f" {word}" for word in ["of", "to", "in", "it", "is", "we", "on", "at", "by", "up", "my", "go", "no", "so", "he", "as", "be", "do", "if", "or", "me", "us"]]
+_WORDS = re.findall(r" \w+", " of to in it is we on at by up my go no so he as be do if or me us")
 _REPEATS = 3
 FEWEST_WORDS = 8
 

@@ -8,22 +8,22 @@ from vllm_conformance.results.report import ClauseResult, Finding
 
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """Keeps the first finding of each symptom, with failures ahead of known faults."""
-    merged: dict[tuple[str, ...], Finding] = {}
-    for finding in findings:
-        first = merged.setdefault(_symptom(finding), replace(finding, also_breaks=list(finding.also_breaks)))
-        if finding.clause not in (first.clause, *first.also_breaks):
+    """Folds a finding into one of the same known fault, or of the same family that covers all its exchanges."""
+    kept: list[Finding] = []
+    for finding in sorted(findings, key=lambda each: (each.outcome == "known", -len(each.seen_in))):
+        first = next((other for other in kept if _explains(other, finding)), None)
+        if first is None:
+            kept.append(replace(finding, also_breaks=list(finding.also_breaks)))
+        elif finding.clause not in (first.clause, *first.also_breaks):
             first.also_breaks.append(finding.clause)
-    return sorted(merged.values(), key=lambda finding: finding.outcome == "known")
+    return kept
 
 
-def _symptom(finding: Finding) -> tuple[str, ...]:
-    if finding.known_fault:
-        return (finding.known_fault.id,)
-    family = finding.clause.partition(".")[0]
-    # Numbers differ from case to case, while words name the fault.
-    worded = not any(character.isdigit() for character in finding.expected + finding.observed)
-    return (family, finding.subject, finding.expected, finding.observed) if worded else (family, finding.clause)
+def _explains(first: Finding, second: Finding) -> bool:
+    if first.known_fault or second.known_fault:
+        return first.known_fault == second.known_fault
+    same_family = first.clause.partition(".")[0] == second.clause.partition(".")[0]
+    return same_family and set(second.seen_in) <= set(first.seen_in)
 
 
 def point_to_findings(

@@ -40,8 +40,8 @@ class Finding:
     observed: str
     where: str
     exchanges: list[Evidence]
-    seen: int
-    """In how many exchanges, out of the `judged` that the clause looked at."""
+    seen_in: list[str]
+    """The id of every exchange that shows it, out of the `judged` that the clause looked at."""
     judged: int
     known_fault: KnownFault | None = None
     case: list[dict[str, Any]] | None = None

@@ -57,7 +57,8 @@ def expect_handicap(
             if all(result.right for result in results):
                 break
         for result in results:
-            where = f"the bias gives token {result.completion.params['allowed_token_ids'][0]} a lead of {result.bout.lead:+g}"
+            favourite = result.completion.params["allowed_token_ids"][0]
+            where = f"the bias gives token {favourite} a lead of {result.bout.lead:+g}"
             expect(result.completion, where=where).equal(
                 subject, observed=result.completion.token_ids[-1], expected=result.due
             )

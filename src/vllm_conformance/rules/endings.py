@@ -36,7 +36,7 @@ def forced(completions: Iterable[Completion]) -> Iterator[Completion]:
 
 
 def due(completion: Completion, target: Target) -> tuple[int, str]:
-    """The length and finish reason of a forced output: one word repeated, and then perhaps a stop that a bias favours."""
+    """The length and finish reason of a forced output: one word repeated, then perhaps a favoured stop."""
     params = completion.params
     limit, minimum = token_limit(completion, target), params.get("min_tokens", 0)
     allowed = params["allowed_token_ids"]

@@ -96,12 +96,25 @@ def with_bad_words(draw: st.DrawFn, target: Target) -> list[Request]:
 
 
 @st.composite
-def with_chosen_ids(draw: st.DrawFn, target: Target, with_count: bool) -> list[Request]:
+def chosen_ids(draw: st.DrawFn, target: Target) -> list[Request]:
     forced, *chosen = (word.id for word in draw(words(target, draw(st.integers(3, 4)))))
     params = GREEDY | {"max_tokens": 2, "allowed_token_ids": [forced], "logprob_token_ids": chosen}
     # Chat before 0.26 does not have the field and drops it silently, so no probe could tell that from a fault.
     routes: list[Route] = ["generate", "chat"] if target.is_at_least("0.26") else ["generate"]
-    return draw(text_batch(target, routes, params | ({"logprobs": len(chosen)} if with_count else {})))
+    return draw(text_batch(target, routes, params))
+
+
+def counted_chosen_ids(target: Target) -> st.SearchStrategy[list[Request]]:
+    return chosen_ids(target).map(
+        lambda batch: [each.with_params(logprobs=len(each.params["logprob_token_ids"])) for each in batch]
+    )
+
+
+@st.composite
+def beside_chosen_ids(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Long enough for the two to share several steps."""
+    chooser = draw(counted_chosen_ids(target))[0].with_params(max_tokens=8)
+    return [chooser, *draw(text_batch(target, ["generate"], GREEDY | scored(target, 4) | {"max_tokens": 8}))]
 
 
 def greedy_texts(target: Target) -> st.SearchStrategy[list[Request]]:

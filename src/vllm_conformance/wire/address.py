@@ -17,7 +17,7 @@ def base_url(typed: str) -> str:
     typed = typed.strip()
     if "@" in typed or "?" in typed:
         raise ConformanceError(
-            f"--url cannot hold a user, a password or a query, since reports show it. Put the key in {API_KEY_VARIABLE}."
+            f"--url cannot hold a password or a query, since reports show it. Put the key in {API_KEY_VARIABLE}."
         )
     try:
         parts = urlsplit(typed if "://" in typed else f"http://{typed}")

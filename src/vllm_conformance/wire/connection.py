@@ -31,25 +31,25 @@ class Answer:
     seconds: float
 
     def json(self) -> dict[str, Any]:
-        """The JSON object in the body, or an empty one."""
-        try:
-            document = json.loads(self.text)
-        except (ValueError, RecursionError):
-            return {}
-        return document if isinstance(document, dict) else {}
+        return json_object(self.text)
 
     def __str__(self) -> str:
         return self.text if self.status is None else f"HTTP {self.status}: {error_message(self.text)}"
 
 
+def json_object(body: str) -> dict[str, Any]:
+    """The JSON object in a body, or an empty one."""
+    try:
+        document = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
 def error_message(body: str) -> str:
     """The gist of an error body, on one line."""
-    try:
-        error = json.loads(body)["error"]
-        body = str(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    return " ".join(body.split())[:300]
+    error = json_object(body).get("error", body)
+    return " ".join(str(error.get("message", error) if isinstance(error, dict) else error).split())[:300]
 
 
 class Connection:
@@ -77,7 +77,7 @@ class Connection:
         return self._loop.run(self._attempt(path, body, seconds))
 
     def post_all(self, posts: Sequence[Post], seconds: float, on_answer: Callable[[int, Answer], None]) -> None:
-        """Sends all at once. `on_answer` gets each as it arrives, so none is lost when this raises `ServerLostError`."""
+        """Sends all at once. `on_answer` gets each as it arrives, so a `ServerLostError` loses none."""
         if reason := self._halted():
             raise ServerLostError(reason)
         self._loop.run(self._post_all(posts, seconds, on_answer))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-# A probe may be refused without fault, and shrinking repeats failures on purpose.
-Purpose = Literal["check", "probe", "shrink"]
+# A probe may be refused without fault, shrinking repeats failures on purpose, and only its sender judges a private one.
+Purpose = Literal["check", "probe", "shrink", "private"]
 
 
 @dataclass(frozen=True)
