@@ -160,10 +160,12 @@ def test_prompt_logprobs(replies: list[Reply], target: Target) -> None:
 
 @clause("logprobs.mode", cases=batches.one_text_a_route, tokens=60)
 def test_one_mode_throughout(server: Server, target: Target, case: Case) -> None:
-    """Every route follows one logprobs mode, the configured one: a temperature, a filter and a mask all leave raw
+    """Every route follows one logprobs mode, the configured one: a temperature, a filter and a bias all leave raw
     scores alone, and all change processed ones."""
     for request in case:
-        variants = server.send(mode_variants(request, target.words[0], min(5, target.max_logprobs)))
+        variants = server.send(
+            mode_variants(request, target.words[0], min(5, target.max_logprobs), target.has("logit_bias"))
+        )
         neutral = variants[0].only
         if not (target.mode_detected and neutral and neutral.positions):
             continue

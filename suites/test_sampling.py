@@ -72,7 +72,17 @@ def test_bad_words(server: Server, target: Target, case: Case) -> None:
 @clause("sampling.logit-bias", cases=contests.bias_contests, tokens=60, needs=["logit_bias"])
 def test_logit_bias(server: Server, target: Target, case: Case) -> None:
     """`logit_bias` adds to a token's score: of two tokens, greedy takes the one that the bias puts ahead."""
-    expect_handicap(server, target, case, "token picked under logit_bias", lambda request: around(0))
+    lifted = [
+        expect(each).that(
+            "token picked under logit_bias",
+            set(each.token_ids) <= set(each.request.favoured_ids),
+            expected=f"one of {each.request.favoured_ids}",
+            observed=each.token_ids,
+        )
+        for each in server.complete(case[:: contests.TRIALS])
+    ]
+    if all(lifted):
+        expect_handicap(server, target, case, "token picked under logit_bias", lambda request: around(0))
 
 
 @clause(

@@ -27,3 +27,10 @@ def test_choices(server: Server, case: Case) -> None:
 def test_block_edges(server: Server, case: Case) -> None:
     """Prompts that end around the edge of a KV block."""
     server.send(case)
+
+
+@traffic("masked", cases=batches.masked, tokens=20, quiet=True)
+def test_masked(server: Server, case: Case) -> None:
+    """Requests with `allowed_token_ids`, each alone, since some releases let a mask leak."""
+    for request in case:
+        server.send_alone(request)

@@ -288,3 +288,11 @@ def one_seed_for_all(call):
 def neighbours_lose_their_alternatives(call):
     for entry in call.entries:
         entry["top_logprobs"] = []
+
+
+@breaks("isolation.allowed-ids")
+def last_mask_applies_to_all(call, last={}):  # noqa: B006
+    if "allowed_token_ids" in call.params:
+        last["allowed_token_ids"] = call.params["allowed_token_ids"]
+    elif call.params.get("temperature") == 2:
+        call.params.update(last)

@@ -30,10 +30,14 @@ def _shake(entry, greedy):
 
 
 def gpu_noise(call, processed=False):
-    greedy = call.params.get("temperature") == 0 and not call.params.get("allowed_token_ids")
+    greedy = (
+        call.params.get("temperature") == 0
+        and not call.params.get("allowed_token_ids")
+        and not call.params.get("logit_bias")
+    )
     if greedy and not processed:
         call.params.update(temperature=SPREAD / 2, top_k=0, top_p=1.0, min_p=0.0)
-    plain = greedy and not any(call.asked.get(name) for name in ("logit_bias", "presence_penalty", "frequency_penalty"))
+    plain = greedy and not any(call.asked.get(name) for name in ("presence_penalty", "frequency_penalty"))
     for entry in call.entries if "logprob_token_ids" not in call.params else ():
         _shake(entry, plain and call.asked.get("repetition_penalty", 1) == 1)
     for item in (call.reply or {}).get("prompt_logprobs") or ():

@@ -22,11 +22,13 @@ Feature = Literal[
     "alternatives",
     "normalised_logprobs",
     "chosen_ids",
+    "batched_masks",
     "model_facts",
 ]
 """The closed list of what may be absent without fault."""
 
 CHAT_OPENING = "Go"
+OVERWHELMING_BIAS = 100.0
 
 
 def release_of(version: str | None) -> Version | None:
@@ -109,6 +111,22 @@ class Target:
 
     def is_at_least(self, release: str) -> bool:
         return self.release is not None and self.release >= Version(release)
+
+    @property
+    def leaks_masks(self) -> bool:
+        """Before 0.31, one request's `allowed_token_ids` can confine another in its batch, ours or someone else's."""
+        return not self.is_at_least("0.31")
+
+    @property
+    def masks_alone(self) -> bool:
+        """Such a server that also refuses `logit_bias` can be forced only one request at a time."""
+        return self.leaks_masks and not self.has("logit_bias")
+
+    def confining(self, token_ids: Sequence[int]) -> dict[str, Any]:
+        """Parameters under which only these ids are generated."""
+        if self.leaks_masks and self.has("logit_bias"):
+            return {"logit_bias": {str(token_id): OVERWHELMING_BIAS for token_id in token_ids}}
+        return {"allowed_token_ids": list(token_ids)}
 
     @cached_property
     def filler(self) -> list[Word]:

@@ -74,11 +74,10 @@ def clause(
     return lambda body: _marked(body, Clause(clause_id, _rule(body), phase, cases, tokens, tuple(needs), private))
 
 
-def traffic(name: str, *, cases: Cases, tokens: int = 0) -> Callable[[Body], Body]:
+def traffic(name: str, *, cases: Cases, tokens: int = 0, quiet: bool = False) -> Callable[[Body], Body]:
     """Marks a test that sends requests for the reply rules to judge. It runs whenever one of them is selected."""
-    return lambda body: _marked(
-        body, Clause(f"traffic.{name}", _rule(body), Phase.PARALLEL, cases, tokens, needs=(), judges=False)
-    )
+    phase = Phase.QUIET if quiet else Phase.PARALLEL
+    return lambda body: _marked(body, Clause(f"traffic.{name}", _rule(body), phase, cases, tokens, (), judges=False))
 
 
 def _rule(body: Callable[..., None]) -> str:

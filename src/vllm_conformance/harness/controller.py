@@ -44,7 +44,8 @@ class Controller:
         """Workers start only once there is a probed server, and only as many as have work."""
         self._begin()
         parallel = sum(clause.phase == Phase.PARALLEL for clause in self._clauses.values())
-        wanted = parallel if self._briefing and parallel > 1 else 0
+        judge = self._config.stash.get(JUDGE, None)
+        wanted = parallel if judge and parallel > 1 and not judge.target.masks_alone else 0
         del specs[wanted:]
         self._config.option.tx = [spec._spec for spec in specs]
         self._has_workers = bool(specs)

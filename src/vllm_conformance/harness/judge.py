@@ -85,7 +85,14 @@ class Judge:
             patience = Patience(self._briefing.timeout)
         purpose: Purpose = "private" if clause.private else "check"
         return Server(
-            self._connection, self._recorder, target.served_name, target.dialect, patience, clause.id, purpose
+            self._connection,
+            self._recorder,
+            target.served_name,
+            target.dialect,
+            patience,
+            clause.id,
+            purpose,
+            target.masks_alone and not clause.private,
         )
 
     def judge(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:

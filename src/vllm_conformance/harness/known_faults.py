@@ -46,7 +46,13 @@ def _chosen_ids_ignored(reply: Reply, violation: Violation, target: Target) -> b
 def _alternatives_replaced_by_padding(reply: Reply, violation: Violation, target: Target) -> bool:
     positions = [position for completion in reply.completions for position in completion.positions]
     short = [position for position in positions if len(position.alternatives) < reply.request.params["logprobs"]]
-    return bool(short) and all(position.best_first[1:] in ([], [MASKED]) for position in short)
+    # The padding is token 0 at minus infinity, so it merges with a sampled token 0.
+    return bool(short) and all(position.best_first[1:] == [MASKED] or position.own.token_id == 0 for position in short)
+
+
+def _confined_by_a_neighbour(reply: Reply, violation: Violation, target: Target) -> bool:
+    allowed = target.dialect.read(violation.exchanges[-1]).request.params["allowed_token_ids"]
+    return set(violation.observed) <= set(allowed)
 
 
 def _min_tokens_refused(reply: Reply, violation: Violation, target: Target) -> bool:
@@ -72,6 +78,7 @@ SYMPTOMS: dict[str, Callable[[Reply, Violation, Target], bool]] = {
     "chosen-ids-cut": _chosen_ids_cut,
     "chosen-ids-ignored": _chosen_ids_ignored,
     "chosen-ids-spoil-neighbours": _alternatives_replaced_by_padding,
+    "allowed-ids-leak": _confined_by_a_neighbour,
     "min-tokens-refused": _min_tokens_refused,
     "speculation-runs-past-stop-string": _runs_past_stop_string,
 }

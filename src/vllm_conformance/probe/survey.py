@@ -42,7 +42,9 @@ def survey(
     started, tokens_before = time.monotonic(), server.tokens_spent
     noise = probe_noise(server, vocabulary.text_ids, logprobs)
     seconds_per_token = (time.monotonic() - started) / (server.tokens_spent - tokens_before)
-    variants = mode_variants(Request("generate", vocabulary.text_ids[:4]), vocabulary.words[0], logprobs)
+    variants = mode_variants(
+        Request("generate", vocabulary.text_ids[:4]), vocabulary.words[0], logprobs, "logit_bias" not in features.absent
+    )
     mode = detect_mode(server.send(variants))
 
     frame = features.chat_frame
@@ -55,9 +57,7 @@ def survey(
         absent["model_facts"] = "the model's vocabulary and EOS ids are unknown; give --model"
     if mode and mode.logits:
         absent["normalised_logprobs"] = "the server returns logits"
-    release = release_of(identity.version)
-    if not (may_disrupt or (release and release >= Version("0.34"))):
-        absent["chosen_ids"] = "before 0.34, logprob_token_ids spoils other requests' alternatives; give --disruptive"
+    absent |= _unsafe_features(release_of(identity.version), may_disrupt)
     return Target(
         url=server.connection.url,
         served_name=identity.served_name,
@@ -78,3 +78,16 @@ def survey(
         tolerance=Tolerance.from_noise(noise, dtype, model.moe if model else None, entry.tolerance if entry else {}),
         seconds_per_token=seconds_per_token,
     )
+
+
+def _unsafe_features(release: Version | None, may_disrupt: bool) -> dict[str, str]:
+    unsafe = {}
+    for feature, parameter, fixed in [
+        ("chosen_ids", "logprob_token_ids", "0.34"),
+        ("batched_masks", "allowed_token_ids", "0.31"),
+    ]:
+        if not (may_disrupt or (release and release >= Version(fixed))):
+            unsafe[feature] = f"before {fixed}, {parameter} can spoil other users' requests; give --disruptive"
+    if release and release < Version("0.22"):
+        unsafe["chosen_ids"] = "before 0.22, logprob_token_ids kills an engine that runs without Triton"
+    return unsafe

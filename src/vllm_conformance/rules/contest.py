@@ -1,4 +1,4 @@
-"""Weighs a penalty or a bias by which of two allowed words greedy decoding picks. It works in every logprobs mode.
+"""Weighs a penalty or a bias by which of two lifted words greedy decoding picks. It works in every logprobs mode.
 
 Prompt logprobs give the model's own gap between the favourite and its rival. A bias then sets the favourite's lead
 just above the handicap that the penalty should impose, where it must win, and just below, where it must lose.
@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 from vllm_conformance.harness.expect import expect
 from vllm_conformance.rules.rescoring import scoring_request
-from vllm_conformance.strategies.contests import TRIALS
+from vllm_conformance.strategies.contests import LIFT, TRIALS
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion
 from vllm_conformance.wire.request import NO_PENALTIES, Request
 from vllm_conformance.wire.server import Server
 
 MARGIN = 1.0
-_LIFT = 50.0  # The repetition penalty divides a logit, so it does little to one near zero.
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,7 @@ class _Result:
 
     @property
     def due(self) -> int:
-        winner: int = self.completion.params["allowed_token_ids"][0 if self.bout.favourite_wins else 1]
-        return winner
+        return self.completion.request.favoured_ids[0 if self.bout.favourite_wins else 1]
 
     @property
     def right(self) -> bool:
@@ -57,7 +55,7 @@ def expect_handicap(
             if all(result.right for result in results):
                 break
         for result in results:
-            favourite = result.completion.params["allowed_token_ids"][0]
+            favourite = result.completion.request.favoured_ids[0]
             where = f"the bias gives token {favourite} a lead of {result.bout.lead:+g}"
             expect(result.completion, where=where).equal(
                 subject, observed=result.completion.token_ids[-1], expected=result.due
@@ -66,13 +64,13 @@ def expect_handicap(
 
 def _trial(server: Server, request: Request, bouts: list[Bout]) -> list[_Result]:
     """No results if the means of weighing are themselves broken: their own clauses report that."""
-    pair = request.params["allowed_token_ids"]
+    pair = request.favoured_ids
     prefix = request.prompt + pair[:1] * request.params.get("min_tokens", 0)
     scores = [reply.prompt_positions for reply in server.send([scoring_request([*prefix, each], 0) for each in pair])]
     if not all(scores):
         return []
     gap = scores[0][-1].own.logprob - scores[1][-1].own.logprob
-    if abs(gap) > _LIFT - 10:
+    if abs(gap) > LIFT / 2:
         return []
     results = _fight(server, request, gap, bouts)
     if all(result.right for result in results) or NO_PENALTIES.items() <= request.params.items():
@@ -82,10 +80,10 @@ def _trial(server: Server, request: Request, bouts: list[Bout]) -> list[_Result]
 
 
 def _fight(server: Server, request: Request, gap: float, bouts: list[Bout]) -> list[_Result]:
-    favourite, rival = request.params["allowed_token_ids"]
+    favourite, rival = request.favoured_ids
     requests = [
         request.with_params(
-            logit_bias={str(favourite): round(_LIFT + bout.lead - gap, 3), str(rival): _LIFT},
+            logit_bias={str(favourite): round(LIFT + bout.lead - gap, 3), str(rival): LIFT},
             **({} if bout.penalised else NO_PENALTIES),
         )
         for bout in bouts

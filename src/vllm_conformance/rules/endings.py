@@ -31,15 +31,14 @@ def could_have_stopped(completion: Completion, target: Target) -> bool:
 
 
 def forced(completions: Iterable[Completion]) -> Iterator[Completion]:
-    """Those that kept to their allowed ids. `sampling.allowed-token-ids` reports the others."""
-    return (each for each in completions if set(each.token_ids) <= set(each.params["allowed_token_ids"]))
+    """Those that kept to the ids they were confined to. The `sampling.` clauses report the others."""
+    return (each for each in completions if set(each.token_ids) <= set(each.request.favoured_ids))
 
 
 def due(completion: Completion, target: Target) -> tuple[int, str]:
     """The length and finish reason of a forced output: one word repeated, then perhaps a favoured stop."""
-    params = completion.params
-    limit, minimum = token_limit(completion, target), params.get("min_tokens", 0)
-    allowed = params["allowed_token_ids"]
+    limit, minimum = token_limit(completion, target), completion.params.get("min_tokens", 0)
+    allowed = completion.request.favoured_ids
     if allowed[-1] in stop_ids(completion, target):
         return (minimum + 1, "stop") if minimum < limit else (limit, "length")
     text = next((word.text for word in target.words if word.id == allowed[0]), "")

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from vllm_conformance.target import LogprobsMode, Word
-from vllm_conformance.wire.completion import MASKED, Position, Reply
+from vllm_conformance.target import OVERWHELMING_BIAS, LogprobsMode, Word
+from vllm_conformance.wire.completion import Position, Reply
 from vllm_conformance.wire.request import NEUTRAL, Request
 
 _COLD = 0.25
@@ -13,31 +13,27 @@ _IMPOSSIBLE_MASS = 1.5
 _IMPOSSIBLE_BEST = -15.0  # Even a uniform choice among three million tokens is likelier.
 
 
-def mode_variants(request: Request, word: Word, logprobs: int) -> list[Request]:
-    """A neutral request, and the same with a temperature, a filter and a mask."""
+def mode_variants(request: Request, word: Word, logprobs: int, with_bias: bool) -> list[Request]:
+    """A neutral request, and the same with a temperature, a filter and a bias."""
     base = request.with_params(**NEUTRAL, max_tokens=1, logprobs=logprobs, ignore_eos=True)
-    return [
-        base.with_params(max_tokens=3),
-        base.with_params(temperature=_COLD),
-        base.with_params(top_k=1),
-        base.with_params(allowed_token_ids=[word.id]),
-    ]
+    variants = [base.with_params(max_tokens=3), base.with_params(temperature=_COLD), base.with_params(top_k=1)]
+    return [*variants, base.with_params(logit_bias={str(word.id): OVERWHELMING_BIAS})] if with_bias else variants
 
 
 def signs_of_processing(variants: Sequence[Reply]) -> dict[int, bool]:
     """By index of the variant: did its parameter change the scores? One that cannot tell is left out."""
-    neutral, cold, *masking = (_first_position(reply) for reply in variants)
+    neutral, cold, *overwhelmed = (_first_position(reply) for reply in variants)
     signs = {}
-    if neutral and cold and len(neutral.alternatives) > 2 and _spread(neutral, cold) >= _CLEAR_SPREAD:
+    if neutral and cold and _spread(neutral, cold) >= _CLEAR_SPREAD:
         signs[1] = _spread(cold, neutral) > math.sqrt(1 / _COLD) * _spread(neutral, cold)
-    for index, position in enumerate(masking, start=2):
+    for index, position in enumerate(overwhelmed, start=2):
         if position is None:
             continue
         if len(position.alternatives) < 2:
             signs[index] = position.own.logprob == 0
         # Ties with the best token survive `top_k`, and could fill the whole list.
-        elif position.best_first[0] > position.best_first[-1]:
-            signs[index] = position.best_first[-1] <= MASKED
+        elif (gap := position.best_first[0] - position.best_first[-1]) > 0:
+            signs[index] = gap > OVERWHELMING_BIAS / 2 and position.own.logprob > position.best_first[-1]
     return signs
 
 
@@ -53,7 +49,7 @@ def detect_mode(variants: Sequence[Reply]) -> LogprobsMode | None:
     neutral = variants[0].only
     if not signs or neutral is None or not neutral.positions:
         return None
-    return LogprobsMode(processed=2 * sum(signs.values()) > len(signs), logits=look_like_logits(neutral.positions))
+    return LogprobsMode(processed=2 * sum(signs.values()) >= len(signs), logits=look_like_logits(neutral.positions))
 
 
 def mass(logprobs: Sequence[float]) -> float:

@@ -51,7 +51,7 @@ def ragged_choices(draw: st.DrawFn, target: Target) -> list[Request]:
     for nth, count in enumerate((0, 1, 2)):
         cast = [word.id for word in draw(words(target, 3, nth))]
         params = NEUTRAL | {"temperature": 2.0, "n": target.max_choices, "max_tokens": 4}
-        params |= {"allowed_token_ids": cast, "stop_token_ids": cast[:1], "logprobs": min(count, target.max_logprobs)}
+        params |= target.confining(cast) | {"stop_token_ids": cast[:1], "logprobs": min(count, target.max_logprobs)}
         batch.append(Request("generate", cast[1:2], params))
     return batch + draw(text_batch(target, ["chat"], GREEDY | scored(target, 0) | {"max_tokens": 2}))
 
@@ -85,9 +85,9 @@ def filtered(draw: st.DrawFn, target: Target) -> list[Request]:
 
 @st.composite
 def with_bad_words(draw: st.DrawFn, target: Target) -> list[Request]:
-    """Two allowed words, of which each in turn is forbidden: the model prefers one of them."""
+    """Two possible words, of which each in turn is forbidden: the model prefers one of them."""
     pair = draw(words(target, 2))
-    params = GREEDY | {"max_tokens": 2, "allowed_token_ids": [word.id for word in pair]}
+    params = GREEDY | target.confining([word.id for word in pair]) | {"max_tokens": 2}
     return [
         target.saying(route, pair[:1]).with_params(**params, bad_words=[word.text])
         for route in target.routes
@@ -98,7 +98,7 @@ def with_bad_words(draw: st.DrawFn, target: Target) -> list[Request]:
 @st.composite
 def chosen_ids(draw: st.DrawFn, target: Target) -> list[Request]:
     forced, *chosen = (word.id for word in draw(words(target, draw(st.integers(3, 4)))))
-    params = GREEDY | {"max_tokens": 2, "allowed_token_ids": [forced], "logprob_token_ids": chosen}
+    params = GREEDY | target.confining([forced]) | {"max_tokens": 2, "logprob_token_ids": chosen}
     # Chat before 0.26 does not have the field and drops it silently, so no probe could tell that from a fault.
     routes: list[Route] = ["generate", "chat"] if target.is_at_least("0.26") else ["generate"]
     return draw(text_batch(target, routes, params))
@@ -115,6 +115,24 @@ def beside_chosen_ids(draw: st.DrawFn, target: Target) -> list[Request]:
     """Long enough for the two to share several steps."""
     chooser = draw(counted_chosen_ids(target))[0].with_params(max_tokens=8)
     return [chooser, *draw(text_batch(target, ["generate"], GREEDY | scored(target, 4) | {"max_tokens": 8}))]
+
+
+@st.composite
+def masked(draw: st.DrawFn, target: Target) -> list[Request]:
+    """A request of one token leaves its batch slot before a leaky server can move it."""
+    params = NEUTRAL | {"temperature": 2.0, "max_tokens": 4 if target.has("batched_masks") else 1}
+    allowed = [word.id for word in draw(words(target, draw(st.integers(2, 6))))]
+    return draw(text_batch(target, target.routes, params | {"allowed_token_ids": allowed}))
+
+
+@st.composite
+def beside_masks(draw: st.DrawFn, target: Target) -> list[Request]:
+    """A free request and a confined one that outlasts it. Its word is in no prompt, so nothing else suggests it."""
+    opener, word = draw(words(target, 2))
+    free = target.saying("generate", [opener]).with_params(
+        **NEUTRAL | scored(target, 5) | {"temperature": 2.0, "max_tokens": 4}
+    )
+    return [free, free.with_params(allowed_token_ids=[word.id], max_tokens=8)]
 
 
 def greedy_texts(target: Target) -> st.SearchStrategy[list[Request]]:

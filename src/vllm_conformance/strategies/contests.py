@@ -1,4 +1,4 @@
-"""Requests in which only two words are allowed, for `rules.contest` to weigh a penalty or a bias."""
+"""Requests in which a bias lifts two words above all others, for `rules.contest` to weigh a penalty or a bias."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from vllm_conformance.target import Target
 from vllm_conformance.wire.request import Request, Route
 
 TRIALS = 3
+LIFT = 50.0  # It also gives the repetition penalty, which divides a logit, something to divide.
 
 
 @st.composite
@@ -21,7 +22,7 @@ def _trials(
     batch = []
     for nth in range(TRIALS):
         *pair, other = draw(words(target, 3, 3 * nth))
-        contest = {"allowed_token_ids": [word.id for word in pair], "max_tokens": repeats + 1}
+        contest = {"logit_bias": {str(word.id): LIFT for word in pair}, "max_tokens": repeats + 1}
         if repeats:
             contest |= {"min_tokens": repeats, "stop_token_ids": [pair[1].id]}
         prompt = [*(pair[index] for index in in_prompt), other]

@@ -1,4 +1,4 @@
-"""Requests whose tokens are forced with `allowed_token_ids`, so that where they must end is known exactly."""
+"""Requests whose tokens are forced, so that where they must end is known exactly."""
 
 from typing import Any
 
@@ -6,22 +6,21 @@ from hypothesis import strategies as st
 
 from vllm_conformance.strategies.sampling import GREEDY
 from vllm_conformance.strategies.tokens import words
-from vllm_conformance.target import Target, Word
+from vllm_conformance.target import OVERWHELMING_BIAS, Target, Word
 from vllm_conformance.wire.request import Request, Route
 
-OVERWHELMING_BIAS = 100.0
 ROOM_FOR_MORE_THAN_16 = 20
 
 
 def _forcing(target: Target, route: Route, opener: Word, token_id: int, **params: Any) -> Request:
-    forced = GREEDY | {"max_tokens": 6, "allowed_token_ids": [token_id], "logprobs": 0}
+    forced = GREEDY | target.confining([token_id]) | {"max_tokens": 6, "logprobs": 0}
     return target.saying(route, [opener]).with_params(**forced | params)
 
 
 def _stopping_after(target: Target, route: Route, word: Word, stop_id: int, count: int, **params: Any) -> Request:
     """`word` while `min_tokens` masks the stop, and then the stop, which the bias favours."""
-    bias = {str(stop_id): OVERWHELMING_BIAS}
-    delayed = {"allowed_token_ids": [word.id, stop_id], "logit_bias": bias, "min_tokens": count}
+    bias = {str(word.id): OVERWHELMING_BIAS / 2, str(stop_id): OVERWHELMING_BIAS}
+    delayed = {"allowed_token_ids": None, "logit_bias": bias, "min_tokens": count}
     stops = None if stop_id in target.eos_ids else [stop_id]
     return _forcing(target, route, word, word.id, **delayed | {"stop_token_ids": stops} | params)
 
@@ -122,7 +121,7 @@ def long_minimums(draw: st.DrawFn, target: Target) -> list[Request]:
 
 
 def _leaving_room(target: Target, route: Route, room: int, word: Word, max_tokens: int | None) -> Request:
-    params = GREEDY | {"allowed_token_ids": [word.id], "ignore_eos": True, "max_tokens": max_tokens}
+    params = GREEDY | target.confining([word.id]) | {"ignore_eos": True, "max_tokens": max_tokens}
     return target.of_length(route, target.context_length - room).with_params(**params)
 
 

@@ -51,6 +51,11 @@ class Request:
         stop = self.params.get("stop") or []
         return [stop] if isinstance(stop, str) else list(stop)
 
+    @property
+    def favoured_ids(self) -> list[int]:
+        """The allowed ids or, without any, the biased ones."""
+        return list(self.params.get("allowed_token_ids") or map(int, self.params.get("logit_bias", ())))
+
     def body(self, model: str) -> dict[str, Any]:
         body: dict[str, Any] = {"model": model}
         if self.cache_salt:

@@ -40,10 +40,13 @@ class Server:
     patience: Patience
     sender: str
     purpose: Purpose = "check"
+    masks_alone: bool = False
     tokens_spent: int = 0
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Sends the requests concurrently and returns their replies in the same order."""
+        if self.masks_alone and len(requests) > 1 and any("allowed_token_ids" in each.params for each in requests):
+            return [self.send_alone(request) for request in requests]
         posts = [(PATHS[request.route], request.body(self.served_name)) for request in requests]
         exchanges: dict[int, Exchange] = {}
 

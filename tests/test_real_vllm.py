@@ -1,0 +1,158 @@
+"""The whole suite on healthy real servers: it must raise no false alarm, and check what it says it does."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+from xml.etree import ElementTree
+
+import jsonschema
+import psutil
+import pytest
+from faults import alternatives_carry_the_sampled_id
+from gpu_noise import gpu_noise
+from proxy import proxy
+from runs import VLLM
+
+from vllm_conformance.harness.clause import all_clauses
+from vllm_conformance.resources import DATA_ROOT, SCHEMAS
+
+pytestmark = pytest.mark.live
+
+EVERY_CLAUSE = {clause.id for clause in all_clauses()}
+UPSTREAM_FAULTS = {
+    "logprobs.chosen-ids",
+    "logprobs.chosen-ids-alone",
+    "finish.min-tokens-alone",
+    "isolation.chosen-ids",
+}
+
+
+def assert_healthy(result, not_applicable=frozenset()):
+    assert (result.status, result.report["verdict"]) == (0, "pass"), result.output
+    assert result.having("not-applicable") == not_applicable
+    assert result.having("known") <= UPSTREAM_FAULTS
+    assert result.having("pass") >= EVERY_CLAUSE - UPSTREAM_FAULTS - not_applicable
+
+
+@pytest.fixture(scope="module")
+def processed(serve):
+    with serve("mini-qwen3", "--logprobs-mode", "processed_logprobs") as url:
+        yield url
+
+
+def test_a_trained_model_on_a_server_that_the_run_starts_and_stops(run):
+    result = run("--vllm", VLLM, "--model", "smollm2")
+    assert_healthy(result)
+    report = result.report
+    jsonschema.validate(report, json.loads((SCHEMAS / "report.schema.json").read_bytes()))
+    assert report["server"]["logprobs_mode"] == "raw_logprobs"
+    assert report["drift"] == []
+    assert all(report["coverage"]["prompts"].values())
+    assert all(counts["set"] and counts["omitted"] for counts in report["coverage"]["parameters"].values())
+    recorded = sum(len(path.read_text().splitlines()) for path in (result.folder / "exchanges").iterdir())
+    assert report["requests"] == recorded
+    assert len(ElementTree.parse(result.folder / "junit.xml").findall(".//testcase")) == len(EVERY_CLAUSE)
+    assert "Application startup complete" in (result.folder / "server.log").read_text()
+    port = int(report["server"]["url"].rpartition(":")[2])
+    assert not [each for each in psutil.net_connections() if each.status == "LISTEN" and each.laddr.port == port]
+
+
+def test_plain_pytest_gives_the_same_run_folder(run, miniature):
+    command = [sys.executable, "-m", "pytest", "suites", "-n", "4"]
+    assert_healthy(run("--url", miniature, "--model", "mini-qwen3", "--disruptive", command=command, cwd=DATA_ROOT))
+
+
+def test_one_suite_file_still_gets_its_traffic(run, miniature):
+    command = [sys.executable, "-m", "pytest", "suites/test_sampling.py", "-k", "top_k"]
+    result = run("--url", miniature, command=command, cwd=DATA_ROOT)
+    assert (result.status, result.outcomes) == (0, {"sampling.top-k": "pass"}), result.output
+
+
+def test_gpu_like_noise_raises_no_alarm(run, miniature):
+    with proxy(miniature, gpu_noise) as url:
+        result = run("--url", url, "--model", "mini-qwen3", "--disruptive")
+    assert_healthy(result)
+    assert result.report["server"]["tolerance"]["noise"] > 0.01
+
+
+def test_without_a_model_the_clauses_that_need_one_name_the_flag(run, miniature):
+    result = run("--url", f"{miniature}/v1", "--disruptive")
+    assert_healthy(result, {clause.id for clause in all_clauses() if "model_facts" in clause.needs})
+    assert "give --model" in result.output
+
+
+@pytest.mark.parametrize("fault", [lambda call: None, partial(gpu_noise, processed=True)], ids=["exact", "noisy"])
+def test_processed_logprobs_are_detected_and_judged_as_such(run, processed, fault):
+    with proxy(processed, fault) as url:
+        result = run("--url", url, "--model", "mini-qwen3", "--disruptive")
+    assert_healthy(result)
+    assert result.report["server"]["logprobs_mode"] == "processed_logprobs"
+
+
+def test_filters_that_are_ignored_show_in_processed_mode_too(run, processed):
+    def ignores_one_filter_a_request(call):
+        call.params.update({"top_p": 1.0} if call.params.get("top_p", 1) < 1 else {"top_k": 0, "min_p": 0.0})
+
+    with proxy(processed, ignores_one_filter_a_request) as url:
+        result = run("--url", url, "--only", "sampling.top-k,sampling.top-p,sampling.min-p")
+    assert set(result.outcomes.values()) == {"fail"}, result.output
+
+
+def test_clauses_with_an_upstream_fault_pass_once_the_request_avoids_it(run, miniature):
+    def avoids_the_upstream_faults(call):
+        call.params.setdefault("max_tokens", 64)
+        if call.route == "generate" and "logprob_token_ids" in call.params:
+            call.params["logprob_token_ids"] += [0]
+            call.params["logprobs"] = len(call.params["logprob_token_ids"])
+
+    only = ",".join(UPSTREAM_FAULTS - {"isolation.chosen-ids"})
+    with proxy(miniature, avoids_the_upstream_faults) as url:
+        result = run("--url", url, "--only", only, "--disruptive", "--strict")
+    assert (result.status, set(result.outcomes.values())) == (0, {"pass"}), result.output
+
+
+def test_a_known_fault_fails_only_with_strict(run, miniature):
+    arguments = ("--url", miniature, "--only", "finish.min-tokens-alone")
+    lenient, strict = run(*arguments), run(*arguments, "--strict")
+    assert (lenient.status, strict.status) == (0, 1)
+    assert lenient.outcomes == strict.outcomes == {"finish.min-tokens-alone": "known"}
+
+
+def test_a_shared_server_is_spared_what_harms_its_other_users(run, miniature):
+    result = run("--url", miniature, "--only", "logprobs.chosen-ids")
+    assert (result.status, result.outcomes) == (2, {"logprobs.chosen-ids": "not-applicable"})
+    assert "--disruptive" in result.output
+
+
+def test_one_fault_gives_one_finding_and_its_curl_line_shows_it(run, miniature):
+    with proxy(miniature, alternatives_carry_the_sampled_id) as url:
+        result = run("--url", url, "--only", "logprobs")
+        (finding,) = result.report["findings"]
+        shown = subprocess.run(["bash", "-c", finding["exchanges"][0]["curl"]], capture_output=True, check=True)
+    entry = json.loads(shown.stdout)["choices"][0]["logprobs"]["content"][0]
+    assert finding["clause"] == "logprobs.alternative-labels"
+    assert [other["token_id"] for other in entry["top_logprobs"][:2]] == [entry["token_id"]] * 2
+
+
+def test_a_server_that_returns_no_logprobs_blocks_the_clauses_that_need_them(run, miniature):
+    def drops_logprobs(call):
+        for choice in call.choices:
+            choice["logprobs"] = None
+
+    with proxy(miniature, drops_logprobs) as url:
+        result = run("--url", url, "--only", "logprobs")
+    assert (result.status, result.having("pass")) == (1, {"logprobs.prompt"}), result.output
+    assert [finding["clause"] for finding in result.report["findings"]] == ["logprobs.one-per-token"]
+    assert "blocked by logprobs.one-per-token" in result.output
+
+
+def test_an_added_field_is_drift_not_a_failure(run, miniature):
+    def adds_a_field(call):
+        for choice in call.choices:
+            choice["novelty"] = 1
+
+    with proxy(miniature, adds_a_field) as url:
+        result = run("--url", url, "--only", "shape.schema")
+    assert result.status == 0
+    assert "generate: choices[].novelty" in result.report["drift"]

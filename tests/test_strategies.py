@@ -1,0 +1,60 @@
+"""Whatever a scenario draws is a valid, harmless request."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+from hypothesis import HealthCheck, find, given, settings
+from hypothesis import strategies as st
+from made_up import TARGET, target
+
+from vllm_conformance.harness.clause import Phase, all_clauses
+from vllm_conformance.strategies import batches
+from vllm_conformance.strategies.sampling import MIXED
+from vllm_conformance.wire.request import PATHS, Request
+from vllm_conformance.wire.schemas import first_problem
+
+TRAFFIC = [batches.mixed, batches.filtered, batches.ragged_choices, batches.block_edges, batches.masked]
+STRATEGIES = {clause.id: clause.cases for clause in all_clauses() if clause.cases} | {f.__name__: f for f in TRAFFIC}
+EXAMPLES = settings(max_examples=15, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+@EXAMPLES
+@given(data=st.data())
+def test_every_request_is_valid_and_can_be_stored(name, data):
+    for request in data.draw(STRATEGIES[name](TARGET)):
+        body, params = request.body("model"), request.params
+        assert first_problem(f"{request.route}-request", body) is None
+        assert Request(**json.loads(json.dumps(asdict(request)))) == request
+        assert Request.from_body(PATHS[request.route], body).params == params
+        assert len(request.prompt) + params.get("min_tokens", 0) < TARGET.context_length
+        assert all(token_id < TARGET.model.vocab_size for token_id in request.prompt)
+        assert params.get("min_tokens", 0) <= params.get("max_tokens", TARGET.context_length)
+        assert params.get("n", 1) == 1 or params["temperature"] > 0
+        if params.get("min_tokens") and "allowed_token_ids" in params:
+            assert set(params["allowed_token_ids"]) - {*params.get("stop_token_ids", ()), *TARGET.eos_ids}
+
+
+def test_the_fixed_mixed_case_sets_every_parameter():
+    case = find(batches.mixed(TARGET), lambda case: True, settings=EXAMPLES)
+    assert {name for request in case for name in request.params} >= set(MIXED)
+
+
+@EXAMPLES
+@given(batches.mixed(target(absent=dict.fromkeys(["chat", "logit_bias", "stop_strings"], ""), max_logprobs=3)))
+def test_what_the_server_lacks_is_not_sent(case):
+    for request in case:
+        assert request.route == "generate"
+        assert not {"logit_bias", "stop"} & set(request.params)
+        assert request.params.get("logprobs", 0) <= 3
+
+
+@pytest.mark.parametrize(
+    "name", [each.id for each in all_clauses() if each.phase == Phase.PARALLEL] + ["mixed", "ragged_choices"]
+)
+@settings(EXAMPLES, max_examples=5)
+@given(data=st.data())
+def test_no_mask_is_batched_on_a_release_that_leaks_them(name, data):
+    case = data.draw(STRATEGIES[name](target(version="0.30.0")))
+    assert not [request for request in case if "allowed_token_ids" in request.params]
