@@ -8,7 +8,19 @@ models:
     gpus: 1
     cpu: true
     flags: [--max-model-len, "4096", --reasoning-parser, qwen3]
-    requires: [chat, logit_bias, min_p, stop_strings]
+    requires: [chat, stop_strings]
+    variants: &gpu-variants
+      processed: &processed
+        flags: [--logprobs-mode, processed_logprobs]
+      ngram: &ngram
+        flags: [--speculative-config, '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}']
+        requires: [speculation]
+      chunked:
+        flags: [--max-num-batched-tokens, "1024"]
+        requires: [chunked_prefill]
+      preemption:
+        flags: [--num-gpu-blocks-override, "260"]
+        requires: [small_cache]
 
   # 61 GB of weights: one 80 GB GPU, or smaller ones with `-- --tensor-parallel-size N`.
   qwen3-30b-a3b:
@@ -16,7 +28,8 @@ models:
     revision: ad44e777bcd18fa416d9da3bd8f70d33ebb85d39
     gpus: 1
     flags: [--max-model-len, "4096", --reasoning-parser, qwen3, --no-enable-return-routed-experts]
-    requires: [chat, logit_bias, min_p, stop_strings]
+    requires: [chat, stop_strings]
+    variants: *gpu-variants
 
   # The same model, served for rollout routing replay (R3).
   qwen3-30b-a3b-r3:
@@ -24,7 +37,8 @@ models:
     revision: ad44e777bcd18fa416d9da3bd8f70d33ebb85d39
     gpus: 1
     flags: [--max-model-len, "4096", --reasoning-parser, qwen3, --enable-return-routed-experts]
-    requires: [chat, logit_bias, min_p, stop_strings, routed_experts]
+    requires: [chat, stop_strings, routed_experts]
+    variants: *gpu-variants
 
   # The default without a GPU.
   smollm2:
@@ -33,6 +47,15 @@ models:
     gpus: 0
     flags: [--max-model-len, "1024"]
     requires: [chat]
+    variants: &cpu-variants
+      processed: *processed
+      ngram: *ngram
+      chunked:
+        flags: [--max-num-batched-tokens, "192", --max-num-seqs, "64"]
+        requires: [chunked_prefill]
+      preemption:
+        flags: [--num-gpu-blocks-override, "10"]
+        requires: [small_cache]
 
   # A trained MoE that a CPU can serve: 24 layers, top 8 of 32 experts.
   granite-moe:
@@ -41,6 +64,7 @@ models:
     gpus: 0
     flags: [--max-model-len, "1024"]
     requires: [chat]
+    variants: *cpu-variants
 
   # Takes images.
   smolvlm:
@@ -54,11 +78,18 @@ models:
   mini-qwen3:
     miniature: {architecture: qwen3, seed: 0}
     gpus: 0
-    flags: [--max-model-len, "512", --reasoning-parser, qwen3]
+    flags: [--max-model-len, "512", --max-num-batched-tokens, "192", --max-num-seqs, "64", --reasoning-parser, qwen3]
     requires: [chat]
+    variants: &miniature-variants
+      processed: *processed
+      ngram: *ngram
+      preemption:
+        flags: [--num-gpu-blocks-override, "8"]
+        requires: [small_cache]
 
   mini-qwen3-moe:
     miniature: {architecture: qwen3-moe, seed: 0}
     gpus: 0
-    flags: [--max-model-len, "512", --reasoning-parser, qwen3]
+    flags: [--max-model-len, "512", --max-num-batched-tokens, "192", --max-num-seqs, "64", --reasoning-parser, qwen3]
     requires: [chat]
+    variants: *miniature-variants

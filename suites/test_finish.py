@@ -4,6 +4,7 @@ from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import expect
 from vllm_conformance.rules.endings import (
     could_have_stopped,
+    due_text,
     expect_accepted,
     expect_due_endings,
     forced,
@@ -84,9 +85,9 @@ def test_stop_string_ends_the_output(server: Server, target: Target, case: Case)
     completions = server.complete(case)
     expect_due_endings(completions, target)
     for completion in forced(completions):
-        if completion.text is not None and completion.finish_reason == "stop":
-            holds = not any(stop in completion.text for stop in completion.request.stop_strings)
-            expect(completion).that("text", holds, expected="no stop string in it", observed=repr(completion.text))
+        if completion.text is not None:
+            observed, expected = (repr(text.strip()) for text in (completion.text, due_text(completion, target)))
+            expect(completion).equal("text", observed=observed, expected=expected)
 
 
 @clause("finish.immediate-stop", cases=endings.immediate_stops, tokens=30)
@@ -126,7 +127,7 @@ def test_ignore_eos(server: Server, target: Target, case: Case) -> None:
 
 @clause("finish.omitted-max-tokens", cases=endings.unlimited_outputs, tokens=200)
 def test_omitted_max_tokens(server: Server, target: Target, case: Case) -> None:
-    """Without `max_tokens`, an output that does not stop runs to the end of the context."""
+    """Without `max_tokens`, an output that does not stop runs on to the end of the context."""
     expect_due_endings(server.complete(case), target)
 
 

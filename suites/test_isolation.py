@@ -2,9 +2,102 @@
 
 from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import expect
-from vllm_conformance.strategies import batches
+from vllm_conformance.rules.agreement import expect_same_answers
+from vllm_conformance.rules.conditions import cold, send_counted, send_warm
+from vllm_conformance.rules.rescoring import expect_rescored
+from vllm_conformance.strategies import batches, isolation
+from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import MASKED, completions_of
+from vllm_conformance.wire.metrics import DRAFT_TOKENS, PREEMPTIONS
 from vllm_conformance.wire.server import Server
+
+
+@clause("isolation.load", cases=isolation.probes_and_crowd, tokens=200, needs=["alternatives"], quiet=True)
+def test_load_changes_nothing(server: Server, target: Target, case: Case) -> None:
+    """A request gets the same answer alone and among 32 unlike requests."""
+    probes, crowd = case[: isolation.PROBES], case[isolation.PROBES :]
+    alone = [server.send_alone(cold(probe)).only for probe in probes]
+    # The probes go last, so that they arrive at a server that is already full.
+    crowded = server.send([*crowd, *map(cold, probes)])[len(crowd) :]
+    expect_same_answers("under load", [(a, b.only) for a, b in zip(alone, crowded, strict=True)], target)
+
+
+@clause("isolation.own-tokens", cases=isolation.each_its_own_token, tokens=50)
+def test_no_request_gets_anothers_tokens(server: Server, case: Case) -> None:
+    """Of many requests that are each forced to a token of their own, none gets another's."""
+    in_use = {token_id for request in case for token_id in request.favoured_ids}
+    for completion in server.complete(case):
+        if completion.token_ids and set(completion.token_ids) <= in_use:
+            own = completion.request.favoured_ids * len(completion.token_ids)
+            expect(completion).equal("token ids", observed=completion.token_ids, expected=own)
+
+
+@clause("isolation.cached", cases=isolation.cacheable, tokens=100, needs=["prefix_cache", "alternatives"], quiet=True)
+def test_a_cache_hit_changes_nothing(server: Server, target: Target, case: Case) -> None:
+    """A request gets the same answer from a cold cache and from a prefix-cache hit."""
+    first = server.send_alone(request := cold(case[0])).only
+    expect_same_answers("on a cache hit", [(first, warm.only) for warm in send_warm(server, case, request)], target)
+
+
+@clause(
+    "isolation.shared-prefix",
+    cases=isolation.shared_prefixes,
+    tokens=100,
+    needs=["prefix_cache", "alternatives"],
+    quiet=True,
+)
+def test_a_shared_prefix_changes_nothing(server: Server, target: Target, case: Case) -> None:
+    """A request gets the same answer when it shares its cached prefix with others whose tails differ."""
+    server.send_alone(opener := cold(case[0]))
+    for shared in send_warm(server, case[1:], opener)[-1:]:
+        expect_same_answers("on a shared prefix", [(server.send_alone(cold(case[-1])).only, shared.only)], target)
+
+
+@clause(
+    "isolation.long-prompt",
+    cases=isolation.long_prompts,
+    tokens=100,
+    needs=["chunked_prefill", "alternatives"],
+    quiet=True,
+)
+def test_chunked_prefill_changes_nothing(server: Server, target: Target, case: Case) -> None:
+    """A long prompt gets the same answer wherever its prefill is cut into chunks, and its first tokens still count."""
+    request, other_start = case
+    alone = server.send_alone(cold(request)).only
+    changed, cut_elsewhere = (reply.only for reply in server.send([cold(other_start), cold(request)]))
+    expect_same_answers("across prefill chunks", [(alone, cut_elsewhere)], target)
+    if alone and alone.positions and changed:
+        expect(changed, alone).that(
+            "logprobs after other first tokens",
+            changed.positions != alone.positions,
+            expected="others",
+            observed="the same",
+        )
+
+
+@clause(
+    "isolation.preemption",
+    cases=isolation.outgrowing_the_cache,
+    tokens=100,
+    needs=["small_cache", "alternatives"],
+    quiet=True,
+)
+def test_preemption_changes_nothing(server: Server, target: Target, case: Case) -> None:
+    """A request gets the same answer when the KV cache overflows and it is preempted and recomputed."""
+    alone = [server.send_alone(cold(request)).only for request in case[:2]]
+    squeezed = send_counted(server, [cold(request) for request in case], PREEMPTIONS) or []
+    expect_same_answers(
+        "under preemption", [(alone[nth % 2], reply.only) for nth, reply in enumerate(squeezed)], target
+    )
+
+
+@clause("isolation.speculation", cases=isolation.repetitive_prompts, tokens=100, needs=["speculation"], quiet=True)
+def test_speculation_changes_nothing(server: Server, target: Target, case: Case) -> None:
+    """Tokens drafted by speculative decoding get the logprobs that they have as a prompt, where nothing is drafted."""
+    outputs = completions_of(send_counted(server, case, DRAFT_TOKENS) or [])
+    expect_rescored(
+        server, target, [each for each in outputs if not (target.mode.processed and each.request.favoured_ids)]
+    )
 
 
 @clause(
@@ -25,7 +118,9 @@ def test_chosen_ids_stay_in_their_request(server: Server, case: Case) -> None:
             )
 
 
-@clause("isolation.allowed-ids", cases=batches.beside_masks, needs=["batched_masks"], quiet=True, private=True)
+@clause(
+    "isolation.allowed-ids", cases=batches.beside_masks, needs=["batched_masks", "sampling"], quiet=True, private=True
+)
 def test_allowed_ids_stay_in_their_request(server: Server, case: Case) -> None:
     """One request's `allowed_token_ids` does not confine another that runs beside it, or after it in the same slot."""
     free, confined = case

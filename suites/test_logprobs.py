@@ -5,14 +5,11 @@ from collections.abc import Iterator
 
 from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import Expectation, expect
-from vllm_conformance.rules.agreement import Comparison, expect_close, expect_same_greedy
+from vllm_conformance.rules.agreement import expect_same_greedy
 from vllm_conformance.rules.filters import with_known_scores
 from vllm_conformance.rules.mode import look_like_logits, mass, mode_variants, signs_of_processing
 from vllm_conformance.rules.rescoring import (
-    alternative_differences,
-    paired_positions,
-    sampled_differences,
-    scoring_request,
+    expect_rescored,
 )
 from vllm_conformance.strategies import batches
 from vllm_conformance.target import Target
@@ -53,13 +50,15 @@ def test_logprobs_are_labelled_in_order(completions: list[Completion]) -> None:
 def test_logprobs_are_in_range(completions: list[Completion], target: Target) -> None:
     """A sampled token's logprob is finite, not the filler -9999 and, unless the server returns logits, at most 0."""
     for completion in completions:
+        # A logit of -100 at temperature 0.01 really is below the floor.
+        magnified = target.mode.processed and target.mode.logits and 0 < completion.params.get("temperature", 1) < 0.05
         for index, position in enumerate(completion.logprobs or ()):
             check = expect(completion, where=f"position {index}")
             # In a processed mode an alternative may be masked.
             lowest = (
                 position.own.logprob if target.mode.processed else min([position.own.logprob, *position.best_first])
             )
-            check.that("logprob", lowest > MASKED, expected=f"above {MASKED:g}", observed=lowest)
+            check.that("logprob", lowest > MASKED or magnified, expected=f"above {MASKED:g}", observed=lowest)
             if not target.mode.logits:
                 highest = max([position.own.logprob, *position.best_first])
                 check.at_most("logprob", observed=highest, limit=0, slack=ROUNDING)
@@ -160,7 +159,7 @@ def test_prompt_logprobs(replies: list[Reply], target: Target) -> None:
 
 @clause("logprobs.mode", cases=batches.one_text_a_route, tokens=60)
 def test_one_mode_throughout(server: Server, target: Target, case: Case) -> None:
-    """Every route follows one logprobs mode, the configured one: a temperature, a filter and a bias all leave raw
+    """Every route follows one logprobs mode, the configured one: a temperature, a filter and forcing all leave raw
     scores alone, and all change processed ones."""
     for request in case:
         variants = server.send(
@@ -184,14 +183,7 @@ def test_one_mode_throughout(server: Server, target: Target, case: Case) -> None
 @clause("logprobs.rescoring", cases=batches.unfiltered_samples, tokens=250)
 def test_rescoring_reproduces_the_logprobs(server: Server, target: Target, case: Case) -> None:
     """Scoring prompt plus output as one prompt reproduces the logprobs of the output and of its alternatives."""
-    outputs = [each for each in server.complete(case) if each.positions and each.prompt_ids]
-    count = min(10, target.max_logprobs)
-    rescored = server.send([scoring_request(each.prompt_ids + each.token_ids, count) for each in outputs])
-    pairs = [(output, again, paired_positions(output, again)) for output, again in zip(outputs, rescored, strict=True)]
-    for subject, differences in [("logprobs", sampled_differences), ("alternatives", alternative_differences)]:
-        comparisons = [Comparison(output, again, differences(positions, target)) for output, again, positions in pairs]
-        if not expect_close(f"rescored {subject}", comparisons, target.tolerance):
-            break
+    expect_rescored(server, target, server.complete(case))
 
 
 @clause("logprobs.no-side-effect", cases=batches.greedy_texts, tokens=150, needs=["alternatives"])

@@ -1,13 +1,13 @@
 """`sampling.`: each sampling parameter really takes effect. vLLM answers 200 to one that it ignores."""
 
 import math
-import secrets
-from dataclasses import replace
 from functools import partial
 
 from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.conditions import cold
 from vllm_conformance.rules.contest import MARGIN, Bout, around, expect_handicap
+from vllm_conformance.rules.distribution import log_evidence, log_threshold, pools
 from vllm_conformance.rules.endings import forced
 from vllm_conformance.rules.filters import (
     below_min_p,
@@ -19,14 +19,15 @@ from vllm_conformance.rules.filters import (
 )
 from vllm_conformance.strategies import batches, contests
 from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import Completion
-from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
 
 NEVER_BY_CHANCE = math.log(1e-9)
+STEADY_REPEATS = 6
 
 
-@clause("sampling.top-k", needs=["alternatives"])
+@clause("sampling.top-k", needs=["alternatives", "sampling"])
 def test_top_k(completions: list[Completion], target: Target) -> None:
     """With `top_k`, every sampled token scores at least as much as the k-th best."""
     for completion in with_known_scores(completions, target):
@@ -34,7 +35,7 @@ def test_top_k(completions: list[Completion], target: Target) -> None:
             expect_filter(completion, target, "top_k", partial(beyond_top_k, top_k=top_k))
 
 
-@clause("sampling.top-p", needs=["alternatives"])
+@clause("sampling.top-p", needs=["alternatives", "sampling"])
 def test_top_p(completions: list[Completion], target: Target) -> None:
     """With `top_p`, the tokens better than a sampled one never add up to that mass."""
     for completion in with_known_scores(completions, target):
@@ -122,23 +123,69 @@ def test_repetition_penalty(server: Server, target: Target, case: Case) -> None:
     expect_handicap(server, target, case, "token picked under repetition_penalty", lambda request: bouts)
 
 
-@clause("sampling.seed-repeats", cases=batches.seeded_samples, tokens=60, quiet=True)
-def test_a_seed_repeats(server: Server, target: Target, case: Case) -> None:
+def tokens_of(reply: Reply) -> list[list[int]]:
+    return [each.token_ids for each in sorted(reply.completions, key=lambda each: each.index)]
+
+
+@clause("sampling.seed-repeats", cases=batches.seeded_samples, tokens=100, needs=["sampling"], quiet=True)
+def test_a_seed_repeats(server: Server, case: Case) -> None:
     """A seeded request, sent alone to a cold cache, gives the same tokens again."""
-    for route in target.routes:
-        pairs = []
-        for request in (each for each in case if each.route == route):
-            first, again = (server.send_alone(replace(request, cache_salt=secrets.token_hex(8))).only for _ in range(2))
-            if first and again:
-                pairs.append((first, again))
-        # On a noisy server, other people's requests can tip a draw; an ignored seed changes nearly every one.
-        ignored = sum(first.token_ids == again.token_ids for first, again in pairs) <= len(pairs) // 5
-        for first, again in pairs:
-            if ignored or first.token_ids == again.token_ids:
-                expect(again, first).equal("token ids", observed=again.token_ids, expected=first.token_ids)
+
+    def twice(request: Request) -> tuple[Reply, Reply]:
+        return server.send_alone(cold(request)), server.send_alone(cold(request))
+
+    def repeats(pair: tuple[Reply, Reply]) -> bool:
+        return tokens_of(pair[0]) == tokens_of(pair[1])
+
+    for start in range(0, len(case), batches.SEED_VOTES):
+        pairs = [twice(case[start])]
+        # Other people's requests can tip a draw on a GPU, but an ignored seed changes nearly every one.
+        if not repeats(pairs[0]):
+            pairs += map(twice, case[start + 1 : start + batches.SEED_VOTES])
+        agreeing = list(filter(repeats, pairs))
+        first, again = agreeing[0] if len(agreeing) >= min(2, len(pairs)) else pairs[0]
+        if first.completions and again.completions:
+            expect(again, first).equal("token ids", observed=tokens_of(again), expected=tokens_of(first))
 
 
-@clause("sampling.samples-differ", cases=batches.several_samples, tokens=100, needs=["alternatives", "n"])
+@clause("sampling.defaults", cases=batches.omitted_fields, tokens=50, needs=["sampling", "model_facts"], quiet=True)
+def test_omitted_fields_hide_nothing(server: Server, target: Target, case: Case) -> None:
+    """On generate, omitted sampling fields are neutral or the model's own defaults: with one seed, the tokens are those
+    of a request that spells them out."""
+    assert target.model
+    model_defaults = {name: value for name, value in target.model.sampling_defaults.items() if name in NEUTRAL}
+    for omitted in case:
+        first = server.send_alone(cold(omitted))
+        spelled_out = [
+            omitted.with_params(**NEUTRAL | each) for each in ({}, model_defaults)[: 1 + bool(model_defaults)]
+        ]
+        others = []
+        for request in spelled_out:
+            others.append(server.send_alone(cold(request)))
+            if tokens_of(others[-1]) == tokens_of(first):
+                break
+        else:
+            # Only a difference that holds every time is the defaults' doing, not noise or an ignored seed.
+            sent = [first, *others] * STEADY_REPEATS
+            if not all(tokens_of(server.send_alone(cold(reply.request))) == tokens_of(reply) for reply in sent):
+                continue
+        if first.completions:
+            expect(first, others[-1]).equal("token ids", observed=tokens_of(first), expected=tokens_of(others[-1]))
+
+
+@clause("sampling.distribution", needs=["alternatives", "sampling"])
+def test_draws_follow_the_distribution(completions: list[Completion], target: Target) -> None:
+    """Pooled over the run, sampled tokens follow the distribution that the listed logprobs, the temperature and the
+    filters define. A right sampler fails this in fewer than 1 run in 5,000."""
+    for name, pool in pools(completions, target).items():
+        evidence, threshold = float(log_evidence(pool.log_ratios)), log_threshold(name)
+        where = f"{pool.tokens} tokens pooled for {name}; no one request shows it"
+        expect(pool.most_telling, where=where, cause=pool.likeliest.description).at_most(
+            "log likelihood ratio of a wrong sampler", observed=evidence, limit=threshold
+        )
+
+
+@clause("sampling.samples-differ", cases=batches.several_samples, tokens=100, needs=["alternatives", "n", "sampling"])
 def test_samples_differ(server: Server, target: Target, case: Case) -> None:
     """The `n` samples of a request, and the samples of different seeds or of none, are not one sample repeated."""
     replies = server.send(case)

@@ -15,7 +15,7 @@ from vllm_conformance.wire.server import Server
 def test_valid_requests_are_accepted(exchanges: list[Reply]) -> None:
     """A valid request is answered with HTTP 200."""
     for reply in exchanges:
-        if reply.exchange.purpose != "probe":
+        if reply.exchange.purpose not in ("probe", "private"):
             expect_accepted(reply)
 
 

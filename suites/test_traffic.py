@@ -1,8 +1,24 @@
 """Traffic for the reply rules. It has no outcome of its own, and runs whenever a reply rule is selected."""
 
 from vllm_conformance.harness.clause import Case, traffic
+from vllm_conformance.rules.distribution import ENOUGH_INFORMATION, pools
 from vllm_conformance.strategies import batches
+from vllm_conformance.target import Target
 from vllm_conformance.wire.server import Server
+
+MOST_TOP_UPS = 12
+
+
+@traffic("plain-samples", cases=batches.plain_samples, tokens=100)
+def test_plain_samples(server: Server, target: Target, case: Case) -> None:
+    """Unfiltered samples, until they would show a temperature that is wrong by a fifth."""
+    on_generate = [request for request in case if request.route == "generate"]
+    samples = server.complete(case)
+    for _ in range(MOST_TOP_UPS if target.has("sampling") else 0):
+        pool = pools(samples, target).get("generate at temperature 1")
+        if pool is None or pool.information >= ENOUGH_INFORMATION:
+            break
+        samples += server.complete(on_generate)
 
 
 @traffic("mixed", cases=batches.mixed, tokens=300)
@@ -34,3 +50,15 @@ def test_masked(server: Server, case: Case) -> None:
     """Requests with `allowed_token_ids`, each alone, since some releases let a mask leak."""
     for request in case:
         server.send_alone(request)
+
+
+@traffic("fixed-texts", cases=batches.fixed_texts)
+def test_fixed_texts(server: Server, case: Case) -> None:
+    """Prompts that every run scores."""
+    server.send(case)
+
+
+@traffic("shaped-samples", cases=batches.shaped_samples, tokens=100)
+def test_shaped_samples(server: Server, case: Case) -> None:
+    """Samples under a low temperature and wide filters."""
+    server.send(case)

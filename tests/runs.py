@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Finished:
     def assert_refused(self, *words):
         assert self.status == 2, self.output
         assert "Traceback" not in self.output
-        assert self.output.count("error:") == 1, self.output
+        assert len(re.findall("^error:", self.output, re.MULTILINE)) == 1, self.output
         for word in words:
             assert word in self.output
 

@@ -8,12 +8,15 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import all_clauses
-from vllm_conformance.harness.options import RunOptions, add_run_options
+from vllm_conformance.harness.options import RunOptions, add_model_options, add_run_options
+from vllm_conformance.harness.score import score_run
 from vllm_conformance.harness.session import DEFAULT_WORKERS, run_suites
 from vllm_conformance.results.report import EXIT_STATUS
+from vllm_conformance.results.terminal import last_screen
 from vllm_conformance.results.text import printable
 
 
@@ -26,13 +29,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = arguments.command(arguments)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except ConformanceError as error:
         print("error:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
     except KeyboardInterrupt:
         print("error: Interrupted.", file=sys.stderr)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        print(printable(f"error: vllm-conformance crashed ({type(error).__name__}: {error})"), file=sys.stderr)
     else:
         return status
     return EXIT_STATUS["incomplete"]
@@ -55,6 +60,16 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--workers", metavar="N", type=_count, default=DEFAULT_WORKERS, help="processes that send (4)")
     run.set_defaults(command=_run)
 
+    score = commands.add_parser(
+        "score",
+        help="compare a stored run with transformers",
+        description="Make a run's reference pass later, or on another machine, and update its report.",
+        allow_abbrev=False,
+    )
+    score.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    add_model_options(score.add_argument)
+    score.set_defaults(command=_score)
+
     commands.add_parser("clauses", help="list the clauses and their rules").set_defaults(command=_clauses)
     return parser
 
@@ -68,6 +83,14 @@ def _count(text: str) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     options = RunOptions.from_arguments(arguments, strict=arguments.strict, server_flags=arguments.server_flags)
     return run_suites(options, arguments.workers)
+
+
+def _score(arguments: argparse.Namespace) -> int:
+    report = score_run(
+        arguments.run, arguments.model, arguments.models, arguments.reference, arguments.reference_dtype, print
+    )
+    print("\n".join(last_screen(report, arguments.run)))
+    return EXIT_STATUS[report.verdict]
 
 
 def _clauses(arguments: argparse.Namespace) -> int:

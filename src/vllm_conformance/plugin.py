@@ -3,6 +3,7 @@
 import inspect
 import shlex
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -12,13 +13,15 @@ from vllm_conformance.harness.controller import CONTROLLER, OPTIONS, Controller
 from vllm_conformance.harness.items import BRIEFING_KEY, JUDGE, JUDGEMENT_PROPERTY, clause_of, plan
 from vllm_conformance.harness.judge import Briefing, Judge
 from vllm_conformance.harness.options import RunOptions, add_run_options
+from vllm_conformance.reference.reference import Reference
 from vllm_conformance.resources import SUITES
 from vllm_conformance.results.text import explanation, printable
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Reply, completions_of
 from vllm_conformance.wire.server import Server
 
-_TRAFFIC = SUITES / "test_traffic.py"
+_ALWAYS_COLLECTED = (SUITES / "test_traffic.py", SUITES / "test_shape.py")
+_ADDED_FILES = pytest.StashKey[list[Path]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,8 +34,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "clause: a clause of the contract, or traffic for its reply rules")
     paths = [(config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args]
     in_suites = any(path.is_relative_to(SUITES) for path in paths)
-    if in_suites and not any(_TRAFFIC.is_relative_to(path) for path in paths):
-        config.args.append(str(_TRAFFIC))
+    config.stash[_ADDED_FILES] = [
+        file for file in _ALWAYS_COLLECTED if in_suites and not any(file.is_relative_to(path) for path in paths)
+    ]
+    config.args += map(str, config.stash[_ADDED_FILES])
     if orders := _orders(config):
         config.stash[JUDGE] = Judge(Briefing(**orders["briefing"]), config.workerinput["workerid"])  # type: ignore[attr-defined]
         config.add_cleanup(config.stash[JUDGE].close)
@@ -69,7 +74,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         by_id = {item.nodeid: item for item in collected}
         items[:] = [by_id[nodeid] for nodeid in orders["nodeids"]]
     elif CONTROLLER in config.stash:
-        items[:] = plan(collected, items, config.stash[OPTIONS].only)
+        asked_for = [item for item in items if item.path not in config.stash[_ADDED_FILES]]
+        items[:] = plan(collected, asked_for, config.stash[OPTIONS].only)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -116,15 +122,20 @@ def case() -> None:
 
 @pytest.fixture
 def exchanges(request: pytest.FixtureRequest) -> list[Reply]:
-    """For reply rules: every answer of the run, refusals and unreadable ones included."""
-    recorded = request.config.stash[JUDGE].replies
-    return [reply for reply in recorded if reply.exchange.status is not None and reply.exchange.purpose != "private"]
+    """For the guards: every answer of the run, refusals and unreadable ones included."""
+    return [reply for reply in request.config.stash[JUDGE].replies if reply.exchange.status is not None]
 
 
 @pytest.fixture
 def replies(exchanges: list[Reply]) -> list[Reply]:
     """For reply rules: every reply of the run that fits its schema."""
-    return [reply for reply in exchanges if reply.readable]
+    return [reply for reply in exchanges if reply.readable and reply.exchange.purpose != "private"]
+
+
+@pytest.fixture
+def reference(request: pytest.FixtureRequest) -> Reference | None:
+    """For clauses that need it: the recorded scores beside those of transformers."""
+    return request.config.stash[JUDGE].reference
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -15,6 +15,7 @@ from vllm_conformance.wire.request import Request, Route
 
 Feature = Literal[
     "chat",
+    "sampling",
     "logit_bias",
     "min_p",
     "stop_strings",
@@ -23,7 +24,14 @@ Feature = Literal[
     "normalised_logprobs",
     "chosen_ids",
     "batched_masks",
+    "prefix_cache",
+    "chunked_prefill",
+    "small_cache",
+    "speculation",
+    "routed_experts",
+    "routing_replay",
     "model_facts",
+    "reference",
 ]
 """The closed list of what may be absent without fault."""
 
@@ -88,6 +96,12 @@ class Target:
     chat_frame: ChatFrame | None
     tolerance: Tolerance
     seconds_per_token: float
+    seed: int = 0
+    """Turns the words and text that even a fixed case is made of."""
+    output_cap: int | None = None
+    """The configured limit on an output whose `max_tokens` is omitted."""
+    prefill_chunk: int | None = None
+    cache_blocks: int | None = None
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent
@@ -103,7 +117,7 @@ class Target:
     @cached_property
     def ordinary_ids(self) -> frozenset[int]:
         """Ids that cannot be an EOS, even when the model's EOS ids are unknown."""
-        return frozenset(word.id for word in self.words)
+        return frozenset([*self.text_ids, *(word.id for word in self.words)])
 
     @cached_property
     def release(self) -> Version | None:
@@ -138,12 +152,17 @@ class Target:
         return Request("chat", messages=[*system, {"role": "user", "content": content}])
 
     def saying(self, route: Route, words: Sequence[Word]) -> Request:
-        """A request whose prompt holds these words and whose ids are known before it is sent."""
+        """A request whose prompt holds these words. Its ids are known, on chat too if the frame is."""
         ids = [word.id for word in words]
-        if route != "chat" or self.chat_frame is None:
+        if route != "chat":
             return Request(route, ids)
-        messages = self.chat(CHAT_OPENING + "".join(word.text for word in words)).messages
-        return Request(route, self.chat_frame.ids_before + ids + self.chat_frame.ids_after, messages=messages)
+        frame, request = self.chat_frame, self.chat(CHAT_OPENING + "".join(word.text for word in words))
+        return replace(request, prompt=frame.ids_before + ids + frame.ids_after) if frame else request
+
+    @property
+    def framed_routes(self) -> list[Route]:
+        """The routes on which a prompt's ids can be known in advance."""
+        return self.routes if self.chat_frame else ["generate"]
 
     def of_length(self, route: Route, length: int) -> Request:
         frame = self.chat_frame or ChatFrame([], [], [])

@@ -7,6 +7,10 @@ from typing import Self
 # Floor and ceiling in nats, for bfloat16: one step of a logit between 16 and 32 is already 0.125.
 _DENSE = {"token": (0.5, 1.5), "sequence": (0.12, 0.3), "bias": (0.02, 0.05)}
 _MOE = {"token": (0.5, 1.5), "sequence": (0.2, 0.45), "bias": (0.03, 0.08)}
+# Against transformers, by its dtype. There the server's own rounding shows in full, even where it repeats exactly.
+_REFERENCE_DENSE = {"token": (1.0, 2.0), "sequence": (0.15, 0.3), "bias": (0.015, 0.05)}
+_REFERENCE_MOE = {"token": (1.0, 2.0), "sequence": (0.25, 0.45), "bias": (0.03, 0.08)}
+_REFERENCE_SCALE = {"float32": 1.0, "bfloat16": 1.5}
 _TIMES_NOISE = {"token": 10.0, "sequence": 3.0, "bias": 0.5}
 _FLOOR_SCALE = {"float16": 0.5, "float32": 0.25}
 _ROUNDING = 1e-3
@@ -28,14 +32,25 @@ class Tolerance:
     @classmethod
     def from_noise(cls, noise: float, dtype: str | None, moe: bool | None, overrides: Mapping[str, float]) -> Self:
         dense = moe is False
-        scale = _FLOOR_SCALE.get(dtype or "", 1.0)
-        limits = {
-            name: min(max(_TIMES_NOISE[name] * noise, scale * floor), ceiling)
-            for name, (floor, ceiling) in (_DENSE if dense else _MOE).items()
-        }
-        slack = min(_ROUNDING + 8 * noise, _MAX_SLACK)
-        return cls(noise=noise, slack=slack, single_tokens_count=dense, **(limits | dict(overrides)))
+        return cls._clamped(noise, dense, _DENSE if dense else _MOE, _FLOOR_SCALE.get(dtype or "", 1.0), overrides, "")
 
-    @property
-    def repeats_exactly(self) -> bool:
-        return self.noise == 0
+    @classmethod
+    def for_reference(cls, noise: float, reference_dtype: str, moe: bool, overrides: Mapping[str, float]) -> Self:
+        ranges = _REFERENCE_MOE if moe else _REFERENCE_DENSE
+        return cls._clamped(noise, not moe, ranges, _REFERENCE_SCALE[reference_dtype], overrides, "reference_")
+
+    @classmethod
+    def _clamped(
+        cls,
+        noise: float,
+        dense: bool,
+        ranges: Mapping[str, tuple[float, float]],
+        floor_scale: float,
+        overrides: Mapping[str, float],
+        prefix: str,
+    ) -> Self:
+        limits = {
+            name: overrides.get(prefix + name, min(max(_TIMES_NOISE[name] * noise, floor_scale * floor), ceiling))
+            for name, (floor, ceiling) in ranges.items()
+        }
+        return cls(noise=noise, slack=min(_ROUNDING + 8 * noise, _MAX_SLACK), single_tokens_count=dense, **limits)

@@ -16,7 +16,10 @@ from vllm_conformance.resources import SUITES
 from vllm_conformance.target import Feature, Target
 from vllm_conformance.wire.request import Request
 
-FAMILIES = ("shape", "logprobs", "finish", "sampling", "isolation")
+FAMILIES = ("shape", "logprobs", "finish", "sampling", "isolation", "routing", "reference")
+
+GUARDS = ("shape.accepted", "shape.schema")
+"""Other clauses skip what these reject, so they always run. Unless selected, they are reported only when they fail."""
 
 Case = list[Request]
 Cases = Callable[[Target], SearchStrategy[Case]]
@@ -27,6 +30,7 @@ class Phase(IntEnum):
     PARALLEL = 0
     QUIET = 1
     RECORDING = 2
+    REFERENCE = 3
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,6 @@ class Clause:
         return self.id.partition(".")[0]
 
     @property
-    def kind(self) -> str:
-        return "scenario" if self.cases else "reply rule"
-
-    @property
     def listing_order(self) -> int:
         return FAMILIES.index(self.family)
 
@@ -70,7 +70,9 @@ def clause(
     With `cases` it is a scenario, called with `server` and one `case` at a time, the strategy's simplest case first.
     A `quiet` one has the server to itself. Without `cases` it is a reply rule, called once with the run's traffic.
     """
-    phase = Phase.RECORDING if cases is None else Phase.QUIET if quiet else Phase.PARALLEL
+    phase = Phase.QUIET if quiet else Phase.PARALLEL
+    if cases is None:
+        phase = Phase.REFERENCE if "reference" in needs else Phase.RECORDING
     return lambda body: _marked(body, Clause(clause_id, _rule(body), phase, cases, tokens, tuple(needs), private))
 
 
@@ -93,10 +95,14 @@ def declared_by(marks: Iterable[Any]) -> Clause | None:
     return next((mark.kwargs["declared"] for mark in marks if mark.name == "clause"), None)
 
 
-def all_clauses() -> list[Clause]:
+def clause_bodies() -> dict[Clause, Callable[..., None]]:
     members = (member for path in sorted(SUITES.glob("test_*.py")) for member in runpy.run_path(str(path)).values())
-    found = (declared_by(getattr(member, "pytestmark", ())) for member in members if inspect.isfunction(member))
-    return sorted((each for each in found if each and each.judges), key=lambda each: each.listing_order)
+    found = ((declared_by(getattr(each, "pytestmark", ())), each) for each in members if inspect.isfunction(each))
+    return {declared: body for declared, body in found if declared and declared.judges}
+
+
+def all_clauses() -> list[Clause]:
+    return sorted(clause_bodies(), key=lambda each: each.listing_order)
 
 
 def select(clauses: Sequence[Clause], only: Sequence[str]) -> list[Clause]:

@@ -11,7 +11,7 @@ import pytest
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import Clause, Phase
-from vllm_conformance.harness.items import BRIEFING_KEY, JUDGE, JUDGEMENT_PROPERTY, clause_of
+from vllm_conformance.harness.items import BRIEFING_KEY, JUDGE, JUDGEMENT_PROPERTY, SELECTED, clause_of
 from vllm_conformance.harness.judge import Briefing, Judge, Judgement
 from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.harness.run import Run
@@ -71,7 +71,7 @@ class Controller:
             self._clauses = {item.nodeid: clause for item in items if (clause := clause_of(item))}
             if self._session.testsfailed:
                 raise ConformanceError("The suites cannot be loaded.")
-            self._briefing = self._run.start(list(self._clauses.values()))
+            self._briefing = self._run.start([self._clauses[item.nodeid] for item in items if SELECTED in item.stash])
             self._config.stash[JUDGE] = Judge(self._briefing, "main")
         except (ConformanceError, OSError, pytest.UsageError) as error:
             self._run.add_problem(str(error))
@@ -91,8 +91,7 @@ class Controller:
         for item, following in zip(items, [*items[1:], None], strict=False):
             if session.shouldfail or session.shouldstop:
                 break
-            if self._clauses[item.nodeid].phase == Phase.RECORDING:
-                self._run.stop_server()
+            self._run.prepare_for(self._clauses[item.nodeid], self._config.stash[JUDGE])
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         return True
 
@@ -137,7 +136,7 @@ class Controller:
         self._ignore_signals()
         judge = self._config.stash.get(JUDGE, None)
         try:
-            report = self._run.finish(judge.replies if judge else [])
+            report = self._run.finish(judge)
             if report and self._briefing and self._run.folder:
                 self._status, self._screen = EXIT_STATUS[report.verdict], last_screen(report, self._run.folder.path)
                 return

@@ -11,7 +11,7 @@ from typing import Any
 from vllm_conformance.results.report import KnownFault
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.exchange import Exchange
-from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.request import Request, Route
 
 _SHOWN_CHARACTERS = 240
 
@@ -24,6 +24,7 @@ class Violation:
     where: str
     exchanges: tuple[Exchange, ...]
     case: list[Request] | None
+    cause: str | None = None
 
     @property
     def size(self) -> int:
@@ -48,6 +49,11 @@ class Ledger:
     symptoms: dict[tuple[str, KnownFault | None], Symptom] = field(default_factory=dict)
     failures: int = 0
     spoiled_senders: set[str] = field(default_factory=set)
+    tried_routes: set[str] = field(default_factory=set)
+
+    @property
+    def condition_met(self) -> bool:
+        return bool(self.checks) and self.tried_routes <= self.checks.keys()
 
     def add(self, violation: Violation) -> None:
         first = violation.exchanges[0]
@@ -79,6 +85,7 @@ def recording_into(ledger: Ledger) -> Iterator[None]:
 class Expectation:
     about: tuple[Reply | Completion, ...]
     where: str
+    cause: str | None
 
     def that(self, subject: str, holds: bool, *, expected: Any, observed: Any) -> bool:
         ledger = _ledger.get()
@@ -86,7 +93,7 @@ class Expectation:
         ledger.judged.add(self.about[0].exchange.id)
         if not holds:
             exchanges = tuple({each.exchange.id: each.exchange for each in self.about}.values())
-            ledger.add(Violation(subject, expected, observed, self._place(), exchanges, ledger.case))
+            ledger.add(Violation(subject, expected, observed, self._place(), exchanges, ledger.case, self.cause))
         return holds
 
     def equal(self, subject: str, *, observed: Any, expected: Any) -> bool:
@@ -106,9 +113,14 @@ class Expectation:
         return ", ".join(filter(None, [*parts, self.where]))
 
 
-def expect(*about: Reply | Completion, where: str = "") -> Expectation:
+def expect(*about: Reply | Completion, where: str = "", cause: str | None = None) -> Expectation:
     """Call it only where the rule's condition is met: one check that holds makes the clause a pass."""
-    return Expectation(about, where)
+    return Expectation(about, where, cause)
+
+
+def left_unjudged(route: Route) -> None:
+    """The clause tried this route in vain. Unless another case judges it, a pass on the others is not enough."""
+    _ledger.get().tried_routes.add(route)
 
 
 def shown(value: Any) -> str:

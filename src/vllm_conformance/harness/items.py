@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import pytest
 
-from vllm_conformance.harness.clause import Clause, declared_by, select
+from vllm_conformance.harness.clause import GUARDS, Clause, declared_by, select
 from vllm_conformance.harness.judge import Judge
 
 JUDGE = pytest.StashKey[Judge]()
+SELECTED = pytest.StashKey[bool]()
 BRIEFING_KEY = "vllm_conformance"
 JUDGEMENT_PROPERTY = "vllm_conformance"
 
@@ -17,10 +18,13 @@ def clause_of(item: pytest.Item | pytest.Collector) -> Clause | None:
 
 
 def plan(collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Sequence[str]) -> list[pytest.Item]:
-    """`kept` is what pytest's own filters left. The traffic comes back in if a reply rule needs it."""
+    """`kept` is what pytest's own filters left. The guards come back in, and the traffic if a reply rule needs it."""
     clauses = {item: clause for item in collected if (clause := clause_of(item))}
     selected = select([clause for clause in clauses.values() if clause.judges], only)
     items = [item for item in kept if clauses.get(item) in selected]
+    for item in items:
+        item.stash[SELECTED] = True
     if any(clauses[item].cases is None for item in items):
         items = [item for item, clause in clauses.items() if not clause.judges] + items
+    items += [item for item, clause in clauses.items() if clause.id in GUARDS and item not in items]
     return sorted(items, key=lambda item: clauses[item].phase)

@@ -14,10 +14,12 @@ from vllm_conformance.harness import known_faults
 from vllm_conformance.harness.clause import Clause
 from vllm_conformance.harness.expect import Ledger, Symptom, recording_into, shown
 from vllm_conformance.harness.scenario import Scenario
+from vllm_conformance.reference.reference import Reference, reference_pass
 from vllm_conformance.results.curl import curl_line
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Outcome, finding_from_json
 from vllm_conformance.results.text import difference
+from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.target import Target
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.completion import Reply
@@ -36,11 +38,11 @@ class Briefing:
     """What a process needs in order to run clauses. It goes to the workers in memory, since it holds the API key."""
 
     folder: str
-    api_key: str | None
-    seed: int
-    token_factor: int
-    deadline: float | None
-    timeout: float | None
+    api_key: str | None = None
+    seed: int = 0
+    token_factor: int = 1
+    deadline: float | None = None
+    timeout: float | None = None
 
 
 @dataclass
@@ -61,12 +63,14 @@ class Judgement:
 
 
 class Judge:
-    def __init__(self, briefing: Briefing, process_name: str) -> None:
+    def __init__(self, briefing: Briefing, process_name: str, target: Target | None = None) -> None:
         self._briefing = briefing
         self._folder = RunFolder(Path(briefing.folder))
-        self.target = Target.from_json(json.loads(self._folder.target.read_bytes()))
+        self.target = target or Target.from_json(json.loads(self._folder.target.read_bytes()))
         self._recorder = Recorder(self._folder.exchanges, process_name)
         self._connection = Connection(self.target.url, briefing.api_key, self._folder.halted)
+        self.reference: Reference | None = None
+        self.no_reference = STOPPED_EARLY
 
     def close(self) -> None:
         self._connection.close()
@@ -75,6 +79,10 @@ class Judge:
     def replies(self) -> list[Reply]:
         """The whole run's traffic. Read it only once nothing sends any more."""
         return [self.target.dialect.read(exchange) for exchange in read_exchanges(self._folder.exchanges)]
+
+    def score(self, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]) -> None:
+        checked = [reply for reply in self.replies if reply.readable and reply.exchange.purpose != "private"]
+        self.reference = reference_pass(checked, self.target, entry, device, dtype, say)
 
     def server(self, clause: Clause) -> Server:
         target = self.target
@@ -92,12 +100,15 @@ class Judge:
             patience,
             clause.id,
             purpose,
-            target.masks_alone and not clause.private,
+            masks_alone=target.masks_alone and not clause.private,
+            greedy_only=not target.has("sampling"),
         )
 
     def judge(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:
         if absent := [self.target.absent[need] for need in clause.needs if not self.target.has(need)]:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", absent[0]))
+        if "reference" in clause.needs and self.reference is None:
+            return Judgement(ClauseResult(clause.id, clause.rule, "not-run", self.no_reference))
         started = time.monotonic()
         ledger = Ledger(partial(known_faults.recognise, target=self.target))
         cut_short = self._run(clause, body, arguments, ledger)
@@ -107,7 +118,7 @@ class Judge:
             outcome = "fail"
         elif findings:
             outcome = "known"
-        elif cut_short or (clause.judges and not ledger.checks):
+        elif cut_short or (clause.judges and not ledger.condition_met):
             outcome = "not-run"
         seconds = round(time.monotonic() - started, 3)
         reason = next((difference(finding) for finding in findings if finding.outcome == outcome), cut_short)
@@ -152,6 +163,7 @@ class Judge:
             exchanges=[self._evidence(exchange) for exchange in violation.exchanges],
             seen_in=sorted(symptom.exchange_ids),
             judged=len(ledger.judged),
+            likely_cause=violation.cause,
             known_fault=symptom.known_fault,
             case=[asdict(request) for request in violation.case] if violation.case else None,
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.reference.launch import DEVICES, is_device
 
 PROFILES = {"quick": 1, "nightly": 20}
 """A profile is a token budget: how many times its quick share each scenario may spend."""
@@ -20,6 +21,9 @@ class RunOptions:
     vllm: str | None = None
     model: str | None = None
     models: Path | None = None
+    variant: str | None = None
+    reference: str = "auto"
+    reference_dtype: str = "auto"
     profile: str = "quick"
     seed: int = 0
     only: list[str] = field(default_factory=list)
@@ -36,10 +40,25 @@ class RunOptions:
             raise ConformanceError("Give --url for a running server or --vllm for one to start, not both.")
         if arguments.url is not None and server_flags:
             raise ConformanceError("Server flags need a server that this run starts (--vllm), not --url.")
+        if arguments.url is not None and arguments.variant and not arguments.model:
+            raise ConformanceError("--variant names a variant of an entry, so with --url it needs --model.")
         for name in ("url", "vllm", "model"):
             if (value := getattr(arguments, name)) is not None and not value.strip():
                 raise ConformanceError(f"--{name} is empty.")
-        named = ("url", "vllm", "model", "models", "profile", "budget", "timeout", "out", "disruptive")
+        named = (
+            "url",
+            "vllm",
+            "model",
+            "models",
+            "profile",
+            "budget",
+            "timeout",
+            "out",
+            "disruptive",
+            "variant",
+            "reference",
+            "reference_dtype",
+        )
         return cls(
             **{name: getattr(arguments, name) for name in named},
             seed=secrets.randbelow(10**6) if arguments.seed is None else arguments.seed,
@@ -53,8 +72,8 @@ def add_run_options(add: Callable[..., Any]) -> None:
     """`--strict` is left to the caller, since pytest has a flag of that name."""
     add("--url", help="a running server: URL, URL/v1 or host:port; its API key is read from VLLM_API_KEY")
     add("--vllm", metavar="SPEC", help="a vLLM to install and start: version, pip requirement, wheel or environment")
-    add("--model", metavar="NAME|HF_ID|FOLDER", help="the model to serve or, with --url, the one being served")
-    add("--models", metavar="FILE", type=Path, help="entries to add to the built-in models.yaml")
+    add_model_options(add)
+    add("--variant", metavar="NAME", help="one of the ways to serve the model that its entry names")
     add("--profile", type=str.lower, choices=list(PROFILES), default="quick", help="token budget (default: quick)")
     add("--seed", metavar="N", type=int, help="seed of the drawn cases (default: a fresh one)")
     add("--only", metavar="CLAUSE|FAMILY", action="append", help="run only these; may be repeated")
@@ -62,6 +81,28 @@ def add_run_options(add: Callable[..., Any]) -> None:
     add("--timeout", metavar="SECONDS", type=_positive, help="a reply this late means a hang (default: by speed)")
     add("--disruptive", action="store_true", help="with --url: also send what can harm the server's other users")
     add("--out", metavar="DIR", type=Path, help="the run folder, new or empty (default: a new one under ./runs)")
+
+
+def add_model_options(add: Callable[..., Any]) -> None:
+    add("--model", metavar="NAME|HF_ID|FOLDER", help="the model to serve or, for a running server, the one it serves")
+    add("--models", metavar="FILE", type=Path, help="entries to add to the built-in models.yaml")
+    add(
+        "--reference",
+        metavar="auto|off|DEVICE",
+        type=_device,
+        default="auto",
+        help=f"where transformers runs: {DEVICES}",
+    )
+    add(
+        "--reference-dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="default: float32 if it fits"
+    )
+
+
+def _device(text: str) -> str:
+    device = text.strip() if "{" in text else text.strip().lower()
+    if not is_device(device):
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {DEVICES}")
+    return device
 
 
 def _positive(text: str) -> float:

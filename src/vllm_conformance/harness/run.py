@@ -12,13 +12,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.harness.clause import Clause
+from vllm_conformance.harness.clause import Clause, Phase
 from vllm_conformance.harness.coverage import coverage, drift
-from vllm_conformance.harness.judge import STOPPED_EARLY, Briefing, Judgement
+from vllm_conformance.harness.judge import STOPPED_EARLY, Briefing, Judge, Judgement
 from vllm_conformance.harness.options import PROFILES, RunOptions
 from vllm_conformance.probe.reach import reach
 from vllm_conformance.probe.survey import survey
 from vllm_conformance.probe.vocabulary import probe_vocabulary, texts_to_encode
+from vllm_conformance.reference.reference import absent_features
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.merge import merge_findings, point_to_findings
 from vllm_conformance.results.report import ClauseResult, Report
@@ -29,7 +30,6 @@ from vllm_conformance.servers.launch import ManagedServer
 from vllm_conformance.servers.model_facts import ModelFacts, load_model_facts
 from vllm_conformance.target import Target
 from vllm_conformance.wire.address import api_key_from_environment, base_url
-from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import Recorder, read_exchanges
@@ -51,13 +51,14 @@ class Run:
         self._target: Target | None = None
         self._managed: ManagedServer | None = None
         self._flags: list[str] | None = None
+        self._scored = False
         self._resources = ExitStack()
         self._judgements: dict[str, Judgement] = {}
 
     def start(self, clauses: Sequence[Clause]) -> Briefing:
         """Reaches or starts the server and probes it. Bad input ends the run before there is a folder."""
         options = self.options
-        self._clauses = sorted((each for each in clauses if each.judges), key=lambda each: each.listing_order)
+        self._clauses = sorted(clauses, key=lambda each: each.listing_order)
         if not self._clauses:
             raise ConformanceError("No clause is selected.")
         if options.out:
@@ -69,7 +70,7 @@ class Run:
             url, api_key = self._managed.url, self._managed.api_key
         else:
             url = base_url(options.url)
-            self._entry = resolve_model(options.model, options.models) if options.model else None
+            self._entry = self._resolve() if options.model else None
         with closing(Connection(url, api_key)) as connection:
             identity = reach(connection, api_key is not None, self._entry.source if self._entry else None)
             if options.url is not None:
@@ -80,7 +81,9 @@ class Run:
             recorder, patience = Recorder(folder.exchanges, "probe"), Patience(options.timeout or _PROBE_SECONDS)
             server = Server(connection, recorder, identity.served_name, Dialect(), patience, "probe", "probe")
             may_disrupt = options.disruptive or options.url is None
-            self._target = survey(server, identity, vocabulary, self._entry, model, may_disrupt)
+            target = survey(server, identity, vocabulary, self._entry, model, may_disrupt)
+        absent = target.absent | absent_features(model, options.reference)
+        self._target = replace(target, seed=options.seed, absent=absent)
         folder.write_json(folder.target, asdict(self._target))
         self._say(f"Running {len(self._clauses)} clauses, profile {options.profile}, seed {options.seed}")
         deadline = time.time() + 60 * options.budget if options.budget else None
@@ -92,16 +95,19 @@ class Run:
             raise ConformanceError("Give --url for a running server, or --vllm for a release to install and start.")
         check_flags(options.server_flags)
         # A mistyped model should not have to wait for an install.
-        entry = resolve_model(options.model, options.models) if options.model else None
+        entry = self._resolve() if options.model else None
         model = self._model_facts(entry) if entry else None
         installation = install(options.vllm or sys.prefix, self._say)
-        self._entry = entry or resolve_model(None, options.models, cpu=installation.cpu)
+        self._entry = entry or self._resolve(installation.cpu)
         model = model or self._model_facts(self._entry)
         log = self._open_folder().server_log
         managed = ManagedServer(installation, self._entry, model, options.server_flags, log, self._say)
         self._resources.enter_context(managed)
         self._flags = list(managed.flags)
         return model, managed
+
+    def _resolve(self, cpu: bool = False) -> ModelEntry:
+        return resolve_model(self.options.model, self.options.models, cpu=cpu).with_variant(self.options.variant)
 
     def _model_facts(self, entry: ModelEntry) -> ModelFacts:
         return load_model_facts(entry, texts_to_encode(), self._say)
@@ -112,12 +118,26 @@ class Run:
             self.folder.save(self._report([_UNFINISHED]))
         return self.folder
 
+    def prepare_for(self, clause: Clause, judge: Judge) -> None:
+        """The server goes before the reference comes, so that both fit one GPU."""
+        if clause.phase >= Phase.RECORDING:
+            self.stop_server()
+        applies = all(map(judge.target.has, clause.needs))
+        if clause.phase == Phase.REFERENCE and applies and self._entry and not self._scored:
+            self._scored = True
+            try:
+                judge.score(self._entry, self.options.reference, self.options.reference_dtype, self._say)
+            except ConformanceError as error:
+                judge.no_reference = f"{error} Mend that and use `vllm-conformance score`, or give --reference off."
+
     def add(self, clause: Clause, judgement: Judgement) -> None:
         result = judgement.result
         if judgement.cut_short not in (None, STOPPED_EARLY):
             self.add_problem(f"{clause.id}: {judgement.cut_short}")
-        if not clause.judges:
-            return
+        if clause not in self._clauses:
+            if not (clause.judges and judgement.findings):
+                return
+            self._clauses.insert(0, clause)
         self._judgements[clause.id] = judgement
         if result.reason != STOPPED_EARLY:
             self._say(f"[{len(self._judgements):2}/{len(self._clauses)}] {result.outcome:14} {clause.id}")
@@ -144,7 +164,7 @@ class Run:
         self._managed = None
         self._resources.close()
 
-    def finish(self, replies: Sequence[Reply]) -> Report | None:
+    def finish(self, judge: Judge | None) -> Report | None:
         """Stops the server and writes the report, if the run got as far as a folder."""
         self.stop_server()
         if self.folder is None:
@@ -152,8 +172,9 @@ class Run:
         halted = self.folder.halted()
         report = self._report([halted] if halted else [])
         report.requests = sum(1 for _ in read_exchanges(self.folder.exchanges))
-        if self._target:
-            report.coverage, report.drift = coverage(replies, self._target), drift(replies)
+        if judge:
+            report.coverage, report.drift = coverage(judge.replies, judge.target), drift(judge.replies)
+            report.reference = judge.reference.summary if judge.reference else {}
         self.folder.save(report)
         return report
 
@@ -168,22 +189,20 @@ class Run:
             seconds=round(time.time() - self._started, 1),
             clauses=[point_to_findings(self._result(each), findings, spoiled) for each in self._clauses],
             findings=findings,
-            problems=list(dict.fromkeys([*problems, *self.problems, *self._missing_requirements()])),
+            problems=list(dict.fromkeys([*problems, *self.problems, *self._missing_requirements().values()])),
         )
 
     def _result(self, clause: Clause) -> ClauseResult:
         if clause.id not in self._judgements:
             return ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY)
-        required = self._entry is not None and not set(self._entry.requires).isdisjoint(clause.needs)
+        required = not self._missing_requirements().keys().isdisjoint(clause.needs)
         return replace(self._judgements[clause.id].result, required=required)
 
-    def _missing_requirements(self) -> list[str]:
+    def _missing_requirements(self) -> dict[str, str]:
         if not (self._entry and self._target):
-            return []
-        absent = self._target.absent
-        return [
-            f"{self._entry.name} requires {name}: {absent[name]}" for name in self._entry.requires if name in absent
-        ]
+            return {}
+        absent, entry = self._target.absent, self._entry
+        return {name: f"{entry.name} requires {name}: {absent[name]}" for name in entry.requires if name in absent}
 
     def _settings(self) -> dict[str, Any]:
         options, entry = self.options, self._entry
@@ -195,6 +214,7 @@ class Run:
             "only": options.only,
             "vllm": options.vllm,
             "model": entry and {"name": entry.name, "source": entry.source, "revision": entry.revision},
+            "variant": options.variant,
             "server_flags": self._flags,
         }
 

@@ -103,6 +103,6 @@ class Scenario:
         if self._shrinking_since:
             cases, tokens = self._shrinking_since
             return len(self._failed) - cases <= SHRINK_CASES and self.server.tokens_spent - tokens < SHRINK_TOKENS
-        if self.must_check and not self.ledger.checks:
+        if self.must_check and not self.ledger.condition_met:
             return len(self._failed) < CASES_TO_MEET_THE_CONDITION
         return 0 < self.server.tokens_spent < self.tokens

@@ -15,7 +15,10 @@ def probe_dialect(server: Server, vocabulary: Vocabulary, features: Features) ->
     asked = min(1, features.max_logprobs)
     # At this temperature the sampled token is hardly ever the best one, so a list that is not cut shows its extra.
     params = NEUTRAL | {"temperature": 2.0, "max_tokens": 4, "ignore_eos": True, "logprobs": asked}
-    replies = server.send([Request("generate", [word.id], params) for word in vocabulary.words[:3]])
+    requests = [Request("generate", [word.id], params) for word in vocabulary.words[:3]]
+    if server.greedy_only:
+        requests = [request.with_params(allowed_token_ids=request.prompt) for request in requests]
+    replies = server.send(requests)
     documents = [json_object(reply.exchange.response) for reply in replies if reply.exchange.status == 200]
     choices = _members(documents, "choices")
     entries = _members([choice.get("logprobs") for choice in choices], "content")

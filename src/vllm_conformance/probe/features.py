@@ -24,19 +24,23 @@ class Features:
     max_choices: int
     chat_frame: ChatFrame | None
     absent: dict[str, str]
+    replies: list[Reply]
 
 
-def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool) -> Features:
+def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool, may_be_on_a_cpu: bool) -> Features:
     word = vocabulary.words[0]
     base = Request("generate", [word.id], NEUTRAL | {"max_tokens": 1})
-    first = server.send_alone(base)
-    if first.exchange.status in (401, 403, 404):
-        raise ConformanceError(f"The server refuses to generate: {error_message(first.exchange.response)}")
-    logprobs, choices, bias, min_p, stop = server.send(
+    bias = server.send_alone(base.with_params(temperature=0.0, logit_bias={str(word.id): 1.0}))
+    if bias.exchange.status in (401, 403, 404):
+        raise ConformanceError(f"The server refuses to generate: {error_message(bias.exchange.response)}")
+    if _refusal(bias, "sampling mask", "sampling_mask", "sampling-mask", "sampling distribution"):
+        raise ConformanceError("The clauses need greedy and unfiltered requests, which --return-sampling-mask refuses.")
+    speculative = _refusal(bias, "speculative")
+    server.greedy_only = bool(speculative) and may_be_on_a_cpu
+    logprobs, choices, min_p, stop = server.send(
         [
             base.with_params(logprobs=MOST_LOGPROBS),
             base.with_params(n=MOST_CHOICES),
-            base.with_params(logit_bias={str(word.id): 1.0}),
             base.with_params(min_p=0.1),
             base.with_params(stop=[word.text]),
         ]
@@ -46,15 +50,22 @@ def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool) 
     max_choices = _stated_limit(choices, r"max_num_seqs \((\d+)\)", MOST_CHOICES)
     reasons = {
         "chat": no_chat,
-        "logit_bias": _refusal(bias, "speculative"),
-        "min_p": _refusal(min_p, "speculative"),
+        "sampling": "sampling under speculative decoding kills an engine on a CPU" if server.greedy_only else None,
+        "logit_bias": speculative,
+        "min_p": _refusal(min_p, "speculative") or (speculative if server.greedy_only else None),
         "stop_strings": _refusal(stop, "tokens-only") if has_tokenizer else "the server runs without a tokenizer",
         "n": "the server runs with --max-num-seqs 1" if max_choices < 2 else None,
         "alternatives": f"the server's --max-logprobs is only {max_logprobs}"
         if max_logprobs < FEWEST_USEFUL_LOGPROBS
         else None,
     }
-    return Features(max_logprobs, max_choices, chat_frame, {name: why for name, why in reasons.items() if why})
+    return Features(
+        max_logprobs,
+        max_choices,
+        chat_frame,
+        {name: why for name, why in reasons.items() if why},
+        [bias, logprobs, choices, stop],
+    )
 
 
 def _refusal(reply: Reply, *causes: str) -> str | None:

@@ -1,16 +1,16 @@
 """First contact: is there a vLLM at this address, will it talk to us, and what does it say about itself?"""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.connection import Connection
+from vllm_conformance.wire.metrics import cache_config
 from vllm_conformance.wire.request import PATHS
 
 _GPU_BLOCK_SIZE = 16
-_BLOCK_SIZE = re.compile(r'^vllm:cache_config_info\{(?:.*,)?block_size="([1-9][0-9]{0,6})"', re.MULTILINE)
+_CPU_BLOCK_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -18,23 +18,39 @@ class Identity:
     served_name: str
     context_length: int
     version: str | None
-    block_size: int
-    model_config: dict[str, Any]
+    metrics: str
+    config: dict[str, Any]
     """Empty unless the server runs in dev mode. It can hold secrets, so it is never recorded."""
+
+    def setting(self, section: str, name: str) -> Any:
+        settings = self.config.get(section)
+        return settings.get(name) if isinstance(settings, dict) else None
+
+    def cache_number(self, name: str) -> int | None:
+        value = cache_config(self.metrics).get(name, "")
+        return int(value) if value.isdecimal() else None
+
+    @property
+    def block_size(self) -> int:
+        return self.cache_number("block_size") or _GPU_BLOCK_SIZE
+
+    @property
+    def may_be_on_a_cpu(self) -> bool:
+        device = self.setting("device_config", "device_type") or self.setting("device_config", "device")
+        return bool(device == "cpu" if device else self.cache_number("block_size") in (None, _CPU_BLOCK_SIZE))
 
 
 def reach(connection: Connection, has_key: bool, model_source: str | None) -> Identity:
     model = _served_model(connection, has_key, model_source)
     _check_generate_route(connection)
     version = connection.ask("/version").json().get("version")
-    block_size = _BLOCK_SIZE.search(connection.ask("/metrics").text)
     config = connection.ask("/server_info?config_format=json", seconds=60).json().get("vllm_config")
     return Identity(
         served_name=model["id"],
         context_length=model["max_model_len"],
         version=version if isinstance(version, str) else None,
-        block_size=int(block_size[1]) if block_size else _GPU_BLOCK_SIZE,
-        model_config=(config.get("model_config") or {}) if isinstance(config, dict) else {},
+        metrics=connection.ask("/metrics").text,
+        config=config if isinstance(config, dict) else {},
     )
 
 

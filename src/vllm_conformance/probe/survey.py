@@ -6,6 +6,7 @@ from packaging.version import Version
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.dialect import probe_dialect
+from vllm_conformance.probe.engine import absent_engine_features, prefill_chunk
 from vllm_conformance.probe.features import probe_features
 from vllm_conformance.probe.noise import probe_noise
 from vllm_conformance.probe.reach import Identity
@@ -33,9 +34,10 @@ def survey(
         raise ConformanceError(
             f"The clauses need a --max-model-len of {SHORTEST_CONTEXT}, not {identity.context_length}."
         )
-    config = identity.model_config
-    has_tokenizer = vocabulary.server_has_tokenizer and not config.get("skip_tokenizer_init")
-    features = probe_features(server, vocabulary, has_tokenizer)
+    has_tokenizer = vocabulary.server_has_tokenizer and not identity.setting("model_config", "skip_tokenizer_init")
+    features = probe_features(server, vocabulary, has_tokenizer, identity.may_be_on_a_cpu)
+    # Where the probes have to force a token, the release may be one that leaks masks.
+    server.masks_alone = True
     server.dialect = probe_dialect(server, vocabulary, features)
 
     logprobs = min(5, features.max_logprobs)
@@ -51,8 +53,8 @@ def survey(
     in_frame = {*frame.ids_before, *frame.ids_after} if frame else set()
     # Penalty checks need words that the chat template does not already put in the prompt.
     fresh_words = [word for word in vocabulary.words if word.id not in in_frame]
-    dtype = str(config.get("dtype") or "").removeprefix("torch.") or None
-    absent = dict(features.absent)
+    dtype = str(identity.setting("model_config", "dtype") or "").removeprefix("torch.") or None
+    absent = features.absent | absent_engine_features(identity, features.replies, model, may_disrupt)
     if model is None:
         absent["model_facts"] = "the model's vocabulary and EOS ids are unknown; give --model"
     if mode and mode.logits:
@@ -69,7 +71,7 @@ def survey(
         dialect=server.dialect,
         mode=mode or LogprobsMode(),
         mode_detected=mode is not None,
-        declared_mode=config.get("logprobs_mode"),
+        declared_mode=identity.setting("model_config", "logprobs_mode"),
         absent=absent,
         model=model,
         text_ids=vocabulary.text_ids,
@@ -77,6 +79,9 @@ def survey(
         chat_frame=frame,
         tolerance=Tolerance.from_noise(noise, dtype, model.moe if model else None, entry.tolerance if entry else {}),
         seconds_per_token=seconds_per_token,
+        output_cap=_output_cap(identity, model),
+        prefill_chunk=prefill_chunk(identity),
+        cache_blocks=identity.cache_number("num_gpu_blocks"),
     )
 
 
@@ -91,3 +96,9 @@ def _unsafe_features(release: Version | None, may_disrupt: bool) -> dict[str, st
     if release and release < Version("0.22"):
         unsafe["chosen_ids"] = "before 0.22, logprob_token_ids kills an engine that runs without Triton"
     return unsafe
+
+
+def _output_cap(identity: Identity, model: ModelFacts | None) -> int | None:
+    override = identity.setting("model_config", "override_generation_config") or {}
+    cap = override.get("max_new_tokens") or (model and model.sampling_defaults.get("max_tokens"))
+    return int(cap) if isinstance(cap, int | float) else None

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.results.junit import junit_xml
-from vllm_conformance.results.report import Report
+from vllm_conformance.results.report import FORMAT, Report, report_from_json
 
 DEFAULT_PARENT = Path("runs")
 
@@ -53,6 +53,18 @@ class RunFolder:
     def save(self, report: Report) -> None:
         self.write_json(self.path / "report.json", report.to_json())
         _replace(self.path / "junit.xml", junit_xml(report))
+
+    def load(self) -> Report:
+        path = self.path / "report.json"
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format"] > FORMAT:
+                raise ConformanceError(f"{path} has format {data['format']}, which needs a newer vllm-conformance.")
+            return report_from_json(data)
+        except OSError as error:
+            raise ConformanceError(f"{self.path} is not a run folder: {path.name}: {error.strerror}.") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise ConformanceError(f"{path} is damaged ({type(error).__name__}: {error}).") from error
 
     def write_json(self, path: Path, document: dict[str, Any]) -> None:
         path.parent.mkdir(exist_ok=True)

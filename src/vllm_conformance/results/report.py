@@ -45,6 +45,7 @@ class Finding:
     judged: int
     known_fault: KnownFault | None = None
     case: list[dict[str, Any]] | None = None
+    likely_cause: str | None = None
     also_breaks: list[str] = field(default_factory=list)
 
     @property
@@ -79,6 +80,7 @@ class Report:
     """What kept the run from being whole."""
     coverage: dict[str, Any] = field(default_factory=dict)
     drift: list[str] = field(default_factory=list)
+    reference: dict[str, Any] = field(default_factory=dict)
 
     @property
     def outcomes(self) -> Counter[Outcome]:
@@ -113,3 +115,10 @@ def finding_from_json(data: dict[str, Any]) -> Finding:
     fields["exchanges"] = [Evidence(**evidence) for evidence in data["exchanges"]]
     fields["known_fault"] = data["known_fault"] and KnownFault(**data["known_fault"])
     return Finding(**fields)
+
+
+def report_from_json(data: dict[str, Any]) -> Report:
+    fields = {name: value for name, value in data.items() if name not in ("format", "verdict")}
+    fields["clauses"] = [ClauseResult(**clause) for clause in data["clauses"]]
+    fields["findings"] = [finding_from_json(finding) for finding in data["findings"]]
+    return Report(**fields)

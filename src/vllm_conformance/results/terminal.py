@@ -14,6 +14,15 @@ _MODE_MEANING = {
     "processed_logits": "NOT logprobs: scores after temperature, penalties and filters, not normalised",
     "unknown": "the server returned too few to tell",
 }
+_FIGURES = {
+    "mean_abs_diff": "mean |d|",
+    "p99_abs_diff": "99th percentile of |d|",
+    "max_abs_diff": "largest |d|",
+    "mean_exp_abs_diff": "mean exp|d|",
+    "kl_k3": "KL (k3)",
+    "signed_bias": "signed bias",
+    "mean_abs_probability_diff": "mean probability difference",
+}
 
 
 def last_screen(report: Report, folder: Path) -> list[str]:
@@ -23,6 +32,8 @@ def last_screen(report: Report, folder: Path) -> list[str]:
         lines += [f"  {line}" for line in (*explanation(finding), *(shown.curl for shown in finding.exchanges))]
         lines.append("")
     lines += _unchecked(report)
+    if report.reference:
+        lines += _mismatch(report.reference)
     if report.server:
         lines += _server(report.server)
     if report.drift:
@@ -53,5 +64,21 @@ def _server(server: dict[str, Any]) -> list[str]:
     return [
         f"Server:   vLLM {server['version'] or '(no version)'} at {server['url']}, serving {server['served_name']}",
         f"Logprobs: {mode} ({_MODE_MEANING[mode]})",
-        *(f"Absent:   {feature}: {reason}" for feature, reason in server["absent_features"].items()),
     ]
+
+
+def _mismatch(reference: dict[str, Any]) -> list[str]:
+    columns = {"own routing": reference["rollouts"], "replayed": reference.get("rollouts_replayed")}
+    if columns["replayed"] is None:
+        columns = {"": columns["own routing"]}
+    if not all(columns.values()):
+        return []
+    tokens = reference["rollouts"]["tokens"]
+    lines = [
+        f"Mismatch with transformers in {reference['dtype']} over {tokens} sampled tokens (d = reference - server):"
+    ]
+    lines.append(f"  {'':30}{''.join(f'{name:>13}' for name in columns)}   frameworks' thresholds")
+    for key, label in _FIGURES.items():
+        values = "".join(f"{figures[key]:13.4f}" for figures in columns.values())
+        lines.append(f"  {label:30}{values}   {reference['thresholds'].get(key, '')}".rstrip())
+    return [*lines, ""]

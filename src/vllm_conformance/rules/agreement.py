@@ -3,63 +3,118 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from vllm_conformance.harness.expect import expect
 from vllm_conformance.target import Target
 from vllm_conformance.tolerance import Tolerance
-from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.completion import MASKED, Completion, Reply
+from vllm_conformance.wire.request import PATHS
 
 _STANDARD_ERRORS = 5
-_FEWEST_FOR_BIAS = 3
+_FEWEST_TOKENS_FOR_BIAS = 10
+_FEWEST_SEQUENCES_FOR_SPREAD = 3
+
+Diagnosis = Callable[[list[int]], str | None]
+"""Gives the likely cause, from the indexes of the comparisons that failed."""
 
 
 @dataclass(frozen=True)
 class Comparison:
     """The differences in logprob along one sequence."""
 
-    completion: Completion
+    source: Reply | Completion
     other: Reply | Completion | None
     differences: list[float]
 
-
-def expect_close(subject: str, comparisons: Sequence[Comparison], tolerance: Tolerance) -> bool:
-    """Judges each token where that is fair, each sequence, and the signed mean of them all."""
-    comparisons = [each for each in comparisons if each.differences]
-    close = [_expect_sequence_close(subject, each, tolerance) for each in comparisons]
-    return all(close) and (len(comparisons) < _FEWEST_FOR_BIAS or _expect_unbiased(subject, comparisons, tolerance))
+    @property
+    def about(self) -> list[Reply | Completion]:
+        return [self.source, self.other] if self.other else [self.source]
 
 
-def _about(comparison: Comparison) -> list[Reply | Completion]:
-    return [comparison.completion, *([comparison.other] if comparison.other else [])]
+@dataclass(frozen=True)
+class Ruling:
+    holds: bool
+    expected: str
+    observed: str
 
 
-def _expect_sequence_close(subject: str, comparison: Comparison, tolerance: Tolerance) -> bool:
-    sizes = sorted(map(abs, comparison.differences))
-    if tolerance.single_tokens_count and sizes[-1] > tolerance.token:
-        worst = [abs(each) for each in comparison.differences].index(sizes[-1])
-        holds, expected, observed = False, f"within {tolerance.token:.3g}", f"{sizes[-1]:.3g} off at position {worst}"
-    else:
-        counted = sizes if tolerance.single_tokens_count else sizes[: -math.ceil(len(sizes) / 8)]
-        if not counted:
-            return True
-        mean, limit = statistics.fmean(counted), tolerance.sequence + tolerance.token / len(counted)
-        holds, expected, observed = mean <= limit, f"within {limit:.3g} on average", f"{mean:.3g} off on average"
-    return expect(*_about(comparison)).that(subject, holds, expected=expected, observed=observed)
+def rule_on_sequence(differences: Sequence[float], tolerance: Tolerance) -> Ruling | None:
+    """`None` for one token of an MoE, which cannot be judged."""
+    sizes = sorted(map(abs, differences))
+    if tolerance.single_tokens_count and sizes and sizes[-1] > tolerance.token:
+        worst = [abs(each) for each in differences].index(sizes[-1])
+        return Ruling(False, f"within {tolerance.token:.3g}", f"{sizes[-1]:.3g} off at position {worst}")
+    counted = sizes if tolerance.single_tokens_count else sizes[: -math.ceil(len(sizes) / 8)]
+    if not counted:
+        return None
+    mean, limit = statistics.fmean(counted), tolerance.sequence + tolerance.token / len(counted)
+    return Ruling(mean <= limit, f"within {limit:.3g} on average", f"{mean:.3g} off on average")
 
 
-def _expect_unbiased(subject: str, comparisons: Sequence[Comparison], tolerance: Tolerance) -> bool:
-    pooled = [difference for each in comparisons for difference in each.differences]
-    means = [statistics.fmean(each.differences) for each in comparisons]
-    bias = statistics.fmean(pooled)
+def rule_on_bias(sequences: Sequence[Sequence[float]], tolerance: Tolerance) -> Ruling | None:
+    sequences = [each for each in sequences if each]
+    pooled = np.concatenate([[], *sequences])
+    if len(pooled) < _FEWEST_TOKENS_FOR_BIAS:
+        return None
+    bias, error = pooled.mean(), pooled.std(ddof=1) / math.sqrt(len(pooled))
     # Errors within one sequence can move together, so the spread between sequences counts too.
-    error = max(statistics.stdev(pooled) / math.sqrt(len(pooled)), statistics.stdev(means) / math.sqrt(len(means)))
+    if (count := len(sequences)) >= _FEWEST_SEQUENCES_FOR_SPREAD:
+        residuals = np.array([sum(each) - bias * len(each) for each in sequences])
+        error = max(error, math.sqrt(count / (count - 1) * (residuals**2).sum()) / len(pooled))
     limit = tolerance.bias + _STANDARD_ERRORS * error
-    worst = max(comparisons, key=lambda each: bias * statistics.fmean(each.differences))
-    return expect(*_about(worst), where=f"pooled over {len(pooled)} tokens").that(
-        subject, abs(bias) <= limit, expected=f"a signed bias within {limit:.3g}", observed=f"{bias:+.3g}"
+    return Ruling(
+        bool(abs(bias) <= limit), f"a signed bias within {limit:.3g}", f"{bias:+.3g} over {len(pooled)} tokens"
     )
+
+
+def expect_close(
+    subject: str, comparisons: Sequence[Comparison], tolerance: Tolerance, diagnose: Diagnosis = lambda failing: None
+) -> bool:
+    """Judges each token where that is fair, each sequence, and then the signed mean, on each route and in all."""
+    rulings = [rule_on_sequence(each.differences, tolerance) for each in comparisons]
+    failing = [index for index, ruling in enumerate(rulings) if ruling and not ruling.holds]
+    cause = diagnose(failing) if failing else None
+    for comparison, ruling in zip(comparisons, rulings, strict=True):
+        if ruling:
+            expect(*comparison.about, cause=cause).that(subject, **vars(ruling))
+    if failing:
+        return False
+    everything = [index for index, each in enumerate(comparisons) if each.differences]
+    by_route = [[index for index in everything if comparisons[index].source.request.route == route] for route in PATHS]
+    for group in [everything, *(group for group in by_route if len(group) < len(everything))]:
+        if ruling := rule_on_bias([comparisons[index].differences for index in group], tolerance):
+            worst = comparisons[max(group, key=lambda index: abs(sum(comparisons[index].differences)))]
+            if not expect(*worst.about, cause=None if ruling.holds else diagnose(group)).that(subject, **vars(ruling)):
+                return False
+    return True
+
+
+def expect_same_answers(
+    subject: str, pairs: Sequence[tuple[Completion | None, Completion | None]], target: Target
+) -> None:
+    """Two greedy answers to one request have the same tokens and scores, for as long as no near-tie parts them."""
+    whole = [(baseline, other) for baseline, other in pairs if baseline and other]
+    expect_same_greedy(f"greedy ids {subject}", whole, target)
+    own, alternatives = [], []
+    for baseline, other in whole:
+        rows = list(differences_until_parted(baseline, other))
+        own.append(Comparison(other, baseline, [row[0] for row in rows]))
+        alternatives.append(Comparison(other, baseline, [statistics.fmean(row[1:]) for row in rows if row[1:]]))
+    if expect_close(f"logprobs {subject}", own, target.tolerance):
+        expect_close(f"alternatives {subject}", alternatives, target.tolerance)
+
+
+def differences_until_parted(baseline: Completion, other: Completion) -> Iterator[list[float]]:
+    """By order of value, which a swap of two near-equal tokens leaves alone."""
+    for first, second in zip(baseline.positions, other.positions, strict=False):
+        values = zip(first.best_first or [first.own.logprob], second.best_first or [second.own.logprob], strict=False)
+        yield [b - a for a, b in values if min(a, b) > MASKED] or [0.0]
+        if first.own.token_id != second.own.token_id:
+            return
 
 
 def expect_same_greedy(subject: str, pairs: Sequence[tuple[Completion, Completion]], target: Target) -> None:
@@ -70,8 +125,7 @@ def expect_same_greedy(subject: str, pairs: Sequence[tuple[Completion, Completio
             groups[other.request.route].append((scored, other, _clear_split(scored, other, target.tolerance.token)))
     for group in groups.values():
         splits = sum(split is not None for _, _, split in group)
-        counts = target.tolerance.single_tokens_count or target.tolerance.repeats_exactly
-        decided = counts or (splits > 1 and 2 * splits > len(group))
+        decided = target.tolerance.single_tokens_count or (splits > 1 and 2 * splits > len(group))
         for scored, other, split in group:
             if split is None or decided:
                 expect(other, scored, where=split or "").that(

@@ -7,7 +7,7 @@ just above the handicap that the penalty should impose, where it must win, and j
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from vllm_conformance.harness.expect import expect
+from vllm_conformance.harness.expect import expect, left_unjudged
 from vllm_conformance.rules.rescoring import scoring_request
 from vllm_conformance.strategies.contests import LIFT, TRIALS
 from vllm_conformance.target import Target
@@ -54,6 +54,8 @@ def expect_handicap(
             results = _trial(server, request, bouts(request))
             if all(result.right for result in results):
                 break
+        if not results:
+            left_unjudged(case[start].route)
         for result in results:
             favourite = result.completion.request.favoured_ids[0]
             where = f"the bias gives token {favourite} a lead of {result.bout.lead:+g}"

@@ -58,6 +58,12 @@ def expect_due_endings(completions: Iterable[Completion], target: Target) -> Non
             expect(completion).equal("finish reason", observed=completion.finish_reason, expected=reason)
 
 
+def due_text(completion: Completion, target: Target) -> str:
+    """For an output of one repeated word."""
+    text = "".join(word.text for token_id in completion.token_ids for word in target.words if word.id == token_id)
+    return text[: min((text.find(stop) for stop in completion.request.stop_strings if stop in text), default=None)]
+
+
 def expect_accepted(reply: Reply) -> bool:
     status = reply.exchange.status
     observed = f"HTTP {status}: {error_message(reply.exchange.response)}" if status != 200 else "HTTP 200"

@@ -14,16 +14,18 @@ _IMPOSSIBLE_BEST = -15.0  # Even a uniform choice among three million tokens is 
 
 
 def mode_variants(request: Request, word: Word, logprobs: int, with_bias: bool) -> list[Request]:
-    """A neutral request, and the same with a temperature, a filter and a bias."""
+    """A neutral request, and the same with a temperature, a filter and a forced token."""
     base = request.with_params(**NEUTRAL, max_tokens=1, logprobs=logprobs, ignore_eos=True)
-    variants = [base.with_params(max_tokens=3), base.with_params(temperature=_COLD), base.with_params(top_k=1)]
-    return [*variants, base.with_params(logit_bias={str(word.id): OVERWHELMING_BIAS})] if with_bias else variants
+    forcing = {"logit_bias": {str(word.id): OVERWHELMING_BIAS}} if with_bias else {"allowed_token_ids": [word.id]}
+    return [base.with_params(**change) for change in ({"max_tokens": 3}, {"temperature": _COLD}, {"top_k": 1}, forcing)]
 
 
 def signs_of_processing(variants: Sequence[Reply]) -> dict[int, bool]:
     """By index of the variant: did its parameter change the scores? One that cannot tell is left out."""
     neutral, cold, *overwhelmed = (_first_position(reply) for reply in variants)
     signs = {}
+    if variants[0].request.params["temperature"] == 0:  # Greedy decoding drops temperature and filters.
+        cold = overwhelmed[0] = None
     if neutral and cold and _spread(neutral, cold) >= _CLEAR_SPREAD:
         signs[1] = _spread(cold, neutral) > math.sqrt(1 / _COLD) * _spread(neutral, cold)
     for index, position in enumerate(overwhelmed, start=2):

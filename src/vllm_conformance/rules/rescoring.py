@@ -1,9 +1,13 @@
 """Scores an output again, as part of a prompt."""
 
+from collections.abc import Sequence
+
+from vllm_conformance.rules.agreement import Comparison, expect_close
 from vllm_conformance.strategies.sampling import GREEDY
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Position, Reply
 from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.server import Server
 
 
 def scoring_request(token_ids: list[int], alternatives: int) -> Request:
@@ -13,6 +17,24 @@ def scoring_request(token_ids: list[int], alternatives: int) -> Request:
 def paired_positions(completion: Completion, rescored: Reply) -> list[tuple[Position, Position]]:
     again = rescored.prompt_positions[len(completion.prompt_ids) - 1 :]
     return list(zip(completion.positions, again, strict=False))
+
+
+def expect_rescored(server: Server, target: Target, outputs: Sequence[Completion]) -> None:
+    """The outputs must have been drawn with neutral settings, unless the server's scores are raw."""
+    outputs = [each for each in outputs if each.positions and each.prompt_ids]
+    if target.mode.logits:
+        outputs = [each for each in outputs if len(each.positions[0].alternatives) > 1]
+    count = min(10, target.max_logprobs)
+    rescored = server.send([scoring_request(each.prompt_ids + each.token_ids, count) for each in outputs])
+    pairs = [(output, again, paired_positions(output, again)) for output, again in zip(outputs, rescored, strict=True)]
+    for subject, differences in [("logprobs", sampled_differences), ("alternatives", alternative_differences)]:
+        comparisons = [Comparison(output, again, differences(positions, target)) for output, again, positions in pairs]
+        if not expect_close(f"rescored {subject}", comparisons, target.tolerance):
+            return
+    for output, again, _ in pairs:
+        prompt = zip(server.dialect.read(output.exchange).prompt_positions, again.prompt_positions, strict=False)
+        repeated = [first.own.logprob - second.own.logprob for first, second in prompt]
+        expect_close("rescored prompt logprobs", [Comparison(output, again, repeated)], target.tolerance)
 
 
 def sampled_differences(pairs: list[tuple[Position, Position]], target: Target) -> list[float]:

@@ -32,6 +32,15 @@ class ModelEntry:
     tolerance: Mapping[str, float] = field(default_factory=dict)
     miniature: Miniature | None = None
     cpu: bool = False  # a CPU build may serve it, whatever `gpus` says
+    variants: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)  # `flags` and `requires`
+
+    def with_variant(self, name: str | None) -> "ModelEntry":
+        if name is None:
+            return self
+        if (variant := self.variants.get(name.strip().lower())) is None:
+            known = ", ".join(self.variants) or "none"
+            raise ConformanceError(f"The model {self.name} has no variant {name!r}. Its variants: {known}.")
+        return replace(self, flags=self.flags + variant["flags"], requires=self.requires + variant["requires"])
 
     @property
     def on_hub(self) -> bool:
@@ -98,10 +107,21 @@ def _entry(name: str, keys: Mapping[str, Any], directory: Path, built_in: ModelE
         revision=keys.get("revision", base.revision),
         gpus=int(keys.get("gpus", base.gpus)),
         cpu=keys.get("cpu", base.cpu),
-        flags=tuple(word for item in keys["flags"] for word in _words(item)) if "flags" in keys else base.flags,
+        flags=_flags(keys["flags"]) if "flags" in keys else base.flags,
         requires=tuple(keys.get("requires", base.requires)),
         tolerance={**base.tolerance, **keys.get("tolerance", {})},
+        variants={
+            **base.variants,
+            **{
+                variant.lower(): {"flags": _flags(added["flags"]), "requires": tuple(added.get("requires", ()))}
+                for variant, added in keys.get("variants", {}).items()
+            },
+        },
     )
+
+
+def _flags(items: list[str]) -> tuple[str, ...]:
+    return tuple(word for item in items for word in _words(item))
 
 
 def _words(item: str) -> list[str]:

@@ -18,13 +18,17 @@ _STALL_SECONDS = 600
 
 @dataclass(frozen=True)
 class Snapshot:
-    commit: str
+    folder: str
     offline: bool  # the hub did not answer, and the files came from the cache
+
+    @property
+    def commit(self) -> str:
+        return Path(self.folder).name
 
 
 def download_weights(source: str, revision: str | None, say: Say) -> Snapshot:
     answer = ask_worker("download", source, say, revision=revision, patterns=["*.safetensors"])
-    return Snapshot(commit=Path(answer["folder"]).name, offline=answer["offline"])
+    return Snapshot(**answer)
 
 
 def ask_worker(task: Literal["facts", "download"], model: str, say: Say, **arguments: object) -> dict[str, Any]:

@@ -94,11 +94,27 @@ def facts(location: str, revision: str | None, texts: list[str], trust_remote_co
         "special_ids": sorted({*tokenizer.all_special_ids, *marked_special}),
         "dtype": str(config.dtype or text_config.dtype or "float32"),
         "moe": any(getattr(text_config, name, None) for name in _EXPERT_COUNTS),
+        "model_type": text_config.model_type,
+        "experts": _experts(text_config),
         "sampling_defaults": {
             name: generation[key] for key, name in _SAMPLING_FIELDS.items() if generation.get(key) is not None
         },
         "encoded": [tokenizer.encode(text, add_special_tokens=False) for text in texts],
         "context_length": getattr(text_config, "max_position_embeddings", None),
+    }
+
+
+def _experts(config: Any) -> dict[str, Any] | None:
+    """The shape of the model's routing, for the architectures whose layout is known."""
+    if config.model_type not in ("qwen3_moe", "granitemoe"):
+        return None
+    layers, step = config.num_hidden_layers, getattr(config, "decoder_sparse_step", 1)
+    listed = getattr(config, "mlp_only_layers", None) or ()
+    return {
+        "layers": layers,
+        "count": next(count for name in _EXPERT_COUNTS if (count := getattr(config, name, None))),
+        "per_token": config.num_experts_per_tok,
+        "dense_layers": [layer for layer in range(layers) if layer in listed or (layer + 1) % step],
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.catalog import ModelEntry
@@ -25,6 +26,8 @@ class ModelFacts:
     sampling_defaults: dict[str, float]  # under vLLM's names
     encoded: list[list[int]]
     context_length: int | None = None  # the model's; a server may be given a shorter one
+    model_type: str = ""
+    experts: dict[str, Any] | None = None  # layers, count, per_token and dense_layers, where the layout is known
 
 
 def model_location(entry: ModelEntry) -> str:

@@ -6,9 +6,11 @@ from typing import Any
 from hypothesis import strategies as st
 
 from vllm_conformance.strategies.sampling import GREEDY, MIXED, sampling_params, seeds
-from vllm_conformance.strategies.tokens import SHORT_PROMPTS, block_edge_lengths, text_requests, words
+from vllm_conformance.strategies.tokens import SHORT_PROMPTS, block_edge_lengths, real_text, text_requests, words
 from vllm_conformance.target import Target
 from vllm_conformance.wire.request import NEUTRAL, Request, Route
+
+SEED_VOTES = 6
 
 _CHAT_FEATURES = (("n", "logprobs", "stop"), ("prompt_logprobs", "logprobs", "stop_token_ids"))
 
@@ -144,10 +146,68 @@ def greedy_chats(target: Target) -> st.SearchStrategy[list[Request]]:
     return text_batch(target, ["chat", "chat"], GREEDY | scored(target, 10) | {"max_tokens": 5})
 
 
-def unfiltered_samples(target: Target) -> st.SearchStrategy[list[Request]]:
-    """Neutral settings, under which raw and processed logprobs are the same."""
+@st.composite
+def unfiltered_samples(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Neutral settings, under which raw and processed logprobs are the same, in each shape that trainers ask for."""
     routes: list[Route] = ["generate", "generate", "generate", "generate", "chat"]
-    return text_batch(target, routes, NEUTRAL | scored(target, 5) | {"max_tokens": 12})
+    shapes = [
+        {"max_tokens": 20},
+        scored(target, 0),
+        scored(target, 1),
+        {"n": min(2, target.max_choices)},
+        {"prompt_logprobs": 0},
+    ]
+    base = NEUTRAL | scored(target, 5) | {"max_tokens": 8}
+    texts = draw(text_batch(target, routes, base))
+    batch = [request.with_params(**shape) for request, shape in zip(texts, shapes, strict=False)]
+    batch += [
+        target.of_length("generate", length).with_params(**base) for length in draw(block_edge_lengths(target))[:1]
+    ]
+    if not target.mode.processed:
+        (stop,) = draw(words(target, 1))
+        batch.append(texts[0].with_params(**target.confining([stop.id]), stop_token_ids=[stop.id]))
+    return batch
+
+
+def fixed_texts(target: Target) -> st.SearchStrategy[list[Request]]:
+    """The same in every run on this tokenizer, so that any two runs can be compared."""
+    params = GREEDY | {"max_tokens": 1, "prompt_logprobs": min(2, target.max_logprobs)}
+    return st.just([Request("generate", target.text_ids[start : start + 20], params) for start in (0, 40, 80)])
+
+
+@st.composite
+def plain_samples(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Prompts of unrelated tokens leave the model unsure, and a draw tells most about the sampler where it is."""
+    params = NEUTRAL | scored(target, 20) | {"max_tokens": 16}
+    prompts = [draw(real_text(target, 3, 3, nth))[::-1] for nth in range(6)]
+    return [
+        *(Request("generate", prompt, params) for prompt in prompts),
+        *draw(text_batch(target, ["chat"], params | {"max_tokens": 32})),
+    ]
+
+
+@st.composite
+def shaped_samples(draw: st.DrawFn, target: Target) -> list[Request]:
+    """A low temperature on each route, and each filter left wide enough to show if it is narrower."""
+    params = NEUTRAL | scored(target, 20)
+    batch = draw(text_batch(target, target.routes, params | {"temperature": 0.35, "max_tokens": 32}))
+    filters: list[dict[str, Any]] = [
+        {"top_k": 10},
+        {"top_k": 12, "top_p": 0.9},
+        *([{"min_p": 0.1}] if target.has("min_p") else []),
+    ]
+    for nth, setting in enumerate(filters):
+        prompt = draw(real_text(target, 3, 3, nth))[::-1]
+        batch.append(Request("generate", prompt, params | setting | {"temperature": 2.0, "max_tokens": 16}))
+    return batch
+
+
+@st.composite
+def omitted_fields(draw: st.DrawFn, target: Target) -> list[Request]:
+    prompts = [draw(real_text(target, 3, 3, nth))[::-1] for nth in range(2)]
+    return [
+        Request("generate", prompt, {"seed": draw(seeds), "max_tokens": 10, "ignore_eos": True}) for prompt in prompts
+    ]
 
 
 def one_text_a_route(target: Target) -> st.SearchStrategy[list[Request]]:
@@ -171,9 +231,14 @@ def several_samples(draw: st.DrawFn, target: Target) -> list[Request]:
 
 @st.composite
 def seeded_samples(draw: st.DrawFn, target: Target) -> list[Request]:
-    """Enough for a vote where the server is noisy; one a route settles it where it is exact."""
-    count = 1 if target.tolerance.repeats_exactly else 6
-    params = NEUTRAL | scored(target, 20) | {"temperature": 2.0, "max_tokens": 12 if count == 1 else 2}
-    batch = draw(text_batch(target, [route for route in target.routes for _ in range(count)], params))
-    first = draw(seeds)
-    return [request.with_params(seed=first + nth) for nth, request in enumerate(batch)]
+    """For each kind of request, one long sample and short ones that vote if it does not repeat."""
+    kinds: list[tuple[Route, int]] = [
+        *((route, 1) for route in target.routes),
+        ("generate", min(2, target.max_choices)),
+    ]
+    batch = []
+    for route, count in kinds:
+        params = NEUTRAL | {"temperature": 2.0, "ignore_eos": True, "n": count}
+        for nth, request in enumerate(draw(text_batch(target, [route] * SEED_VOTES, params))):
+            batch.append(request.with_params(seed=draw(seeds) + 10 * nth, max_tokens=2 if nth else 8))
+    return batch

@@ -35,16 +35,15 @@ def _joined(parts: list[st.SearchStrategy[list[Request]]]) -> st.SearchStrategy[
 
 
 def bias_contests(target: Target) -> st.SearchStrategy[list[Request]]:
-    return _joined([_trials(target, route, (), 0, {}) for route in target.routes])
+    return _joined([_trials(target, route, (), 0, {}) for route in target.framed_routes])
 
 
 def output_penalty_contests(name: str) -> Callable[[Target], st.SearchStrategy[list[Request]]]:
     """The favourite is in the output twice. Its rival is in the prompt, where it must not count."""
 
     def contests(target: Target) -> st.SearchStrategy[list[Request]]:
-        return st.sampled_from([2.0, -2.0]).flatmap(
-            lambda penalty: _joined([_trials(target, route, (1,), 2, {name: penalty}) for route in target.routes])
-        )
+        raised = [_trials(target, route, (1,), 2, {name: 2.0}) for route in target.framed_routes]
+        return _joined([*raised, _trials(target, "generate", (1,), 2, {name: -2.0})])
 
     return contests
 
@@ -53,5 +52,5 @@ def output_penalty_contests(name: str) -> Callable[[Target], st.SearchStrategy[l
 def repetition_contests(draw: st.DrawFn, target: Target) -> list[Request]:
     """The favourite is in the prompt only, or in the output only."""
     params = {"repetition_penalty": draw(st.sampled_from([1.25, 1.5, 2.0]))}
-    in_prompt = [_trials(target, route, (0,), 0, params) for route in target.routes]
+    in_prompt = [_trials(target, route, (0,), 0, params) for route in target.framed_routes]
     return draw(_joined([*in_prompt, _trials(target, "generate", (), 1, params)]))

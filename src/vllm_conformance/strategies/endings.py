@@ -9,8 +9,6 @@ from vllm_conformance.strategies.tokens import words
 from vllm_conformance.target import OVERWHELMING_BIAS, Target, Word
 from vllm_conformance.wire.request import Request, Route
 
-ROOM_FOR_MORE_THAN_16 = 20
-
 
 def _forcing(target: Target, route: Route, opener: Word, token_id: int, **params: Any) -> Request:
     forced = GREEDY | target.confining([token_id]) | {"max_tokens": 6, "logprobs": 0}
@@ -55,6 +53,8 @@ def forced_stop_ids(draw: st.DrawFn, target: Target) -> list[Request]:
     batch = [_forcing(target, "generate", opener, each, stop_token_ids=ids) for each in ids]
     if target.has("chat"):
         batch.append(_forcing(target, "chat", opener, ids[-1], stop_token_ids=ids))
+    if target.has("stop_strings"):
+        batch.append(batch[0].with_params(stop=[opener.text]))
     # A stop id that is only in the prompt ends nothing.
     return [*batch, _forcing(target, "generate", stops[0], opener.id, stop_token_ids=ids, max_tokens=2)]
 
@@ -66,6 +66,10 @@ def immediate_stops(draw: st.DrawFn, target: Target) -> list[Request]:
     if target.has("stop_strings"):
         batch.append(_forcing(target, "generate", opener, stop.id, stop=[stop.text.strip()]))
     return batch
+
+
+def _twice(target: Target, request: Request) -> Request:
+    return request.with_params(temperature=1.0, n=min(2, target.max_choices))
 
 
 def _spanning(word: Word, tokens: int, cut: int = 0) -> str:
@@ -82,9 +86,13 @@ def forced_stop_strings(draw: st.DrawFn, target: Target) -> list[Request]:
         _forcing(target, route, opener, word.id, stop=[unused.text, _spanning(word, tokens, cut=1)])
         for route in target.routes
     ]
-    batch.append(_forcing(target, "generate", opener, word.id, stop=_spanning(word, 3)))
+    plain = _forcing(target, "generate", opener, word.id, stop=_spanning(word, 3))
+    batch += [plain.with_params(ignore_eos=True), _twice(target, plain)]
     # A stop string that is only in the prompt ends nothing.
-    return [*batch, _forcing(target, "generate", opener, word.id, stop=[opener.text], max_tokens=2)]
+    return [
+        *batch,
+        *(_forcing(target, route, opener, word.id, stop=[opener.text], max_tokens=2) for route in target.routes),
+    ]
 
 
 @st.composite
@@ -107,6 +115,7 @@ def delayed_stops(draw: st.DrawFn, target: Target) -> list[Request]:
     count = draw(st.integers(2, 4))
     batch = [_stopping_after(target, "generate", word, stop.id, 0)]
     batch += [_stopping_after(target, route, word, stop.id, count) for route in target.routes]
+    batch.append(_twice(target, batch[1]))
     batch += [_stopping_after(target, "generate", word, eos, count) for eos in target.eos_ids]
     if target.has("stop_strings"):
         batch.append(_forcing(target, "generate", stop, word.id, stop=[_spanning(word, 1)], min_tokens=count))
@@ -121,16 +130,17 @@ def long_minimums(draw: st.DrawFn, target: Target) -> list[Request]:
 
 
 def _leaving_room(target: Target, route: Route, room: int, word: Word, max_tokens: int | None) -> Request:
-    params = GREEDY | target.confining([word.id]) | {"ignore_eos": True, "max_tokens": max_tokens}
+    params = GREEDY | target.confining([word.id]) | {"ignore_eos": True, "max_tokens": max_tokens, "logprobs": 0}
     return target.of_length(route, target.context_length - room).with_params(**params)
 
 
 @st.composite
 def unlimited_outputs(draw: st.DrawFn, target: Target) -> list[Request]:
     (word,) = draw(words(target, 1))
-    room = draw(st.integers(ROOM_FOR_MORE_THAN_16, 40))
-    routes: list[Route] = ["generate", "chat"] if target.chat_frame else ["generate"]
-    return [_leaving_room(target, route, room, word, None) for route in routes]
+    most = min(target.context_length // 2, target.output_cap or target.context_length)
+    # Most of a KV block is computed anyway, so a long output on generate costs little more than a short one.
+    rooms = {"generate": draw(st.integers(110, 300)), "chat": draw(st.integers(20, 70))}
+    return [_leaving_room(target, route, min(rooms[route], most), word, None) for route in target.framed_routes]
 
 
 @st.composite
@@ -139,6 +149,6 @@ def outputs_at_the_context_limit(draw: st.DrawFn, target: Target) -> list[Reques
     (word,) = draw(words(target, 1))
     room, excess = draw(st.integers(1, 6)), draw(st.sampled_from([3, 0, 1, 1000]))
     batch = [_leaving_room(target, "generate", room, word, room + excess)]
-    if target.chat_frame and draw(st.booleans()):
+    if target.chat_frame:
         batch.append(_leaving_room(target, "chat", room, word, room))
     return batch

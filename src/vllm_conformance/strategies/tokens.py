@@ -29,15 +29,22 @@ def special_ids(target: Target) -> list[int]:
 
 def words(target: Target, count: int, nth: int = 0) -> st.SearchStrategy[list[Word]]:
     """Distinct words. `nth` gives the requests of one batch different simplest examples."""
-    turn = nth % len(target.words)
+    turn = (target.seed + nth) % len(target.words)
     return st.permutations(target.words[turn:] + target.words[:turn]).map(lambda shuffled: list(shuffled[:count]))
 
 
 @st.composite
 def real_text(draw: st.DrawFn, target: Target, shortest: int = 4, longest: int = 10, nth: int = 0) -> list[int]:
     length = draw(st.integers(shortest, longest))
-    start = (draw(st.integers(0, len(target.text_ids))) + nth * _STRIDE) % (len(target.text_ids) - length)
+    start = (draw(st.integers(0, len(target.text_ids))) + target.seed + nth * _STRIDE) % (len(target.text_ids) - length)
     return target.text_ids[start : start + length]
+
+
+def long_text(target: Target, length: int, nth: int = 0) -> st.SearchStrategy[list[int]]:
+    """Real text of any length, starting over where it runs out."""
+    ids = target.text_ids
+    starts = st.integers(0, len(ids)).map(lambda start: start + target.seed + nth * _STRIDE)
+    return starts.map(lambda start: [ids[(start + offset) % len(ids)] for offset in range(length)])
 
 
 def one_token(target: Target) -> st.SearchStrategy[list[int]]:
@@ -70,7 +77,7 @@ def text_requests(draw: st.DrawFn, target: Target, route: Route, nth: int = 0) -
     """A few words of real text, with no parameters yet."""
     if route != "chat":
         return Request(route, draw(real_text(target, nth=nth)))
-    line = prose()[(draw(st.integers(0, len(prose()) - 1)) + nth) % len(prose())]
+    line = prose()[(draw(st.integers(0, len(prose()) - 1)) + target.seed + nth) % len(prose())]
     return target.chat(" ".join(line.split()[: draw(st.integers(2, 5))]))
 
 

@@ -51,6 +51,8 @@ class Completion:
     stop_reason: int | str | None
     logprobs: list[Position] | None
     text: str | None
+    routed_experts: Any = None
+    """As it came; `routing.decode_routing` reads it."""
 
     @property
     def params(self) -> dict[str, Any]:
@@ -86,6 +88,7 @@ class Reply:
     completions: list[Completion] = field(default_factory=list)
     """The choices that carry token ids."""
     usage: Usage | None = None
+    cached_tokens: int | None = None
     echoed_prompt: list[int] | None = None
     prompt_logprobs: list[tuple[Score, ...] | None] | None = None
     unknown_fields: frozenset[str] = frozenset()

@@ -75,6 +75,7 @@ def _reply(exchange: Exchange, request: Request, document: dict[str, Any], unkno
             if choice.get("token_ids") is not None
         ],
         usage=usage and Usage(usage["prompt_tokens"], usage.get("completion_tokens") or 0, usage["total_tokens"]),
+        cached_tokens=((usage or {}).get("prompt_tokens_details") or {}).get("cached_tokens"),
         echoed_prompt=echoed,
         prompt_logprobs=prompt_logprobs and [_prompt_scores(item) for item in prompt_logprobs],
         unknown_fields=unknown,
@@ -93,6 +94,7 @@ def _completion(exchange: Exchange, request: Request, prompt_ids: list[int], cho
         stop_reason=choice.get("stop_reason"),
         logprobs=_positions(request.route, choice.get("logprobs")),
         text=(message.get("reasoning") or "") + (message.get("content") or "") if message else choice.get("text"),
+        routed_experts=choice.get("routed_experts"),
     )
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from vllm_conformance.errors import ConformanceError
+
 # A probe may be refused without fault, shrinking repeats failures on purpose, and only its sender judges a private one.
 Purpose = Literal["check", "probe", "shrink", "private"]
 
@@ -49,5 +51,8 @@ class Recorder:
 def read_exchanges(folder: Path) -> Iterator[Exchange]:
     for path in sorted(folder.glob("*.jsonl")):
         with path.open(encoding="ascii") as file:
-            # A killed process can leave its last line unfinished.
-            yield from (Exchange(**json.loads(line)) for line in file if line.endswith("\n"))
+            try:
+                # A killed process can leave its last line unfinished.
+                yield from (Exchange(**json.loads(line)) for line in file if line.endswith("\n"))
+            except (ValueError, TypeError) as error:
+                raise ConformanceError(f"{path} is damaged ({error}).") from error

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vllm_conformance.wire import metrics
 from vllm_conformance.wire.completion import Completion, Reply, completions_of
 from vllm_conformance.wire.connection import Answer, Connection
 from vllm_conformance.wire.dialect import Dialect
@@ -11,6 +12,7 @@ from vllm_conformance.wire.request import PATHS, Request
 
 _TYPICAL_CHAT_PROMPT = 24
 _TYPICAL_OUTPUT = 24
+_MOST_COUNTED = 300  # Longer prompts mostly share one cached prefix.
 
 
 def token_cost(request: Request) -> int:
@@ -41,12 +43,16 @@ class Server:
     sender: str
     purpose: Purpose = "check"
     masks_alone: bool = False
+    greedy_only: bool = False
+    """Sampling would kill this server, so every request goes out at temperature 0."""
     tokens_spent: int = 0
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Sends the requests concurrently and returns their replies in the same order."""
         if self.masks_alone and len(requests) > 1 and any("allowed_token_ids" in each.params for each in requests):
             return [self.send_alone(request) for request in requests]
+        if self.greedy_only:
+            requests = [request.with_params(temperature=0.0, n=None) for request in requests]
         posts = [(PATHS[request.route], request.body(self.served_name)) for request in requests]
         exchanges: dict[int, Exchange] = {}
 
@@ -63,7 +69,7 @@ class Server:
             )
             self.recorder.add(exchanges[index])
 
-        self.tokens_spent += sum(map(token_cost, requests))
+        self.tokens_spent += sum(min(token_cost(request), _MOST_COUNTED) for request in requests)
         self.connection.post_all(posts, self.patience.for_batch(requests), record)
         return [self.dialect.read(exchanges[index]) for index in range(len(posts))]
 
@@ -73,3 +79,6 @@ class Server:
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
         """Every choice that came back readable. The `shape.` clauses report those that did not."""
         return completions_of(self.send(requests))
+
+    def counter(self, name: str) -> float | None:
+        return metrics.counter(self.connection.ask("/metrics").text, name)

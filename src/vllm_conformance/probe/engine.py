@@ -1,0 +1,74 @@
+"""Which states the engine can be shown to enter: a cache hit, chunked prefill, preemption, speculation, routing."""
+
+from collections.abc import Sequence
+
+from vllm_conformance.probe.reach import Identity
+from vllm_conformance.servers.model_facts import ModelFacts
+from vllm_conformance.wire import metrics
+from vllm_conformance.wire.completion import Reply, completions_of
+
+_ROOM_AFTER_PROMPT = 32
+
+
+def prefill_chunk(identity: Identity) -> int | None:
+    """The most prompt tokens that one step computes."""
+    if not identity.setting("scheduler_config", "enable_chunked_prefill"):
+        return None
+    names = ("max_num_batched_tokens", "max_num_scheduled_tokens", "long_prefill_token_threshold")
+    limits = [identity.setting("scheduler_config", name) for name in names]
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def absent_engine_features(
+    identity: Identity, replies: Sequence[Reply], model: ModelFacts | None, may_disrupt: bool
+) -> dict[str, str]:
+    reasons = {
+        "prefix_cache": _no_prefix_cache(identity, replies),
+        "chunked_prefill": _no_chunked_prefill(identity),
+        "small_cache": _no_small_cache(identity, may_disrupt),
+        "speculation": _no_speculation(identity),
+        "routed_experts": _no_routing(identity, replies, model),
+    }
+    return {feature: reason for feature, reason in reasons.items() if reason}
+
+
+def _no_prefix_cache(identity: Identity, replies: Sequence[Reply]) -> str | None:
+    if metrics.cache_config(identity.metrics).get("enable_prefix_caching") == "False":
+        return "prefix caching is off"
+    if identity.block_size + _ROOM_AFTER_PROMPT > identity.context_length:
+        return "no whole KV block fits the context"
+    counted = metrics.counter(identity.metrics, metrics.CACHE_HITS) is not None
+    if not counted and all(reply.cached_tokens is None for reply in replies):
+        return "a cache hit would not show: that takes /metrics or --enable-prompt-tokens-details"
+    return None
+
+
+def _no_chunked_prefill(identity: Identity) -> str | None:
+    if not identity.config:
+        return "the server shows its prefill budget only with VLLM_SERVER_DEV_MODE=1"
+    chunk = prefill_chunk(identity)
+    if chunk is None or chunk + _ROOM_AFTER_PROMPT > identity.context_length:
+        return "every prompt fits one prefill step; lower --max-num-batched-tokens (--variant chunked)"
+    return None
+
+
+def _no_small_cache(identity: Identity, may_disrupt: bool) -> str | None:
+    blocks = identity.cache_number("num_gpu_blocks")
+    if not blocks or blocks < 3 or blocks * identity.block_size > 2 * identity.context_length:
+        return "the KV cache is too large to fill; set --num-gpu-blocks-override (--variant preemption)"
+    return None if may_disrupt else "filling the KV cache preempts other users' requests; give --disruptive"
+
+
+def _no_speculation(identity: Identity) -> str | None:
+    shown = metrics.counter(identity.metrics, metrics.DRAFT_TOKENS) is not None
+    return None if shown else "/metrics shows no speculative decoding (--variant ngram)"
+
+
+def _no_routing(identity: Identity, replies: Sequence[Reply], model: ModelFacts | None) -> str | None:
+    """A server that is configured to send routing is held to it."""
+    configured = any(identity.setting(section, "enable_return_routed_experts") for section in identity.config)
+    if configured or any(completion.routed_experts is not None for completion in completions_of(replies)):
+        return None
+    return (
+        "the model is dense" if model and not model.moe else "no routing is returned (--enable-return-routed-experts)"
+    )

@@ -1,0 +1,54 @@
+"""The mismatch figures that RL frameworks watch, beside their published thresholds. They inform, and judge nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vllm_conformance.reference.scored import Scored
+from vllm_conformance.wire.completion import Completion
+
+THRESHOLDS = {
+    "mean_abs_diff": "SkyRL 0.05, vime 0.1",
+    "mean_exp_abs_diff": "NeMo-RL 1.05",
+    "kl_k3": "prime-rl 0.0005, NeMo-RL 0.001",
+    "mean_abs_probability_diff": "verl 0.005 to 0.01",
+}
+
+
+def figures(scored: Sequence[Scored]) -> dict[str, Any]:
+    """Over the tokens that a trainer would see: those that the model chose, with no bias or mask."""
+    rollouts = [each for each in scored if isinstance(each.source, Completion) and not each.source.request.favoured_ids]
+    checks = [(len(each.job.tokens), each.scores.router) for each in scored if each.scores.router]
+    found: dict[str, Any] = {"rollouts": _mismatch(rollouts, replayed=False), "thresholds": THRESHOLDS}
+    if checks:
+        found["rollouts_replayed"] = _mismatch(rollouts, replayed=True)
+        overlaps = np.average([check.overlap_by_layer for _, check in checks], 0, [rows for rows, _ in checks])
+        found["routing_overlap_by_layer"] = dict(
+            zip(map(str, checks[0][1].layers), overlaps.round(4).tolist(), strict=True)
+        )
+    return found
+
+
+def _mismatch(rollouts: Sequence[Scored], replayed: bool) -> dict[str, float] | None:
+    pairs = [
+        (position.own.logprob, -row[0])
+        for each in rollouts
+        for position, row in zip(each.positions, each.differences(replayed), strict=False)
+        if row
+    ]
+    if not pairs:
+        return None
+    # d is the trainer's logprob minus the server's. The clip keeps a gross fault's exponentials finite.
+    served, d = np.array(pairs).clip(-1e4, 1e4).T
+    bounded = d.clip(-50, 50)
+    values = {
+        "mean_abs_diff": np.abs(d).mean(),
+        "p99_abs_diff": np.quantile(np.abs(d), 0.99),
+        "max_abs_diff": np.abs(d).max(),
+        "mean_exp_abs_diff": np.exp(np.abs(bounded)).mean(),
+        "kl_k3": (np.expm1(bounded) - bounded).mean(),
+        "signed_bias": d.mean(),
+        "mean_abs_probability_diff": np.abs(np.exp(served.clip(max=0)) * np.expm1(bounded)).mean(),
+    }
+    return {"tokens": len(pairs)} | {name: round(float(value), 6) for name, value in values.items()}

@@ -1,0 +1,57 @@
+"""What the run asks of the reference process, and what it gets back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+REPLAYABLE = ("qwen3_moe", "granitemoe")
+"""The model types whose routers can be forced."""
+
+NEAR_TIE = 0.5
+"""An expert is a fair pick if its router logit is this close to the k-th best, in standard deviations of its row."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """Scores `ids[i]` as the token after `tokens[: first_row + i + 1]`. The first of each is the token that came."""
+
+    tokens: list[int]
+    first_row: int
+    ids: list[list[int]]
+    logits: bool = False
+    sampler: dict[str, Any] | None = None
+    """The request's parameters, when the scores come after them; filters aside, which only rescale."""
+    temperature: float = 1.0
+    routing: str | None = None
+
+
+@dataclass(frozen=True)
+class RouterCheck:
+    """The server's experts against the reference router's, with the server's routing replayed in the layers before."""
+
+    layers: list[int]
+    overlap_by_layer: list[float]
+    unfair_by_layer: list[int]
+    unfair_by_row: list[int]
+    worst: tuple[int, int, float]
+    """The row, layer and shortfall of the least fair pick."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    values: list[list[float]]
+    best: list[float]
+    untempered: list[float]
+    """The model's own logprob of each token that came."""
+    tempered: list[float]
+    """The same after the request's temperature."""
+    replayed: list[list[float]] | None = None
+    router: RouterCheck | None = None
+
+
+@dataclass(frozen=True)
+class Orders:
+    location: str
+    device: str
+    dtype: str
+    vocab_size: int
+    trust_remote_code: bool

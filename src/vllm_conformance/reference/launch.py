@@ -1,0 +1,71 @@
+"""Finds the weights and runs the reference process."""
+
+import json
+import re
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.reference.jobs import Job, Orders, RouterCheck, Scores
+from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.servers.hub import download_weights
+from vllm_conformance.servers.model_facts import model_location
+from vllm_conformance.servers.process import ProcessGroup
+
+NOT_INSTALLED = (
+    "the logprobs and routing were not compared with an independent model, since torch or accelerate is missing; "
+    'run pip install ".[reference]" in a clone of vllm-conformance, then vllm-conformance score RUN'
+)
+DEVICES = "auto, off, cpu, cuda, cuda:N, balanced, sequential, or a device map in JSON"
+
+
+def is_installed() -> bool:
+    return all(find_spec(name) for name in ("torch", "accelerate"))
+
+
+def is_device(text: str) -> bool:
+    if not text.startswith("{"):
+        return re.fullmatch(r"auto|off|cpu|cuda(:\d+)?|balanced(_low_0)?|sequential", text) is not None
+    try:
+        return bool(json.loads(text))
+    except ValueError:
+        return False
+
+
+def run_worker(
+    entry: ModelEntry, jobs: Sequence[Job], *, device: str, dtype: str, vocab_size: int, say: Callable[[str], None]
+) -> tuple[dict[str, Any], list[Scores]]:
+    """Returns what the process says about itself, and each job's scores."""
+    if not is_installed():
+        raise ConformanceError(NOT_INSTALLED)
+    location = download_weights(entry.source, entry.revision, say).folder if entry.on_hub else model_location(entry)
+    orders = Orders(location, device, dtype, vocab_size, "--trust-remote-code" in entry.flags)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "orders.json").write_text(json.dumps(asdict(orders)))
+        (folder / "jobs.jsonl").write_text("".join(json.dumps(vars(job)) + "\n" for job in jobs))
+        worker = ProcessGroup([sys.executable, "-P", "-m", "vllm_conformance.reference.worker", folder])
+        status = worker.finish(lambda seconds: say(f"Still scoring after {seconds:.0f} s"))
+        if not (folder / "summary.json").is_file():
+            cause = (
+                "it was killed, perhaps for lack of memory"
+                if status == -signal.SIGKILL
+                else " ".join(list(worker.tail)[-1:])
+            )
+            raise ConformanceError(f"The reference process ended with status {status}: {cause}")
+        summary = json.loads((folder / "summary.json").read_bytes())
+        if "error" in summary:
+            raise ConformanceError(summary["error"])
+        with (folder / "scores.jsonl").open() as file:
+            return summary, [_scores(json.loads(line)) for line in file]
+
+
+def _scores(data: dict[str, Any]) -> Scores:
+    router = data.pop("router")
+    return Scores(**data, router=router and RouterCheck(**router))

@@ -1,0 +1,64 @@
+"""The reference pass over a run's recording."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_conformance.reference.figures import figures
+from vllm_conformance.reference.jobs import REPLAYABLE
+from vllm_conformance.reference.launch import NOT_INSTALLED, is_installed, run_worker
+from vllm_conformance.reference.scored import Scored, questions
+from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.servers.model_facts import ModelFacts
+from vllm_conformance.target import Target
+from vllm_conformance.tolerance import Tolerance
+from vllm_conformance.wire.completion import Completion, Reply
+
+
+@dataclass(frozen=True)
+class Reference:
+    scored: list[Scored]
+    tolerance: Tolerance
+    replay_tolerance: Tolerance
+    summary: dict[str, Any]
+
+    @property
+    def outputs(self) -> list[Scored]:
+        return [each for each in self.scored if isinstance(each.source, Completion)]
+
+    @property
+    def prompts(self) -> list[Scored]:
+        return [each for each in self.scored if isinstance(each.source, Reply)]
+
+
+def absent_features(model: ModelFacts | None, device: str) -> dict[str, str]:
+    if model is None:
+        return {"reference": "there are no weights to compare with; give --model"}
+    absent = {}
+    if device == "off":
+        absent["reference"] = "--reference is off; vllm-conformance score RUN makes the comparison later"
+    elif device == "auto" and not is_installed():
+        absent["reference"] = NOT_INSTALLED
+    if model.moe and model.model_type not in REPLAYABLE:
+        absent["routing_replay"] = f"routing can be replayed in {' and '.join(REPLAYABLE)}, not {model.model_type}"
+    return absent
+
+
+def reference_pass(
+    replies: Sequence[Reply], target: Target, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]
+) -> Reference:
+    assert target.model
+    started = time.monotonic()
+    asked = list(questions(replies, target))
+    tokens = sum(len(each.positions) for each in asked)
+    say(f"Scoring {tokens} tokens with transformers")
+    jobs = [each.job for each in asked]
+    summary, scores = run_worker(entry, jobs, device=device, dtype=dtype, vocab_size=target.model.vocab_size, say=say)
+    scored = [Scored(each.source, each.positions, each.job, found) for each, found in zip(asked, scores, strict=True)]
+    own, replayed = (
+        Tolerance.for_reference(target.tolerance.noise, summary["dtype"], moe, entry.tolerance)
+        for moe in (target.model.moe, False)
+    )
+    summary |= {"tokens": tokens, "seconds": round(time.monotonic() - started, 1), "tolerance": vars(own)}
+    return Reference(scored, own, replayed, summary | figures(scored))

@@ -1,0 +1,117 @@
+"""Turns recorded replies into jobs, and sets the reference's scores beside the server's."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vllm_conformance.reference.jobs import Job, Scores
+from vllm_conformance.rules.filters import LOWEST_TEMPERATURE
+from vllm_conformance.rules.mode import look_like_logits
+from vllm_conformance.rules.routing import sound_routing
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import MASKED, Completion, Position, Reply
+from vllm_conformance.wire.request import NEUTRAL
+
+LONGEST_SEQUENCE = 8192
+"""Longer ones would take the reference's memory beyond its weights plus 2 GB."""
+
+_UNMODELLED = ("bad_words", "structured_outputs")
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The server's scores along one output or one prompt, and the job that repeats them."""
+
+    source: Completion | Reply
+    positions: list[Position]
+    job: Job
+
+
+@dataclass(frozen=True)
+class Scored:
+    source: Completion | Reply
+    positions: list[Position]
+    job: Job
+    scores: Scores
+
+    def differences(self, replayed: bool = False) -> list[list[float]]:
+        """Server minus reference, at each position: first the token that came, then its alternatives."""
+        rows = (self.scores.replayed or []) if replayed else self.scores.values
+        return [self._row(position, row) for position, row in zip(self.positions, rows, strict=False)]
+
+    def own_differences(self, replayed: bool = False) -> list[float]:
+        return [row[0] for row in self.differences(replayed) if row]
+
+    def _row(self, position: Position, reference: list[float]) -> list[float]:
+        served = list(_listed(position).values())
+        shift = 0.0
+        if self._filtered and not self.job.logits:
+            # Noise decides where a filter cuts, and so how much the survivors are scaled up: compare their shares.
+            if len(served) < 2:
+                return []
+            shift = float(np.logaddexp.reduce(served) - np.logaddexp.reduce(reference))
+        # A low temperature magnifies rounding along with everything else.
+        scale = min(1.0, self.job.temperature) if self.job.sampler else 1.0
+        return [(value - shift - again) * scale for value, again in zip(served, reference, strict=True)]
+
+    @property
+    def _filtered(self) -> bool:
+        params = self.job.sampler
+        return bool(
+            params and params["temperature"] and (params["top_k"] > 0 or params["top_p"] < 1 or params["min_p"])
+        )
+
+
+def questions(replies: Iterable[Reply], target: Target) -> Iterator[Asked]:
+    """Everything recorded that the reference can repeat, with exact repeats left out."""
+    assert target.model
+    seen: set[int] = set()
+    for reply in replies:
+        for asked in (*_of_prompt(reply, target), *(_of_output(each, target) for each in reply.completions)):
+            if asked is None or not (asked.job.ids or asked.job.routing):
+                continue
+            highest = max(token_id for ids in (asked.job.tokens, *asked.job.ids) for token_id in ids)
+            key = hash(repr((asked.job, asked.positions)))
+            if highest < target.model.vocab_size and len(asked.job.tokens) <= LONGEST_SEQUENCE and key not in seen:
+                seen.add(key)
+                yield asked
+
+
+def _listed(position: Position) -> dict[int, float]:
+    assert position.own.token_id is not None
+    others = {token_id: value for token_id, value in (position.by_token or {}).items() if value > MASKED}
+    own = {position.own.token_id: position.own.logprob}
+    return own | others | own
+
+
+def _of_prompt(reply: Reply, target: Target) -> Iterator[Asked]:
+    if positions := reply.prompt_positions:
+        logits = target.mode.logits and look_like_logits(positions)
+        yield Asked(
+            reply, positions, Job(reply.prompt_ids[:-1], 0, [list(_listed(each)) for each in positions], logits)
+        )
+
+
+def _of_output(completion: Completion, target: Target) -> Asked | None:
+    if not (completion.prompt_ids and completion.token_ids):
+        return None
+    params = completion.params
+    repeatable = NEUTRAL.keys() <= params.keys() and not any(name in params for name in _UNMODELLED)
+    positions = completion.positions if repeatable or not target.mode.processed else []
+    replayable = target.has("routing_replay") and "routed_experts_prompt_start" not in params
+    job = Job(
+        tokens=completion.prompt_ids + completion.token_ids[:-1],
+        first_row=len(completion.prompt_ids) - 1,
+        ids=[list(_listed(position)) for position in positions],
+        logits=target.mode.logits,
+        sampler=_sampler(params, target) if target.mode.processed and positions else None,
+        temperature=max(params.get("temperature") or 1.0, LOWEST_TEMPERATURE),
+        routing=completion.routed_experts if replayable and sound_routing(completion, target) is not None else None,
+    )
+    return Asked(completion, positions, job)
+
+
+def _sampler(params: dict[str, Any], target: Target) -> dict[str, Any]:
+    return params | {"stop_token_ids": [*params.get("stop_token_ids", ()), *target.eos_ids]}

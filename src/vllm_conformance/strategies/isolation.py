@@ -1,0 +1,94 @@
+"""Requests whose answers are compared across loads, cache states and batches."""
+
+from hypothesis import strategies as st
+
+from vllm_conformance.strategies.batches import scored, text_batch
+from vllm_conformance.strategies.sampling import GREEDY, sampling_params
+from vllm_conformance.strategies.tokens import long_text, real_text, words
+from vllm_conformance.target import Target
+from vllm_conformance.wire.request import NEUTRAL, Request, Route
+
+IN_FLIGHT = 32
+PROBES = 5
+
+
+def _probe(target: Target, prompt: list[int], max_tokens: int = 12) -> Request:
+    return Request("generate", prompt, GREEDY | scored(target, 5) | {"max_tokens": max_tokens})
+
+
+@st.composite
+def probes_and_crowd(draw: st.DrawFn, target: Target) -> list[Request]:
+    """`PROBES` greedy requests, then unlike ones that make up a batch of `IN_FLIGHT` more."""
+    routes: list[Route] = [*["generate"] * (PROBES - 1), target.routes[-1]]  # type: ignore[list-item]
+    batch = draw(text_batch(target, routes, GREEDY | scored(target, 5) | {"max_tokens": 6}))
+    features = [(), ("top_k", "logprobs"), ("frequency_penalty",), ("logit_bias", "logprobs"), ("top_p", "seed")]
+    for nth in range(IN_FLIGHT):
+        params = draw(sampling_params(target, "generate", features[nth % len(features)], lengths=(3 + nth % 4, 8)))
+        prompt = draw(real_text(target, 1 + nth % 4, 6, nth))
+        batch.append(Request("generate", prompt, params).with_params(n=None, structured_outputs=None))
+    return batch
+
+
+@st.composite
+def each_its_own_token(draw: st.DrawFn, target: Target) -> list[Request]:
+    cast = draw(words(target, 16))
+    return [
+        Request("generate", [word.id], NEUTRAL | target.confining([word.id]) | {"max_tokens": 1 + nth % 3})
+        for nth, word in enumerate(cast)
+    ]
+
+
+def cacheable_length(target: Target) -> int:
+    """Whole blocks to hit, and a few tokens more."""
+    return max(target.block_size, 64 // target.block_size * target.block_size) + 3
+
+
+def cacheable(target: Target) -> st.SearchStrategy[list[Request]]:
+    return long_text(target, cacheable_length(target)).map(lambda prompt: [_probe(target, prompt)])
+
+
+@st.composite
+def shared_prefixes(draw: st.DrawFn, target: Target) -> list[Request]:
+    """The first request leaves the prefix in the cache for the others, whose tails differ."""
+    prefix = draw(long_text(target, cacheable_length(target), nth=1))
+    tails = [draw(real_text(target, 2, 6, nth)) for nth in range(3)]
+    return [_probe(target, prefix + tail, 1 if nth == 0 else 12) for nth, tail in enumerate(tails)]
+
+
+@st.composite
+def long_prompts(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Two prompts that need more than one prefill step, and differ only in their first tokens."""
+    assert target.prefill_chunk
+    room = target.context_length - target.prefill_chunk - 8
+    prompt = draw(long_text(target, target.prefill_chunk + draw(st.integers(min(8, room), min(40, room))), nth=2))
+    other_start = [word.id for word in draw(words(target, 4))]
+    return [_probe(target, prompt, 6), _probe(target, other_start + prompt[4:], 6)]
+
+
+@st.composite
+def outgrowing_the_cache(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Prompts that together just fit the KV cache, with outputs that each need one block more."""
+    assert target.cache_blocks
+    usable = target.cache_blocks - 1
+    blocks_each = min(max(usable // 8, 1), 8)
+    prompts = [draw(long_text(target, blocks_each * target.block_size - 4, nth)) for nth in range(2)]
+    return [_probe(target, prompts[nth % 2], 16) for nth in range(usable // blocks_each)]
+
+
+@st.composite
+def repetitive_prompts(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Text that repeats, so that there is something to draft. One output is forced, so that drafts are accepted."""
+    batch = [_probe(target, draw(real_text(target, 6, 10, nth)) * 3) for nth in range(3)]
+    (word,) = draw(words(target, 1))
+    return [*batch, _probe(target, [word.id] * 8).with_params(**target.confining([word.id]))]
+
+
+def routed_choices(target: Target) -> st.SearchStrategy[list[Request]]:
+    params = NEUTRAL | {"n": min(3, target.max_choices), "max_tokens": 6, "ignore_eos": True}
+    return text_batch(target, target.routes, params)
+
+
+@st.composite
+def two_turns(draw: st.DrawFn, target: Target) -> list[Request]:
+    """The first turn, and what the second adds to its prompt and output."""
+    return [_probe(target, draw(real_text(target, 6, 12, nth)), 6) for nth in range(2)]

@@ -1,0 +1,129 @@
+"""`routing.`: `routed_experts` says which experts really served each token, so that a trainer can replay them."""
+
+from dataclasses import replace
+
+from vllm_conformance.harness.clause import Case, clause
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.reference.jobs import NEAR_TIE
+from vllm_conformance.reference.reference import Reference
+from vllm_conformance.rules.agreement import Comparison, expect_close
+from vllm_conformance.rules.conditions import cold, send_warm
+from vllm_conformance.rules.routing import decoded, due_shape, expect_same_routing, misfit, shaped
+from vllm_conformance.strategies import isolation
+from vllm_conformance.strategies.sampling import GREEDY
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Completion
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.routing import decode_routing
+from vllm_conformance.wire.server import Server
+
+MOST_UNFAIR_SHARE = 0.05
+GROSS_SHORTFALL = 3 * NEAR_TIE
+
+
+def fed_back(completion: Completion) -> Request:
+    """The same inputs, all as a prompt."""
+    return cold(Request("generate", completion.prompt_ids + completion.token_ids[:-1], GREEDY | {"max_tokens": 1}))
+
+
+@clause("routing.decodes", needs=["routed_experts"])
+def test_routing_decodes(completions: list[Completion]) -> None:
+    """Every choice has `routed_experts`: base64 of a `.npy` file with three axes of integers."""
+    for completion in completions:
+        try:
+            decode_routing(completion.routed_experts)
+            problem = None
+        except ValueError as error:
+            problem = str(error)
+        expect(completion).that("routed_experts", problem is None, expected="an array of ids", observed=problem)
+
+
+@clause("routing.shape", needs=["routed_experts"])
+def test_routing_shape(completions: list[Completion], target: Target) -> None:
+    """There is a row for each prompt and output token but the last, less `routed_experts_prompt_start`, with every
+    layer of the model and its number of experts per token."""
+    for completion, routing in decoded(each for each in completions if each.prompt_ids):
+        expect(completion).equal("shape", observed=routing.shape, expected=due_shape(completion, routing, target))
+
+
+@clause("routing.experts", needs=["routed_experts"])
+def test_experts_are_possible(completions: list[Completion], target: Target) -> None:
+    """An MoE layer names distinct experts that the model has, and a dense layer is all zeros."""
+    for completion, routing in shaped(completions, target):
+        expected, observed = misfit(routing, target) or (None, None)
+        expect(completion).that("experts", expected is None, expected=expected, observed=observed)
+
+
+@clause("routing.choices", cases=isolation.routed_choices, tokens=100, needs=["routed_experts", "n", "sampling"])
+def test_each_choice_has_its_own_rows(server: Server, target: Target, case: Case) -> None:
+    """Each of `n` choices has its own rows, aligned with its tokens: they recur when those tokens are a prompt."""
+    choices = [each for each in server.complete(case) if each.prompt_ids]
+    for choice, again in zip(choices, server.send([fed_back(each) for each in choices]), strict=True):
+        expect_same_routing("routing of a choice", again.only, choice, target)
+
+
+@clause("routing.cached", cases=isolation.cacheable, tokens=100, needs=["routed_experts", "prefix_cache"], quiet=True)
+def test_cached_tokens_keep_their_rows(server: Server, target: Target, case: Case) -> None:
+    """A prompt served from the prefix cache has the same rows as when it was computed."""
+    first = server.send_alone(request := cold(case[0]))
+    for warm in send_warm(server, case, after=request):
+        expect_same_routing("routing on a cache hit", first.only, warm.only, target)
+
+
+@clause(
+    "routing.chunked", cases=isolation.long_prompts, tokens=100, needs=["routed_experts", "chunked_prefill"], quiet=True
+)
+def test_rows_survive_chunked_prefill(server: Server, target: Target, case: Case) -> None:
+    """A prompt's rows do not depend on where its prefill is cut into chunks."""
+    request, neighbour = case
+    whole = server.send_alone(cold(request)).only
+    start = server.send_alone(cold(replace(request, prompt=request.prompt[:16]))).only
+    _, cut_elsewhere = server.send([cold(neighbour), cold(request)])
+    for other in (start, cut_elsewhere.only):
+        expect_same_routing("routing across chunks", other, whole, target)
+
+
+@clause("routing.continuation", cases=isolation.two_turns, tokens=60, needs=["routed_experts"])
+def test_a_second_turn_continues_the_rows(server: Server, target: Target, case: Case) -> None:
+    """A second turn repeats the first one's rows, and with `routed_experts_prompt_start` gives only the new ones."""
+    if (first := server.send_alone(case[0]).only) is None:
+        return
+    so_far = first.prompt_ids + first.token_ids
+    second = replace(case[1], prompt=so_far + case[1].prompt)
+    whole, new_rows = server.send([second, second.with_params(routed_experts_prompt_start=len(so_far) - 1)])
+    expect_same_routing("routing of the first turn", first, whole.only, target)
+    for completion, routing in decoded(new_rows.completions):
+        if expect(completion).equal("shape", observed=routing.shape, expected=due_shape(completion, routing, target)):
+            expect_same_routing("routing of the second turn", whole.only, completion, target)
+
+
+@clause("routing.router", needs=["routed_experts", "reference", "routing_replay"])
+def test_experts_are_the_routers_choice(reference: Reference, target: Target) -> None:
+    """In every layer and every row, the last included, the experts are those that the reference model's router picks,
+    up to near-ties."""
+    assert target.model and target.model.experts
+    slots = target.model.experts["per_token"]
+    for scored in reference.outputs:
+        if (check := scored.scores.router) is None:
+            continue
+        rows, layers = len(check.unfair_by_row), len(check.layers)
+        row, layer, shortfall = check.worst
+        by_row, by_layer = max(check.unfair_by_row), max(check.unfair_by_layer)
+        observed = None
+        # One pick is let through in each, since rounding is at its worst where a model's activations are extreme.
+        if by_layer > 1 + MOST_UNFAIR_SHARE * rows * slots:
+            observed = (
+                f"{by_layer} of {rows * slots} wrong in layer {check.layers[check.unfair_by_layer.index(by_layer)]}"
+            )
+        elif by_row > 1 + MOST_UNFAIR_SHARE * layers * slots:
+            observed = f"{by_row} of {layers * slots} wrong in row {check.unfair_by_row.index(by_row)} of {rows}"
+        elif shortfall > GROSS_SHORTFALL:
+            observed = f"one {shortfall:.1f} standard deviations short in row {row} of {rows}, layer {layer}"
+        expect(scored.source).that("experts", observed is None, expected="the router's picks", observed=observed)
+
+
+@clause("routing.replay", needs=["routed_experts", "reference", "routing_replay"])
+def test_replay_reproduces_the_logprobs(reference: Reference) -> None:
+    """With the server's experts forced in the reference, every logprob agrees as closely as a dense model's."""
+    comparisons = [Comparison(each.source, None, each.own_differences(replayed=True)) for each in reference.outputs]
+    expect_close("logprobs against the replay", comparisons, reference.replay_tolerance)
