@@ -1,13 +1,12 @@
 """`reference.`: the logprobs are the model's. A server that is consistently wrong also agrees with itself."""
 
-import statistics
 from collections.abc import Callable
 
 from vllm_conformance.harness.clause import clause
 from vllm_conformance.reference.causes import likely_cause
 from vllm_conformance.reference.reference import Reference
 from vllm_conformance.reference.scored import Scored
-from vllm_conformance.rules.agreement import Comparison, expect_close
+from vllm_conformance.rules.agreement import expect_close
 
 
 def expect_like_the_reference(
@@ -16,12 +15,8 @@ def expect_like_the_reference(
     def diagnose(failing: list[int]) -> str | None:
         return likely_cause([sequences[index] for index in failing], sequences)
 
-    comparisons = [Comparison(each.source, None, differences(each)) for each in sequences]
+    comparisons = [each.comparison(differences(each)) for each in sequences]
     expect_close(subject, comparisons, reference.tolerance, diagnose)
-
-
-def of_alternatives(scored: Scored) -> list[float]:
-    return [statistics.fmean(row[1:]) for row in scored.differences() if len(row) > 1]
 
 
 @clause("reference.sampled", needs=["reference"])
@@ -44,7 +39,9 @@ def test_alternatives(reference: Reference) -> None:
             if len(row) > 2 and not chosen
         ]
 
-    expect_like_the_reference("alternatives against the reference", reference.scored, of_alternatives, reference)
+    expect_like_the_reference(
+        "alternatives against the reference", reference.scored, Scored.alternative_differences, reference
+    )
     unscaled = [each for each in reference.scored if not each.job.sampler]
     expect_like_the_reference("best listed against the reference's best", unscaled, of_the_best, reference)
 

@@ -6,7 +6,7 @@ from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import expect
 from vllm_conformance.reference.jobs import NEAR_TIE
 from vllm_conformance.reference.reference import Reference
-from vllm_conformance.rules.agreement import Comparison, expect_close
+from vllm_conformance.rules.agreement import expect_close
 from vllm_conformance.rules.conditions import cold, send_warm
 from vllm_conformance.rules.routing import decoded, due_shape, expect_same_routing, misfit, shaped
 from vllm_conformance.strategies import isolation
@@ -125,5 +125,5 @@ def test_experts_are_the_routers_choice(reference: Reference, target: Target) ->
 @clause("routing.replay", needs=["routed_experts", "reference", "routing_replay"])
 def test_replay_reproduces_the_logprobs(reference: Reference) -> None:
     """With the server's experts forced in the reference, every logprob agrees as closely as a dense model's."""
-    comparisons = [Comparison(each.source, None, each.own_differences(replayed=True)) for each in reference.outputs]
+    comparisons = [each.comparison(each.own_differences(replayed=True)) for each in reference.outputs]
     expect_close("logprobs against the replay", comparisons, reference.replay_tolerance)

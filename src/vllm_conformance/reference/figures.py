@@ -24,6 +24,7 @@ def figures(scored: Sequence[Scored]) -> dict[str, Any]:
     if checks:
         found["rollouts_replayed"] = _mismatch(rollouts, replayed=True)
         overlaps = np.average([check.overlap_by_layer for _, check in checks], 0, [rows for rows, _ in checks])
+        found["largest_router_shortfall"] = round(max(check.worst[2] for _, check in checks), 3)
         found["routing_overlap_by_layer"] = dict(
             zip(map(str, checks[0][1].layers), overlaps.round(4).tolist(), strict=True)
         )

@@ -8,7 +8,8 @@ from typing import Any
 from vllm_conformance.reference.figures import figures
 from vllm_conformance.reference.jobs import REPLAYABLE
 from vllm_conformance.reference.launch import NOT_INSTALLED, is_installed, run_worker
-from vllm_conformance.reference.scored import Scored, questions
+from vllm_conformance.reference.scored import Scored, questions, with_scores
+from vllm_conformance.rules.agreement import rule_on_sequence
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.model_facts import ModelFacts
 from vllm_conformance.target import Target
@@ -55,10 +56,23 @@ def reference_pass(
     say(f"Scoring {tokens} tokens with transformers")
     jobs = [each.job for each in asked]
     summary, scores = run_worker(entry, jobs, device=device, dtype=dtype, vocab_size=target.model.vocab_size, say=say)
-    scored = [Scored(each.source, each.positions, each.job, found) for each, found in zip(asked, scores, strict=True)]
+    scored = list(with_scores(asked, scores))
     own, replayed = (
         Tolerance.for_reference(target.tolerance.noise, summary["dtype"], moe, entry.tolerance)
         for moe in (target.model.moe, False)
     )
     summary |= {"tokens": tokens, "seconds": round(time.monotonic() - started, 1), "tolerance": vars(own)}
+    summary["tolerance_used"] = {
+        "own_routing": _most_used(scored, own, False),
+        "replayed": _most_used(scored, replayed, True),
+    }
     return Reference(scored, own, replayed, summary | figures(scored))
+
+
+def _most_used(scored: Sequence[Scored], tolerance: Tolerance, replayed: bool) -> dict[str, float]:
+    """How near the run came to each limit, as a share of it: the figures to calibrate a tolerance with."""
+    lists = [each.own_differences(replayed) for each in scored]
+    lists += [] if replayed else [each.alternative_differences() for each in scored]
+    sequences = [ruling.share for each in lists if (ruling := rule_on_sequence(each, tolerance))]
+    largest = max((abs(difference) for each in lists for difference in each), default=0.0)
+    return {"share": round(max(sequences, default=0.0), 3), "largest_difference": round(largest, 3)}

@@ -1,5 +1,6 @@
 """Turns recorded replies into jobs, and sets the reference's scores beside the server's."""
 
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vllm_conformance.reference.jobs import Job, Scores
+from vllm_conformance.rules.agreement import Comparison
 from vllm_conformance.rules.filters import LOWEST_TEMPERATURE
 from vllm_conformance.rules.mode import look_like_logits
 from vllm_conformance.rules.routing import sound_routing
@@ -35,11 +37,18 @@ class Scored:
     positions: list[Position]
     job: Job
     scores: Scores
+    repeats: int = 0
+
+    def comparison(self, differences: list[float]) -> Comparison:
+        return Comparison(self.source, None, differences, self.repeats)
 
     def differences(self, replayed: bool = False) -> list[list[float]]:
         """Server minus reference, at each position: first the token that came, then its alternatives."""
         rows = (self.scores.replayed or []) if replayed else self.scores.values
         return [self._row(position, row) for position, row in zip(self.positions, rows, strict=False)]
+
+    def alternative_differences(self) -> list[float]:
+        return [statistics.fmean(row[1:]) for row in self.differences() if row[1:]]
 
     def own_differences(self, replayed: bool = False) -> list[float]:
         return [row[0] for row in self.differences(replayed) if row]
@@ -77,6 +86,18 @@ def questions(replies: Iterable[Reply], target: Target) -> Iterator[Asked]:
             if highest < target.model.vocab_size and len(asked.job.tokens) <= LONGEST_SEQUENCE and key not in seen:
                 seen.add(key)
                 yield asked
+
+
+def with_scores(asked: Iterable[Asked], scores: Iterable[Scores]) -> Iterator[Scored]:
+    seen: set[int] = set()
+    for each, found in zip(asked, scores, strict=True):
+        job = each.job
+        context, repeats = hash((type(each.source), *job.tokens[: job.first_row + 1])), 0
+        for ids in job.ids:
+            context = hash((context, ids[0]))
+            repeats += context in seen
+            seen.add(context)
+        yield Scored(each.source, each.positions, job, found, repeats)
 
 
 def _listed(position: Position) -> dict[int, float]:

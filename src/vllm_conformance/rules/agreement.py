@@ -29,6 +29,8 @@ class Comparison:
     source: Reply | Completion
     other: Reply | Completion | None
     differences: list[float]
+    repeats: int = 0
+    """How many of the first differences follow a context that another comparison has: the same rounding again."""
 
     @property
     def about(self) -> list[Reply | Completion]:
@@ -37,22 +39,33 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Ruling:
-    holds: bool
+    share: float
+    """Of the tolerance that was used up."""
     expected: str
     observed: str
 
+    @property
+    def holds(self) -> bool:
+        return self.share <= 1
+
+    def record(self, subject: str, comparison: Comparison, cause: str | None) -> bool:
+        return expect(*comparison.about, cause=cause).that(
+            subject, self.holds, expected=self.expected, observed=self.observed
+        )
+
 
 def rule_on_sequence(differences: Sequence[float], tolerance: Tolerance) -> Ruling | None:
-    """`None` for one token of an MoE, which cannot be judged."""
-    sizes = sorted(map(abs, differences))
-    if tolerance.single_tokens_count and sizes and sizes[-1] > tolerance.token:
-        worst = [abs(each) for each in differences].index(sizes[-1])
-        return Ruling(False, f"within {tolerance.token:.3g}", f"{sizes[-1]:.3g} off at position {worst}")
-    counted = sizes if tolerance.single_tokens_count else sizes[: -math.ceil(len(sizes) / 8)]
+    """By its mean or its worst token, whichever is nearer its limit. `None` for one token of an MoE."""
+    sizes = [abs(each) for each in differences]
+    counted = sizes if tolerance.single_tokens_count else sorted(sizes)[: -math.ceil(len(sizes) / 8)]
     if not counted:
         return None
     mean, limit = statistics.fmean(counted), tolerance.sequence + tolerance.token / len(counted)
-    return Ruling(mean <= limit, f"within {limit:.3g} on average", f"{mean:.3g} off on average")
+    if tolerance.single_tokens_count and (share := max(sizes) / tolerance.token) > mean / limit:
+        return Ruling(
+            share, f"within {tolerance.token:.3g}", f"{max(sizes):.3g} off at position {sizes.index(max(sizes))}"
+        )
+    return Ruling(mean / limit, f"within {limit:.3g} on average", f"{mean:.3g} off on average")
 
 
 def rule_on_bias(sequences: Sequence[Sequence[float]], tolerance: Tolerance) -> Ruling | None:
@@ -67,7 +80,7 @@ def rule_on_bias(sequences: Sequence[Sequence[float]], tolerance: Tolerance) -> 
         error = max(error, math.sqrt(count / (count - 1) * (residuals**2).sum()) / len(pooled))
     limit = tolerance.bias + _STANDARD_ERRORS * error
     return Ruling(
-        bool(abs(bias) <= limit), f"a signed bias within {limit:.3g}", f"{bias:+.3g} over {len(pooled)} tokens"
+        float(abs(bias) / limit), f"a signed bias within {limit:.3g}", f"{bias:+.3g} over {len(pooled)} tokens"
     )
 
 
@@ -80,15 +93,17 @@ def expect_close(
     cause = diagnose(failing) if failing else None
     for comparison, ruling in zip(comparisons, rulings, strict=True):
         if ruling:
-            expect(*comparison.about, cause=cause).that(subject, **vars(ruling))
+            ruling.record(subject, comparison, cause)
     if failing:
         return False
     everything = [index for index, each in enumerate(comparisons) if each.differences]
     by_route = [[index for index in everything if comparisons[index].source.request.route == route] for route in PATHS]
     for group in [everything, *(group for group in by_route if len(group) < len(everything))]:
-        if ruling := rule_on_bias([comparisons[index].differences for index in group], tolerance):
+        if ruling := rule_on_bias(
+            [comparisons[index].differences[comparisons[index].repeats :] for index in group], tolerance
+        ):
             worst = comparisons[max(group, key=lambda index: abs(sum(comparisons[index].differences)))]
-            if not expect(*worst.about, cause=None if ruling.holds else diagnose(group)).that(subject, **vars(ruling)):
+            if not ruling.record(subject, worst, None if ruling.holds else diagnose(group)):
                 return False
     return True
 

@@ -130,7 +130,7 @@ def long_minimums(draw: st.DrawFn, target: Target) -> list[Request]:
 
 
 def _leaving_room(target: Target, route: Route, room: int, word: Word, max_tokens: int | None) -> Request:
-    params = GREEDY | target.confining([word.id]) | {"ignore_eos": True, "max_tokens": max_tokens, "logprobs": 0}
+    params = GREEDY | target.confining([word.id]) | {"ignore_eos": True, "max_tokens": max_tokens}
     return target.of_length(route, target.context_length - room).with_params(**params)
 
 
@@ -140,7 +140,13 @@ def unlimited_outputs(draw: st.DrawFn, target: Target) -> list[Request]:
     most = min(target.context_length // 2, target.output_cap or target.context_length)
     # Most of a KV block is computed anyway, so a long output on generate costs little more than a short one.
     rooms = {"generate": draw(st.integers(110, 300)), "chat": draw(st.integers(20, 70))}
-    return [_leaving_room(target, route, min(rooms[route], most), word, None) for route in target.framed_routes]
+    generate, *chat = (
+        _leaving_room(target, route, min(rooms[route], most), word, None) for route in target.framed_routes
+    )
+    return [
+        generate.with_params(logprobs=min(2, target.max_logprobs)),
+        *chat,
+    ]  # The reference's look at a full context.
 
 
 @st.composite
