@@ -1,36 +1,34 @@
-import contextlib
 import itertools
-import os
 
 import pytest
-from runs import VLLM, finish, start
-
-from vllm_conformance.servers.catalog import resolve_model
-from vllm_conformance.servers.install import install
-from vllm_conformance.servers.launch import ManagedServer
-from vllm_conformance.servers.model_facts import load_model_facts
+from real_servers import RealServers
+from runs import finish, start
 
 
-@pytest.fixture(scope="session")
-def serve(tmp_path_factory):
-    @contextlib.contextmanager
-    def serving(model, *flags, spec=VLLM):
-        entry = resolve_model(model)
-        log = tmp_path_factory.mktemp("server") / "server.log"
-        with ManagedServer(install(spec, print), entry, load_model_facts(entry, []), flags, log, print) as server:
-            yield server.url
+def server_of(item):
+    mark = item.get_closest_marker("server")
+    return mark.args[0] if mark else "dense"
 
-    return serving
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that need the same server run together and on one worker, so that each server starts once."""
+    items.sort(key=server_of)
+    for item in items:
+        if "servers" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(server_of(item)))
 
 
 @pytest.fixture(scope="session")
-def miniature(serve):
-    """The URL of a real vLLM that serves mini-qwen3."""
-    if url := os.environ.get("VLLM_CONFORMANCE_TEST_URL"):
-        yield url
-        return
-    with serve("mini-qwen3") as url:
-        yield url
+def servers(tmp_path_factory):
+    with RealServers(tmp_path_factory.mktemp("servers")) as started:
+        yield started
+
+
+@pytest.fixture
+def miniature(servers, request):
+    """The URL of a real vLLM: the one that the test's `server` mark names, or else one with mini-qwen3."""
+    return servers.url(server_of(request.node))
 
 
 @pytest.fixture

@@ -29,6 +29,8 @@ TARGET = Target(
     chat_frame=ChatFrame([], [1, 10], [2, 1]),
     tolerance=Tolerance.from_noise(0.0, "bfloat16", False, {}),
     seconds_per_token=0.01,
+    prefill_chunk=64,
+    cache_blocks=20,
 )
 
 

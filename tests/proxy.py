@@ -27,7 +27,8 @@ class Hangup(Exception):
 class Call:
     """One request. A fault edits `params`, calls `forward()`, and edits the reply that this returns."""
 
-    def __init__(self, upstream, path, body, headers):
+    def __init__(self, upstream, path, body, headers, memory):
+        self.memory = memory  # shared by all calls through one proxy
         self.path, self.body, self.headers = path, body, headers
         self.route = ROUTES.get(path) if body else None
         self._upstream = upstream
@@ -68,7 +69,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        call = Call(self.server.upstream, self.path, json.loads(content) if content else None, self.headers)
+        call = Call(
+            self.server.upstream, self.path, json.loads(content) if content else None, self.headers, self.server.memory
+        )
         try:
             answer = self.server.fault(call) if call.route or self.server.every_path else None
             answer = answer if isinstance(answer, Raw) else call.answer()
@@ -96,6 +99,7 @@ def proxy(url, fault, every_path=False):
     with httpx.Client(base_url=url, trust_env=False, timeout=300, limits=limits) as upstream:
         server = _Server(("127.0.0.1", 0), _Handler)
         server.upstream, server.fault, server.every_path = upstream, fault, every_path
+        server.memory = {}
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

@@ -24,11 +24,14 @@ def test_an_installed_wheel_ignores_the_project_around_it(run, miniature, tmp_pa
     before = set(project.iterdir())
 
     result = run(
-        *("--url", miniature.removeprefix("http://"), "--model", "mini-qwen3", "--only", "shape"),
+        *("--url", miniature.removeprefix("http://"), "--model", "mini-qwen3", "--only", "shape,reference"),
         command=[project / ".venv/bin/vllm-conformance", "run"],
         cwd=project,
         env={"PYTEST_ADDOPTS": "-k nothing", "PYTEST_PLUGINS": "no_such_plugin"},
     )
 
-    assert (result.status, set(result.outcomes.values())) == (0, {"pass"}), result.output
+    assert (result.status, set(result.outcomes.values())) == (0, {"pass", "not-applicable"}), result.output
+    # The core has no torch, and says what that left unchecked.
+    assert result.having("not-applicable") == {"reference.sampled", "reference.alternatives", "reference.prompt"}
+    assert 'pip install ".[reference]"' in result.output
     assert set(project.iterdir()) == before

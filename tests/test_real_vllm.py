@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import jsonschema
 import psutil
 import pytest
-from faults import alternatives_carry_the_sampled_id
+from faults.contract import alternatives_carry_the_sampled_id, nan_logprob
 from gpu_noise import gpu_noise
 from proxy import proxy
 from runs import VLLM
@@ -19,35 +19,33 @@ from vllm_conformance.resources import DATA_ROOT, SCHEMAS
 
 pytestmark = pytest.mark.live
 
-EVERY_CLAUSE = {clause.id for clause in all_clauses()}
+CLAUSES = all_clauses()
+EVERY_CLAUSE = {clause.id for clause in CLAUSES}
 UPSTREAM_FAULTS = {
     "logprobs.chosen-ids",
     "logprobs.chosen-ids-alone",
     "finish.min-tokens-alone",
     "isolation.chosen-ids",
 }
+PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 
 
-def assert_healthy(result, not_applicable=frozenset()):
+def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS):
+    """`lacking` names the features that this server does not have. Every other clause must pass."""
+    not_applicable = {clause.id for clause in CLAUSES if set(clause.needs) & set(lacking)}
     assert (result.status, result.report["verdict"]) == (0, "pass"), result.output
     assert result.having("not-applicable") == not_applicable
-    assert result.having("known") <= UPSTREAM_FAULTS
-    assert result.having("pass") >= EVERY_CLAUSE - UPSTREAM_FAULTS - not_applicable
-
-
-@pytest.fixture(scope="module")
-def processed(serve):
-    with serve("mini-qwen3", "--logprobs-mode", "processed_logprobs") as url:
-        yield url
+    assert result.having("pass") >= EVERY_CLAUSE - known - not_applicable
 
 
 def test_a_trained_model_on_a_server_that_the_run_starts_and_stops(run):
     result = run("--vllm", VLLM, "--model", "smollm2")
-    assert_healthy(result)
+    assert_healthy(result, *PLAIN_DENSE, "chunked_prefill")
     report = result.report
     jsonschema.validate(report, json.loads((SCHEMAS / "report.schema.json").read_bytes()))
     assert report["server"]["logprobs_mode"] == "raw_logprobs"
     assert report["drift"] == []
+    assert 0 < report["reference"]["rollouts"]["mean_abs_diff"] < 0.1
     assert all(report["coverage"]["prompts"].values())
     assert all(counts["set"] and counts["omitted"] for counts in report["coverage"]["parameters"].values())
     recorded = sum(len(path.read_text().splitlines()) for path in (result.folder / "exchanges").iterdir())
@@ -60,7 +58,8 @@ def test_a_trained_model_on_a_server_that_the_run_starts_and_stops(run):
 
 def test_plain_pytest_gives_the_same_run_folder(run, miniature):
     command = [sys.executable, "-m", "pytest", "suites", "-n", "4"]
-    assert_healthy(run("--url", miniature, "--model", "mini-qwen3", "--disruptive", command=command, cwd=DATA_ROOT))
+    result = run("--url", miniature, "--model", "mini-qwen3", "--disruptive", command=command, cwd=DATA_ROOT)
+    assert_healthy(result, *PLAIN_DENSE)
 
 
 def test_one_suite_file_still_gets_its_traffic(run, miniature):
@@ -72,29 +71,31 @@ def test_one_suite_file_still_gets_its_traffic(run, miniature):
 def test_gpu_like_noise_raises_no_alarm(run, miniature):
     with proxy(miniature, gpu_noise) as url:
         result = run("--url", url, "--model", "mini-qwen3", "--disruptive")
-    assert_healthy(result)
+    assert_healthy(result, *PLAIN_DENSE)
     assert result.report["server"]["tolerance"]["noise"] > 0.01
 
 
 def test_without_a_model_the_clauses_that_need_one_name_the_flag(run, miniature):
     result = run("--url", f"{miniature}/v1", "--disruptive")
-    assert_healthy(result, {clause.id for clause in all_clauses() if "model_facts" in clause.needs})
+    assert_healthy(result, *PLAIN_DENSE, "model_facts", "reference")
     assert "give --model" in result.output
 
 
+@pytest.mark.server("processed")
 @pytest.mark.parametrize("fault", [lambda call: None, partial(gpu_noise, processed=True)], ids=["exact", "noisy"])
-def test_processed_logprobs_are_detected_and_judged_as_such(run, processed, fault):
-    with proxy(processed, fault) as url:
+def test_processed_logprobs_are_detected_and_judged_as_such(run, miniature, fault):
+    with proxy(miniature, fault) as url:
         result = run("--url", url, "--model", "mini-qwen3", "--disruptive")
-    assert_healthy(result)
+    assert_healthy(result, *PLAIN_DENSE)
     assert result.report["server"]["logprobs_mode"] == "processed_logprobs"
 
 
-def test_filters_that_are_ignored_show_in_processed_mode_too(run, processed):
+@pytest.mark.server("processed")
+def test_filters_that_are_ignored_show_in_processed_mode_too(run, miniature):
     def ignores_one_filter_a_request(call):
         call.params.update({"top_p": 1.0} if call.params.get("top_p", 1) < 1 else {"top_k": 0, "min_p": 0.0})
 
-    with proxy(processed, ignores_one_filter_a_request) as url:
+    with proxy(miniature, ignores_one_filter_a_request) as url:
         result = run("--url", url, "--only", "sampling.top-k,sampling.top-p,sampling.min-p")
     assert set(result.outcomes.values()) == {"fail"}, result.output
 
@@ -127,7 +128,7 @@ def test_a_shared_server_is_spared_what_harms_its_other_users(run, miniature):
 
 def test_one_fault_gives_one_finding_and_its_curl_line_shows_it(run, miniature):
     with proxy(miniature, alternatives_carry_the_sampled_id) as url:
-        result = run("--url", url, "--only", "logprobs")
+        result = run("--url", url, "--only", "logprobs", "--workers", 0)
         (finding,) = result.report["findings"]
         shown = subprocess.run(["bash", "-c", finding["exchanges"][0]["curl"]], capture_output=True, check=True)
     entry = json.loads(shown.stdout)["choices"][0]["logprobs"]["content"][0]
@@ -141,7 +142,7 @@ def test_a_server_that_returns_no_logprobs_blocks_the_clauses_that_need_them(run
             choice["logprobs"] = None
 
     with proxy(miniature, drops_logprobs) as url:
-        result = run("--url", url, "--only", "logprobs")
+        result = run("--url", url, "--only", "logprobs", "--workers", 0)
     assert (result.status, result.having("pass")) == (1, {"logprobs.prompt"}), result.output
     assert [finding["clause"] for finding in result.report["findings"]] == ["logprobs.one-per-token"]
     assert "blocked by logprobs.one-per-token" in result.output
@@ -156,3 +157,41 @@ def test_an_added_field_is_drift_not_a_failure(run, miniature):
         result = run("--url", url, "--only", "shape.schema")
     assert result.status == 0
     assert "generate: choices[].novelty" in result.report["drift"]
+
+
+def test_an_unreadable_reply_fails_a_run_that_selected_other_clauses(run, miniature):
+    with proxy(miniature, nan_logprob) as url:
+        result = run("--url", url, "--only", "finish.stop-id")
+    assert (result.status, result.outcomes["shape.schema"]) == (1, "fail")
+
+
+def test_a_required_feature_that_is_absent_makes_the_run_incomplete(run, miniature, tmp_path):
+    (tmp_path / "models.yaml").write_text("models: {mini-qwen3: {requires: [routed_experts]}}")
+    result = run(
+        "--url", miniature, "--models", tmp_path / "models.yaml", "--model", "mini-qwen3", "--only", "finish.eos"
+    )
+    assert (result.status, result.outcomes) == (2, {"finish.eos": "pass"})
+    assert "requires routed_experts" in result.output
+
+
+@pytest.mark.server("moe")
+@pytest.mark.parametrize("fault", [lambda call: None, gpu_noise], ids=["exact", "noisy"])
+def test_routing_and_its_replay(run, miniature, fault):
+    with proxy(miniature, fault) as url:
+        result = run("--url", url, "--model", "mini-qwen3-moe", "--disruptive")
+    assert_healthy(result, "small_cache", "speculation", known=UPSTREAM_FAULTS | {"isolation.allowed-ids"})
+    reference = result.report["reference"]
+    assert reference["rollouts_replayed"]["max_abs_diff"] < reference["rollouts"]["max_abs_diff"]
+    assert min(reference["routing_overlap_by_layer"].values()) > 0.95
+
+
+@pytest.mark.server("preemption")
+def test_a_server_that_preempts(run, miniature):
+    result = run("--url", miniature, "--model", "mini-qwen3", "--variant", "preemption", "--disruptive")
+    assert_healthy(result, "routed_experts", "speculation")
+
+
+@pytest.mark.server("ngram")
+def test_a_server_that_speculates(run, miniature):
+    result = run("--url", miniature, "--model", "mini-qwen3", "--variant", "ngram")
+    assert_healthy(result, "routed_experts", "small_cache", "sampling", "logit_bias", "min_p", "chosen_ids")

@@ -1,25 +1,28 @@
 """Every clause fails on a real vLLM whose replies a proxy has broken."""
 
 import pytest
-from faults import SEEDED
-from proxy import proxy
+from faults import KINDS, SEEDED
 
 from vllm_conformance.harness.clause import all_clauses
 
-CLAUSES = {clause.id: clause for clause in all_clauses()}
-PAIRS = [pytest.param(each, fault, id=f"{each}:{fault.__name__}") for each in SEEDED for fault in SEEDED[each]]
-
 
 def test_every_clause_has_a_seeded_fault():
-    assert set(SEEDED) == set(CLAUSES)
+    assert {fault.clause for fault in SEEDED} == {clause.id for clause in all_clauses()}
+
+
+def test_every_kind_of_fault_is_seeded():
+    assert {fault.kind for fault in SEEDED} == set(KINDS)
 
 
 @pytest.mark.live
-@pytest.mark.parametrize(("clause_id", "fault"), PAIRS)
-def test_the_clause_catches_its_fault(run, miniature, clause_id, fault):
-    model = ["--model", "mini-qwen3"] if "model_facts" in CLAUSES[clause_id].needs else []
-    with proxy(miniature, fault) as url:
-        result = run("--url", url, *model, "--only", clause_id, "--disruptive", "--seed", 0, "--workers", 0)
-    assert (result.status, result.outcomes) == (1, {clause_id: "fail"}), result.output
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(each, id=f"{each.clause}:{each.name}", marks=pytest.mark.server(each.server)) for each in SEEDED],
+)
+def test_the_clause_catches_its_fault(servers, tmp_path, fault):
+    result = servers.run_behind(fault, tmp_path)
+    assert (result.status, result.outcomes[fault.clause]) == (1, "fail"), result.output
     assert result.report["problems"] == []
     assert "curl " in result.output
+    if fault.cause:
+        assert fault.cause in result.report["findings"][0]["likely_cause"], result.output

@@ -14,7 +14,15 @@ from vllm_conformance.strategies.sampling import MIXED
 from vllm_conformance.wire.request import PATHS, Request
 from vllm_conformance.wire.schemas import first_problem
 
-TRAFFIC = [batches.mixed, batches.filtered, batches.ragged_choices, batches.block_edges, batches.masked]
+TRAFFIC = [
+    batches.mixed,
+    batches.filtered,
+    batches.ragged_choices,
+    batches.block_edges,
+    batches.masked,
+    batches.plain_samples,
+    batches.shaped_samples,
+]
 STRATEGIES = {clause.id: clause.cases for clause in all_clauses() if clause.cases} | {f.__name__: f for f in TRAFFIC}
 EXAMPLES = settings(max_examples=15, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
@@ -51,7 +59,10 @@ def test_what_the_server_lacks_is_not_sent(case):
 
 
 @pytest.mark.parametrize(
-    "name", [each.id for each in all_clauses() if each.phase == Phase.PARALLEL] + ["mixed", "ragged_choices"]
+    "name",
+    [each.id for each in all_clauses() if each.phase == Phase.PARALLEL]
+    + ["isolation.load"]
+    + ["mixed", "ragged_choices"],
 )
 @settings(EXAMPLES, max_examples=5)
 @given(data=st.data())

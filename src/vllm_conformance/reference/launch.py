@@ -1,6 +1,7 @@
 """Finds the weights and runs the reference process."""
 
 import json
+import os
 import re
 import signal
 import sys
@@ -50,7 +51,11 @@ def run_worker(
         folder = Path(scratch)
         (folder / "orders.json").write_text(json.dumps(asdict(orders)))
         (folder / "jobs.jsonl").write_text("".join(json.dumps(vars(job)) + "\n" for job in jobs))
-        worker = ProcessGroup([sys.executable, "-P", "-m", "vllm_conformance.reference.worker", folder])
+        # Threads that spin while they wait slow each other to a crawl when something else needs a core.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        worker = ProcessGroup(
+            [sys.executable, "-P", "-m", "vllm_conformance.reference.worker", folder], env=environment
+        )
         status = worker.finish(lambda seconds: say(f"Still scoring after {seconds:.0f} s"))
         if not (folder / "summary.json").is_file():
             cause = (

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ ENOUGH_INFORMATION = 2200
 
 _POOL_SHARES = {"generate at temperature 1": 0.55, "chat at temperature 1": 0.2}
 _OTHER_POOL_SHARE = 0.05  # One pool for each of the three filters, and one for each route at other temperatures.
+_LEAST_TAIL = 0.02
 _TAIL_DEPTH = 2.5  # How far below the last listed token a typical unlisted one lies. Only the power depends on it.
 
 
@@ -127,11 +129,10 @@ def _is_a_fresh_sample(completion: Completion) -> bool:
     # A seed may come twice, shrinking picks failures, and releases that lose choices lose the short ones.
     independent = "seed" not in params and completion.exchange.purpose == "check" and params.get("n", 1) == 1
     spelled_out = NEUTRAL.keys() <= params.keys() and params["temperature"] >= 0.3
-    return independent and spelled_out and completion.request.route != "completions"
+    return independent and spelled_out and "logprobs" in params and completion.request.route != "completions"
 
 
-def _last_filter(completion: Completion) -> str | None:
-    params = completion.params
+def _last_filter(params: dict[str, Any]) -> str | None:
     active = {"top_p": params["top_p"] < 1, "top_k": params["top_k"] > 0, "min_p": params["min_p"] > 0}
     return next((name for name, is_on in active.items() if is_on), None)
 
@@ -139,7 +140,7 @@ def _last_filter(completion: Completion) -> str | None:
 def _pool_name(completion: Completion) -> str:
     """Tokens of a right sampler would outweigh those of a wrong one, so what can break alone is pooled alone."""
     temperature = "temperature 1" if completion.params["temperature"] == 1 else "other temperatures"
-    return _last_filter(completion) or f"{completion.request.route} at {temperature}"
+    return _last_filter(completion.params) or f"{completion.request.route} at {temperature}"
 
 
 def _draws(completion: Completion, target: Target) -> Iterator[tuple[Outcomes, int]]:
@@ -148,24 +149,31 @@ def _draws(completion: Completion, target: Target) -> Iterator[tuple[Outcomes, i
         if len(position.alternatives) < 3:
             continue
         scores = view(completion, position, target)
-        # The last place of a list depends on what was sampled, and so may ties with the one before it.
-        edge = scores.listed[min(completion.params["logprobs"], len(scores.listed)) - 2]
-        head = [value for value in scores.listed if value > max(edge, MASKED)]
-        whole = not target.mode.logits if target.mode.processed else scores.normalised and not _last_filter(completion)
-        if not target.mode.processed:
-            head = _surely_kept(head, scores, completion)
-        tail_mass = 1 - sum(math.exp(min(value, 0)) for value in head) if whole and edge > MASKED else 0.0
-        # A tail within the noise of the listed mass cannot be weighed.
-        outcomes = (
-            Outcomes.of(head, tail_mass if tail_mass > 0.02 + target.tolerance.noise else 0.0, edge) if head else None
-        )
-        if outcomes and len(outcomes.scores) > 1 and (scores.own in head or outcomes.has_tail):
-            yield outcomes, head.index(scores.own) if scores.own in head else len(head)
+        if outcomes := outcomes_at(scores, completion.params, target):
+            head = outcomes.scores[: len(outcomes.scores) - outcomes.has_tail].tolist()
+            if scores.own in head or outcomes.has_tail:
+                yield outcomes, head.index(scores.own) if scores.own in head else len(head)
 
 
-def _surely_kept(head: list[float], scores: View, completion: Completion) -> list[float]:
+def outcomes_at(scores: View, params: dict[str, Any], target: Target) -> Outcomes | None:
+    """The same whichever token was sampled. `None` where there are not two outcomes to tell apart."""
+    # The last place of a list depends on what was sampled, and so may ties with the one before it.
+    edge = scores.listed[min(params["logprobs"], len(scores.listed)) - 2]
+    head = [value for value in scores.listed if value > max(edge, MASKED)]
+    adds_up_to_one = not target.mode.logits
+    if not target.mode.processed:
+        head = _surely_kept(head, scores, params)
+        adds_up_to_one = scores.normalised and not _last_filter(params)
+    tail_mass = 1 - sum(math.exp(min(value, 0)) for value in head) if adds_up_to_one and edge > MASKED else 0.0
+    # A tail within the noise of the listed mass cannot be weighed.
+    if tail_mass <= _LEAST_TAIL + 3 * target.tolerance.noise:
+        tail_mass = 0.0
+    return Outcomes.of(head, tail_mass, edge) if head and len(head) + bool(tail_mass) > 1 else None
+
+
+def _surely_kept(head: list[float], scores: View, params: dict[str, Any]) -> list[float]:
     """The listed tokens that the request's filters keep, whichever way ties and noise fall."""
-    params, slack = completion.params, scores.slack
+    slack = scores.slack
     if params["min_p"] > 0:
         head = [value for value in head if value - slack > scores.listed[0] + math.log(params["min_p"])]
     if params["top_k"] > 0:

@@ -1,0 +1,49 @@
+"""Pairs each seeded fault with the clause that must catch it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+SEEDED = []
+
+
+@dataclass(frozen=True)
+class Fault:
+    edit: Callable
+    clause: str
+    kind: int
+    server: str
+    rare: bool
+    cause: str | None
+
+    @property
+    def name(self):
+        return self.edit.__name__
+
+
+def breaks(clause, *, kind, server="dense", rare=False, cause=None):
+    """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`."""
+
+    def register(edit):
+        SEEDED.append(Fault(edit, clause, kind, server, rare, cause))
+        return edit
+
+    return register
+
+
+KINDS = {
+    1: "tokens or logprobs lost",
+    2: "logprob meaning",
+    3: "decode disagrees with rescoring",
+    4: "prompt logprobs corrupt",
+    5: "batch neighbours interfere",
+    6: "unusable logprobs",
+    7: "routed experts wrong",
+    8: "routed experts missing or shifted",
+    9: "hidden defaults",
+    10: "choices lost",
+    11: "stop boundary wrong",
+    12: "abort and pause",
+    13: "stale state",
+    14: "token round trip breaks",
+    15: "one request kills the engine",
+}

@@ -1,0 +1,100 @@
+"""Simulated runs for the statistical tests. They measure our tests, and claim nothing about vLLM."""
+
+import numpy as np
+from made_up import TARGET
+
+from vllm_conformance.rules.agreement import rule_on_bias, rule_on_sequence
+from vllm_conformance.rules.distribution import ENOUGH_INFORMATION, log_evidence, log_threshold, outcomes_at
+from vllm_conformance.rules.filters import View
+from vllm_conformance.tolerance import Tolerance
+from vllm_conformance.wire.request import NEUTRAL
+
+VOCABULARY = 2000
+POOLS = {
+    "generate at temperature 1": ({}, None),
+    "chat at temperature 1": ({}, 48),
+    "generate at other temperatures": ({"temperature": 0.35}, 32),
+    "chat at other temperatures": ({"temperature": 0.35}, 32),
+    "top_k": ({"temperature": 2.0, "top_k": 10}, 32),
+    "top_p": ({"temperature": 2.0, "top_k": 12, "top_p": 0.9}, 32),
+    "min_p": ({"temperature": 2.0, "min_p": 0.1}, 32),
+}
+"""A quick run's settings and tokens for each pool; the first is drawn until it holds enough information."""
+
+
+def _log_softmax(scores):
+    return scores - np.logaddexp.reduce(scores)
+
+
+def _chances(logprobs, params, temperature_error):
+    """vLLM's sampler, on logprobs sorted best first."""
+    chances = np.exp(_log_softmax(logprobs / (params["temperature"] * temperature_error)))
+    chances[chances < params["min_p"] * chances[0]] = 0
+    if params["top_k"]:
+        chances[logprobs < logprobs[params["top_k"] - 1]] = 0
+    chances[np.cumsum(chances) - chances >= params["top_p"] * chances.sum()] = 0
+    return chances / chances.sum()
+
+
+def distribution_alarms(runs, temperature_error=1.0, seed=0):
+    """In how many runs some pool raises an alarm. The logits are rounded as in bfloat16, so that many tie."""
+    random, alarmed = np.random.default_rng(seed), np.zeros(runs, bool)
+    for name, (settings, tokens) in POOLS.items():
+        params = NEUTRAL | {"logprobs": 20} | settings
+        log_ratios, information, drawn = 0, 0.0, 0
+        while drawn < tokens if tokens else information < ENOUGH_INFORMATION:
+            drawn += 1
+            logprobs = _log_softmax(np.sort(np.round(random.normal(0, random.uniform(2, 4), VOCABULARY) * 8) / 8)[::-1])
+            scaled = (logprobs / params["temperature"]).tolist()
+            scores = View(scaled[0], scaled[:20], scaled[19], TARGET.tolerance.slack, params["temperature"] == 1)
+            if (outcomes := outcomes_at(scores, params, TARGET)) is None:
+                continue
+            listed = len(outcomes.scores) - outcomes.has_tail
+            # A draw beyond the listed tokens is the tail, or adds nothing if the tail's mass is unknown.
+            table = np.pad(outcomes.log_ratios().T, ((0, 1), (0, 0)))
+            ranks = random.choice(VOCABULARY, runs, p=_chances(logprobs, params, temperature_error))
+            log_ratios = log_ratios + table[np.minimum(ranks, listed)]
+            information += outcomes.information
+        alarmed |= log_evidence(log_ratios) > log_threshold(name)
+    return int(alarmed.sum())
+
+
+def agreement_alarms(runs, lengths, tolerance_of, spread=0.05, moe=False, bias=0.0, seed=0):
+    """Differences have heavy tails and a part that a sequence shares. An MoE also has router flips of about 1 nat."""
+    random, alarms = np.random.default_rng(seed), 0
+    for _ in range(runs):
+        # The run measures its noise on a few dozen values, and never sees the difference between decode and prefill.
+        tolerance = tolerance_of(float(random.normal(0, spread / 2, 24).std()))
+        differences = (
+            bias
+            + random.laplace(0, spread / 2**0.5, sum(lengths))
+            + random.normal(0, spread / 5, len(lengths)).repeat(lengths)
+        )
+        if moe:
+            differences += random.normal(0, 1, len(differences)) * (random.random(len(differences)) < 0.01)
+        sequences = [each.tolist() for each in np.split(differences, np.cumsum(lengths)[:-1])]
+        rulings = [*(rule_on_sequence(each, tolerance) for each in sequences), rule_on_bias(sequences, tolerance)]
+        alarms += any(ruling and not ruling.holds for ruling in rulings)
+    return alarms
+
+
+def against_itself(moe):
+    return lambda noise: Tolerance.from_noise(noise, "bfloat16", moe, {})
+
+
+def against_the_reference(moe):
+    return lambda noise: Tolerance.for_reference(noise, "float32", moe, {})
+
+
+RESCORING, LOAD, CACHE_HIT = [20, 8, 8, 8, 8, 8, 8, 1], [6] * 5, [12]
+RECORDING = [1] * 60 + [3] * 40 + [6] * 60 + [16] * 40 + [32] * 3 + [110]
+AGREEMENTS = {
+    f"{name}, {'MoE' if moe else 'dense'}": {"lengths": lengths, "tolerance_of": tolerance_of(moe), "moe": moe}
+    for name, lengths, tolerance_of in [
+        ("rescoring", RESCORING, against_itself),
+        ("load", LOAD, against_itself),
+        ("cache hit", CACHE_HIT, against_itself),
+        ("reference", RECORDING, against_the_reference),
+    ]
+    for moe in (False, True)
+}

@@ -1,0 +1,26 @@
+"""Each statistical test keeps its rate in 10,000 simulated healthy runs, and still has power."""
+
+import pytest
+from simulation import AGREEMENTS, agreement_alarms, distribution_alarms
+
+from vllm_conformance.rules.distribution import FALSE_ALARM_RATE
+
+RUNS = 10_000
+
+
+def test_a_right_sampler():
+    assert distribution_alarms(RUNS) <= FALSE_ALARM_RATE * RUNS
+
+
+@pytest.mark.parametrize("error", [1.2, 0.8])
+def test_a_temperature_wrong_by_a_fifth(error):
+    assert distribution_alarms(RUNS, error) > 0.99 * RUNS
+
+
+@pytest.mark.parametrize("name", AGREEMENTS)
+def test_healthy_noise(name):
+    assert agreement_alarms(RUNS, **AGREEMENTS[name]) <= 1
+
+
+def test_a_bias_of_five_hundredths_against_the_reference():
+    assert agreement_alarms(100, **AGREEMENTS["reference, dense"], bias=0.05) == 100

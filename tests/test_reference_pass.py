@@ -1,0 +1,118 @@
+"""The reference catches a real server that is misconfigured, can be made later, and explains bad weights."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from runs import COMMAND, Finished
+from safetensors.numpy import load_file, save_file
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.reference.jobs import Orders
+from vllm_conformance.reference.reference import absent_features
+from vllm_conformance.servers.catalog import resolve_model
+from vllm_conformance.servers.miniature import Miniature, miniature_folder
+from vllm_conformance.servers.model_facts import ModelFacts, model_location
+
+GIB = 2**30
+
+
+def score(folder, *arguments):
+    done = subprocess.run(
+        [*COMMAND, "score", folder, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    return Finished(done.returncode, done.stdout, folder)
+
+
+@pytest.fixture
+def weights(tmp_path):
+    return shutil.copytree(model_location(resolve_model("mini-qwen3")), tmp_path / "weights")
+
+
+@pytest.fixture
+def load(weights):
+    from vllm_conformance.reference.model import load_model
+
+    return lambda vocab_size=1664, device="cpu": load_model(Orders(str(weights), device, "auto", vocab_size, False))
+
+
+@pytest.mark.live
+@pytest.mark.server("wrong-rope")
+def test_a_server_with_a_wrong_rope_base_agrees_only_with_itself(run, miniature):
+    result = run("--url", miniature, "--model", "mini-qwen3", "--only", "reference,logprobs.rescoring")
+    assert result.having("pass") == {"logprobs.rescoring"}, result.output
+    assert "RoPE" in result.report["findings"][0]["likely_cause"]
+
+
+@pytest.mark.live
+def test_score_makes_the_pass_later_and_tells_other_weights(run, miniature, weights):
+    made = run("--url", miniature, "--model", "mini-qwen3", "--only", "reference,finish.eos", "--reference", "off")
+    assert (made.status, made.outcomes["reference.sampled"]) == (0, "not-applicable")
+
+    wrong = score(made.folder, "--model", miniature_folder(Miniature("qwen3", seed=1)))
+    assert (wrong.status, wrong.outcomes["reference.sampled"]) == (1, "fail"), wrong.output
+    assert "other weights" in wrong.report["findings"][0]["likely_cause"]
+
+    right = score(made.folder)
+    assert (right.status, set(right.outcomes.values()), right.report["findings"]) == (0, {"pass"}, []), right.output
+    assert "NeMo-RL" in right.output
+
+    before = right.report
+    score(made.folder, "--model", "smollm2").assert_refused("another vocabulary")
+    assert right.report == before
+
+
+@pytest.mark.live
+def test_missing_weights_leave_the_run_incomplete(run, miniature, weights):
+    (weights / "model.safetensors").unlink()
+    result = run("--url", miniature, "--model", weights, "--only", "reference.prompt")
+    assert (result.status, result.outcomes) == (2, {"reference.prompt": "not-run"})
+    assert "The weights are missing" in result.output
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "not a run folder"), ("{", "damaged"), ('{"format": 99}', "newer")]
+)
+def test_score_on_what_is_no_run(tmp_path, content, cause):
+    if content:
+        (tmp_path / "report.json").write_text(content)
+    score(tmp_path).assert_refused(cause)
+
+
+def test_weights_of_another_vocabulary(load):
+    with pytest.raises(ConformanceError, match="vocabulary of 1664"):
+        load(vocab_size=49152)
+
+
+def test_weights_that_lack_a_tensor(load, weights):
+    tensors = load_file(weights / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, weights / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(ConformanceError, match="lack 1 tensors"):
+        load()
+
+
+def test_weights_that_are_cut_short(load, weights):
+    (weights / "model.safetensors").write_bytes((weights / "model.safetensors").read_bytes()[:100_000])
+    with pytest.raises(ConformanceError, match="cannot be read"):
+        load()
+
+
+def test_a_device_map(load):
+    assert load(device=json.dumps({"": "cpu"})).device.type == "cpu"
+
+
+def test_the_best_precision_that_fits():
+    from vllm_conformance.reference.model import place
+
+    one_h100 = {"sequential": 79 * GIB, "cpu": 128 * GIB}
+    assert place(600_000_000, "auto", "auto", one_h100) == ("sequential", "float32")
+    assert place(30_500_000_000, "auto", "auto", one_h100) == ("sequential", "bfloat16")
+    with pytest.raises(ConformanceError, match=r"need 58\.8 GiB, and free are 24\.0 GiB on cpu"):
+        place(30_500_000_000, "auto", "auto", {"cpu": 24 * GIB})
+
+
+def test_an_architecture_that_cannot_be_replayed_is_named():
+    mixtral = ModelFacts(9, 9, 2, [2], [], "bfloat16", True, {}, [], model_type="mixtral")
+    assert "not mixtral" in absent_features(mixtral, "cpu")["routing_replay"]
