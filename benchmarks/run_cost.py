@@ -31,9 +31,8 @@ def main(options: list[str]) -> int:
         peak = max(peak, own_memory(root))
         time.sleep(0.5)
     seconds = time.monotonic() - started
-    print(
-        f"Cost:     {seconds:.0f} s ({seconds / TARGET_SECONDS:.2f} of the target), {peak / 1e6:.0f} MB ({peak / TARGET_BYTES:.2f})"
-    )
+    time_share, memory_share = seconds / TARGET_SECONDS, peak / TARGET_BYTES
+    print(f"Cost:     {seconds:.0f} s ({time_share:.2f} of the target), {peak / 1e6:.0f} MB ({memory_share:.2f})")
     return run.returncode
 
 

@@ -45,7 +45,7 @@ def test_the_header_gives_dtype_and_order(array):
 )
 def test_corrupt_routing_is_refused_and_never_unpickled(value, monkeypatch):
     monkeypatch.setattr(pickle, "load", lambda *_, **__: pytest.fail("unpickled"))
-    with pytest.raises(ValueError, match="."):
+    with pytest.raises(ValueError, match=r"null|JSON|npy|shape"):
         decode_routing(value)
 
 
