@@ -50,14 +50,13 @@ def test_logprobs_are_labelled_in_order(completions: list[Completion]) -> None:
 def test_logprobs_are_in_range(completions: list[Completion], target: Target) -> None:
     """A sampled token's logprob is finite, not the filler -9999 and, unless the server returns logits, at most 0."""
     for completion in completions:
+        # A grammar masks even raw scores.
+        masks_show = target.mode.processed or "structured_outputs" in completion.params
         # A logit of -100 at temperature 0.01 really is below the floor.
         magnified = target.mode.processed and target.mode.logits and 0 < completion.params.get("temperature", 1) < 0.05
         for index, position in enumerate(completion.logprobs or ()):
             check = expect(completion, where=f"position {index}")
-            # In a processed mode an alternative may be masked.
-            lowest = (
-                position.own.logprob if target.mode.processed else min([position.own.logprob, *position.best_first])
-            )
+            lowest = position.own.logprob if masks_show else min([position.own.logprob, *position.best_first])
             check.that("logprob", lowest > MASKED or magnified, expected=f"above {MASKED:g}", observed=lowest)
             if not target.mode.logits:
                 highest = max([position.own.logprob, *position.best_first])

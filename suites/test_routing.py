@@ -125,5 +125,5 @@ def test_experts_are_the_routers_choice(reference: Reference, target: Target) ->
 @clause("routing.replay", needs=["routed_experts", "reference", "routing_replay"])
 def test_replay_reproduces_the_logprobs(reference: Reference) -> None:
     """With the server's experts forced in the reference, every logprob agrees as closely as a dense model's."""
-    comparisons = [each.comparison(each.own_differences(replayed=True)) for each in reference.outputs]
+    comparisons = [each.comparison(each.own_differences(replayed=True), replayed=True) for each in reference.outputs]
     expect_close("logprobs against the replay", comparisons, reference.replay_tolerance)

@@ -15,6 +15,7 @@ from vllm_conformance.wire.server import Server
 
 SHRINK_TOKENS = 200
 SHRINK_CASES = 6
+SHRINK_SECONDS = 3
 CASES_TO_MEET_THE_CONDITION = 3
 _IDLE_ROUNDS = 20
 
@@ -49,7 +50,7 @@ class Scenario:
     must_check: bool
     deadline: float | None
     _failed: dict[str, bool] = field(default_factory=dict)
-    _shrinking_since: tuple[int, int] | None = None
+    _shrinking_since: tuple[int, int, float] | None = None
     _error: Exception | None = None
 
     def run(self, cases: SearchStrategy[Case], run_seed: str) -> None:
@@ -73,10 +74,10 @@ class Scenario:
             key = repr(case)
             if key not in self._failed:
                 self._failed[key] = self._fails(case)
-            if self._failed[key]:
-                raise _Failed
             if not self._wants_more():
                 raise _Finished
+            if self._failed[key]:
+                raise _Failed
 
         try_case()
 
@@ -92,7 +93,7 @@ class Scenario:
             raise _Finished from error
         failed = self.ledger.failures > failures_before
         if failed and self._shrinking_since is None:
-            self._shrinking_since = (len(self._failed), self.server.tokens_spent)
+            self._shrinking_since = (len(self._failed), self.server.tokens_spent, time.monotonic())
             if self.server.purpose == "check":
                 self.server.purpose = "shrink"
         return failed
@@ -101,8 +102,12 @@ class Scenario:
         if self.deadline is not None and time.time() > self.deadline:
             return False
         if self._shrinking_since:
-            cases, tokens = self._shrinking_since
-            return len(self._failed) - cases <= SHRINK_CASES and self.server.tokens_spent - tokens < SHRINK_TOKENS
+            cases, tokens, began = self._shrinking_since
+            return (
+                len(self._failed) - cases <= SHRINK_CASES
+                and self.server.tokens_spent - tokens < SHRINK_TOKENS
+                and time.monotonic() - began < SHRINK_SECONDS
+            )
         if self.must_check and not self.ledger.condition_met:
             return len(self._failed) < CASES_TO_MEET_THE_CONDITION
         return 0 < self.server.tokens_spent < self.tokens

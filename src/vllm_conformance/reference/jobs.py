@@ -17,6 +17,8 @@ class Job:
     tokens: list[int]
     first_row: int
     ids: list[list[int]]
+    served: list[list[float]]
+    """The server's scores for those ids. They only pick the sequences whose wobble is measured."""
     logits: bool = False
     sampler: dict[str, Any] | None = None
     """The request's parameters, when the scores come after them; filters aside, which only rescale."""
@@ -46,6 +48,9 @@ class Scores:
     """The same after the request's temperature."""
     replayed: list[list[float]] | None = None
     router: RouterCheck | None = None
+    wobble: list[float] | None = None
+    """For each position, how far rounding noise moved the reference's own scores, if that was measured."""
+    replayed_wobble: list[float] | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -27,14 +28,16 @@ def load_model(orders: Orders) -> Any:
     device_map, dtype = place(parameters, orders.device, orders.dtype, _free_bytes(orders.device))
     takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     loader: Any = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
-    model, loading = loader.from_pretrained(
-        folder,
-        dtype=_DTYPES[dtype],
-        device_map=device_map,
-        trust_remote_code=orders.trust_remote_code,
-        use_safetensors=True,
-        output_loading_info=True,
-    )
+    # Mapped into memory, the files would stay resident beside the weights until loading ends.
+    with patch("transformers.modeling_utils.safe_open", _unmapped):
+        model, loading = loader.from_pretrained(
+            folder,
+            dtype=_DTYPES[dtype],
+            device_map=device_map,
+            trust_remote_code=orders.trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
     # transformers would fill them with random numbers, and the server would take the blame.
     if missing := sorted(loading["missing_keys"]):
         raise ConformanceError(f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}.")
@@ -50,6 +53,10 @@ def place(parameters: int, device: str, dtype: str, free_bytes: dict[str, int]) 
     needed = parameters * _DTYPES.get(dtype, torch.bfloat16).itemsize + _HEADROOM
     places = ", ".join(f"{free / 2**30:.1f} GiB on {where}" for where, free in free_bytes.items())
     raise ConformanceError(f"The weights are too large: they need {needed / 2**30:.1f} GiB, and free are {places}.")
+
+
+def _unmapped(*arguments: Any, **options: Any) -> Any:
+    return safe_open(*arguments, **options | {"backend": "pread"})
 
 
 def _count_parameters(folder: Path) -> int:

@@ -71,8 +71,8 @@ def reference_pass(
 
 def _most_used(scored: Sequence[Scored], tolerance: Tolerance, replayed: bool) -> dict[str, float]:
     """How near the run came to each limit, as a share of it: the figures to calibrate a tolerance with."""
-    lists = [each.own_differences(replayed) for each in scored]
-    lists += [] if replayed else [each.alternative_differences() for each in scored]
-    sequences = [ruling.share for each in lists if (ruling := rule_on_sequence(each, tolerance))]
-    largest = max((abs(difference) for each in lists for difference in each), default=0.0)
+    comparisons = [each.comparison(each.own_differences(replayed), replayed) for each in scored]
+    comparisons += [] if replayed else [each.comparison(each.alternative_differences()) for each in scored]
+    sequences = [ruling.share for each in comparisons if (ruling := rule_on_sequence(each.unexplained, tolerance))]
+    largest = max((abs(difference) for each in comparisons for difference in each.differences), default=0.0)
     return {"share": round(max(sequences, default=0.0), 3), "largest_difference": round(largest, 3)}

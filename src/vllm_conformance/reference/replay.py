@@ -38,19 +38,30 @@ class Replay:
             for each in output
         )
 
-    def check(self, index: int) -> RouterCheck:
-        layers = sorted(self._shortfalls)
+    @property
+    def layers(self) -> list[int]:
+        return sorted(self._shortfalls)
+
+    def shortfalls(self, index: int) -> Tensor:
+        """For one sequence of the batch, by row, MoE layer and slot."""
         first = index * max(self._rows)
-        shortfalls = torch.stack([self._shortfalls[layer][first : first + self._rows[index]] for layer in layers], 1)
-        unfair = shortfalls > NEAR_TIE
-        row, layer = divmod(int(shortfalls.amax(2).argmax()), len(layers))
-        return RouterCheck(
-            layers=layers,
-            overlap_by_layer=(shortfalls <= 0).float().mean((0, 2)).tolist(),
-            unfair_by_layer=unfair.sum((0, 2)).tolist(),
-            unfair_by_row=unfair.sum((1, 2)).tolist(),
-            worst=(row, layers[layer], float(shortfalls.max())),
-        )
+        return torch.stack([self._shortfalls[layer][first : first + self._rows[index]] for layer in self.layers], 1)
+
+
+def router_check(layers: list[int], shortfalls: Tensor, replicas: Sequence[Tensor] = ()) -> RouterCheck:
+    """`replicas` are the same shortfalls under rounding noise. What they move is not held against the server."""
+    overlap = (shortfalls <= 0).float().mean((0, 2))
+    if replicas:
+        shortfalls = shortfalls - (torch.stack(list(replicas)) - shortfalls).abs().amax((0, 3))[..., None]
+    unfair = shortfalls > NEAR_TIE
+    row, layer = divmod(int(shortfalls.amax(2).argmax()), len(layers))
+    return RouterCheck(
+        layers=layers,
+        overlap_by_layer=overlap.tolist(),
+        unfair_by_layer=unfair.sum((0, 2)).tolist(),
+        unfair_by_row=unfair.sum((1, 2)).tolist(),
+        worst=(row, layers[layer], float(shortfalls.max())),
+    )
 
 
 @contextmanager

@@ -19,8 +19,6 @@ from vllm_conformance.wire.request import NEUTRAL
 LONGEST_SEQUENCE = 8192
 """Longer ones would take the reference's memory beyond its weights plus 2 GB."""
 
-_UNMODELLED = ("bad_words", "structured_outputs")
-
 
 @dataclass(frozen=True)
 class Asked:
@@ -39,8 +37,16 @@ class Scored:
     scores: Scores
     repeats: int = 0
 
-    def comparison(self, differences: list[float]) -> Comparison:
-        return Comparison(self.source, None, differences, self.repeats)
+    def comparison(self, differences: list[float], replayed: bool = False) -> Comparison:
+        wobble = self.scores.replayed_wobble if replayed else self.scores.wobble
+        # Each position's allowance is its own, where the differences are one to a position.
+        allowance = wobble if wobble and len(wobble) == len(differences) else [min(wobble or [0.0])] * len(differences)
+        return Comparison(self.source, None, differences, self.repeats, [each * self._scale for each in allowance])
+
+    @property
+    def _scale(self) -> float:
+        """A low temperature magnifies rounding along with everything else."""
+        return min(1.0, self.job.temperature) if self.job.sampler else 1.0
 
     def differences(self, replayed: bool = False) -> list[list[float]]:
         """Server minus reference, at each position: first the token that came, then its alternatives."""
@@ -61,9 +67,7 @@ class Scored:
             if len(served) < 2:
                 return []
             shift = float(np.logaddexp.reduce(served) - np.logaddexp.reduce(reference))
-        # A low temperature magnifies rounding along with everything else.
-        scale = min(1.0, self.job.temperature) if self.job.sampler else 1.0
-        return [(value - shift - again) * scale for value, again in zip(served, reference, strict=True)]
+        return [(value - shift - again) * self._scale for value, again in zip(served, reference, strict=True)]
 
     @property
     def _filtered(self) -> bool:
@@ -107,25 +111,30 @@ def _listed(position: Position) -> dict[int, float]:
     return own | others | own
 
 
+def _ids_and_scores(positions: list[Position]) -> tuple[list[list[int]], list[list[float]]]:
+    listed = [_listed(position) for position in positions]
+    return [list(each) for each in listed], [list(each.values()) for each in listed]
+
+
 def _of_prompt(reply: Reply, target: Target) -> Iterator[Asked]:
     if positions := reply.prompt_positions:
+        # Prompts follow a logits mode from 0.26 on.
         logits = target.mode.logits and look_like_logits(positions)
-        yield Asked(
-            reply, positions, Job(reply.prompt_ids[:-1], 0, [list(_listed(each)) for each in positions], logits)
-        )
+        yield Asked(reply, positions, Job(reply.prompt_ids[:-1], 0, *_ids_and_scores(positions), logits))
 
 
 def _of_output(completion: Completion, target: Target) -> Asked | None:
     if not (completion.prompt_ids and completion.token_ids):
         return None
     params = completion.params
-    repeatable = NEUTRAL.keys() <= params.keys() and not any(name in params for name in _UNMODELLED)
-    positions = completion.positions if repeatable or not target.mode.processed else []
+    repeatable = not target.mode.processed or (NEUTRAL.keys() <= params.keys() and "bad_words" not in params)
+    # A grammar masks the logits before even the raw logprobs are taken.
+    positions = completion.positions if repeatable and "structured_outputs" not in params else []
     replayable = target.has("routing_replay") and "routed_experts_prompt_start" not in params
     job = Job(
-        tokens=completion.prompt_ids + completion.token_ids[:-1],
-        first_row=len(completion.prompt_ids) - 1,
-        ids=[list(_listed(position)) for position in positions],
+        completion.prompt_ids + completion.token_ids[:-1],
+        len(completion.prompt_ids) - 1,
+        *_ids_and_scores(positions),
         logits=target.mode.logits,
         sampler=_sampler(params, target) if target.mode.processed and positions else None,
         temperature=max(params.get("temperature") or 1.0, LOWEST_TEMPERATURE),

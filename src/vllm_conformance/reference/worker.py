@@ -6,51 +6,16 @@ It is given a folder with `orders.json` and `jobs.jsonl`, and writes `scores.jso
 import json
 import resource
 import sys
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.reference.forward import batches, decode, score
-from vllm_conformance.reference.jobs import Job, Orders, Scores
+from vllm_conformance.reference.jobs import Job, Orders
 from vllm_conformance.reference.model import load_model
-from vllm_conformance.reference.replay import replaying
-from vllm_conformance.wire.routing import decode_routing
-
-
-def score_jobs(model: Any, jobs: list[Job]) -> list[Scores]:
-    scores = dict(_with_own_routing(model, jobs))
-    routed = [index for index, job in enumerate(jobs) if job.routing]
-    for batch in batches([len(jobs[index].tokens) for index in routed]):
-        indexes = [routed[each] for each in batch]
-        with replaying(model, [decode_routing(jobs[index].routing) for index in indexes]) as replay:
-            decoded = decode(model, [jobs[index].tokens for index in indexes])
-        for place, index in enumerate(indexes):
-            replayed = score(model, decoded, place, jobs[index]).values
-            scores[index] = replace(scores[index], replayed=replayed, router=replay.check(place))
-    return [scores[index] for index in range(len(jobs))]
-
-
-def _with_own_routing(model: Any, jobs: list[Job]) -> Iterator[tuple[int, Scores]]:
-    """A sequence that begins another shares that one's forward pass."""
-    sharing: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    carrier: list[int] = []
-    for index in sorted(range(len(jobs)), key=lambda each: jobs[each].tokens, reverse=True):
-        tokens = jobs[index].tokens
-        if not jobs[index].ids:
-            yield index, Scores([], [], [], [])
-            continue
-        carrier = carrier if carrier[: len(tokens)] == tokens else tokens
-        sharing[tuple(carrier)].append(index)
-    sequences = list(sharing)
-    for batch in batches([len(sequence) for sequence in sequences]):
-        decoded = decode(model, [list(sequences[each]) for each in batch])
-        for place, each in enumerate(batch):
-            yield from ((index, score(model, decoded, place, jobs[index])) for index in sharing[sequences[each]])
+from vllm_conformance.reference.passes import score_jobs
 
 
 def _work(folder: Path) -> dict[str, Any]:

@@ -31,6 +31,13 @@ class Comparison:
     differences: list[float]
     repeats: int = 0
     """How many of the first differences follow a context that another comparison has: the same rounding again."""
+    allowance: list[float] | None = None
+    """For each difference, how much of it rounding was seen to explain."""
+
+    @property
+    def unexplained(self) -> list[float]:
+        allowance = self.allowance or [0.0] * len(self.differences)
+        return [max(abs(each) - allowed, 0.0) for each, allowed in zip(self.differences, allowance, strict=True)]
 
     @property
     def about(self) -> list[Reply | Completion]:
@@ -88,7 +95,7 @@ def expect_close(
     subject: str, comparisons: Sequence[Comparison], tolerance: Tolerance, diagnose: Diagnosis = lambda failing: None
 ) -> bool:
     """Judges each token where that is fair, each sequence, and then the signed mean, on each route and in all."""
-    rulings = [rule_on_sequence(each.differences, tolerance) for each in comparisons]
+    rulings = [rule_on_sequence(each.unexplained, tolerance) for each in comparisons]
     failing = [index for index, ruling in enumerate(rulings) if ruling and not ruling.holds]
     cause = diagnose(failing) if failing else None
     for comparison, ruling in zip(comparisons, rulings, strict=True):
