@@ -1,6 +1,9 @@
-"""Runs the whole suite behind each seeded fault, and prints what caught it and when, beside a schema-only check.
+"""Runs the suite behind each seeded fault, and prints what caught it and when, beside a schema-only check.
 
-usage: python benchmarks/fault_table.py [WORD...]   only the faults whose name, clause or server has one of the words
+usage: python benchmarks/fault_table.py [--whole] [WORD...]
+
+By default a fault meets only its own clause and the schema. With --whole it meets every clause, which takes several
+times as long. Words keep only the faults whose name, clause or server has one of them.
 """
 
 import sys
@@ -31,7 +34,8 @@ def first_catch(report: Report, folder: RunFolder) -> tuple[str, int] | None:
     return (min(catches)[1], min(catches)[0]) if catches else None
 
 
-def main(words: list[str]) -> int:
+def main(arguments: list[str]) -> int:
+    words = [word for word in arguments if word != "--whole"]
     faults = [
         each
         for each in SEEDED
@@ -42,7 +46,7 @@ def main(words: list[str]) -> int:
     with tempfile.TemporaryDirectory() as scratch, RealServers(Path(scratch)) as servers:
         for number, fault in enumerate(sorted(faults, key=lambda each: each.server)):
             folder = RunFolder(Path(scratch, str(number)))
-            servers.run_behind(fault, folder.path, whole_suite=True)
+            servers.run_behind(fault, folder.path, whole_suite="--whole" in arguments)
             report = folder.load()
             clause, requests = first_catch(report, folder) or ("MISSED", report.requests)
             schema = any(each.id == "shape.schema" and each.outcome == "fail" for each in report.clauses)
