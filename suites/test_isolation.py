@@ -16,10 +16,10 @@ from vllm_conformance.wire.server import Server
 def test_load_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """A request gets the same answer alone and among 32 unlike requests."""
     probes, crowd = case[: isolation.PROBES], case[isolation.PROBES :]
-    alone = [server.send_alone(cold(probe)).only for probe in probes]
+    alone = [server.send_alone(cold(probe)) for probe in probes]
     # The probes go last, so that they arrive at a server that is already full.
     crowded = server.send([*crowd, *map(cold, probes)])[len(crowd) :]
-    expect_same_answers("under load", [(a, b.only) for a, b in zip(alone, crowded, strict=True)], target)
+    expect_same_answers("under load", list(zip(alone, crowded, strict=True)), target)
 
 
 @clause("isolation.own-tokens", cases=isolation.each_its_own_token, tokens=50)
@@ -35,8 +35,8 @@ def test_no_request_gets_anothers_tokens(server: Server, case: Case) -> None:
 @clause("isolation.cached", cases=isolation.cacheable, tokens=100, needs=["prefix_cache", "alternatives"], quiet=True)
 def test_a_cache_hit_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """A request gets the same answer from a cold cache and from a prefix-cache hit."""
-    first = server.send_alone(request := cold(case[0])).only
-    expect_same_answers("on a cache hit", [(first, warm.only) for warm in send_warm(server, case, request)], target)
+    first = server.send_alone(request := cold(case[0]))
+    expect_same_answers("on a cache hit", [(first, warm) for warm in send_warm(server, case, request)], target)
 
 
 @clause(
@@ -50,7 +50,7 @@ def test_a_shared_prefix_changes_nothing(server: Server, target: Target, case: C
     """A request gets the same answer when it shares its cached prefix with others whose tails differ."""
     server.send_alone(opener := cold(case[0]))
     for shared in send_warm(server, case[1:], opener)[-1:]:
-        expect_same_answers("on a shared prefix", [(server.send_alone(cold(case[-1])).only, shared.only)], target)
+        expect_same_answers("on a shared prefix", [(server.send_alone(cold(case[-1])), shared)], target)
 
 
 @clause(
@@ -63,15 +63,14 @@ def test_a_shared_prefix_changes_nothing(server: Server, target: Target, case: C
 def test_chunked_prefill_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """A long prompt gets the same answer wherever its prefill is cut into chunks, and its first tokens still count."""
     request, other_start = case
-    alone = server.send_alone(cold(request)).only
-    changed, cut_elsewhere = (reply.only for reply in server.send([cold(other_start), cold(request)]))
-    expect_same_answers("across prefill chunks", [(alone, cut_elsewhere)], target)
+    whole = server.send_alone(cold(request))
+    other, cut_elsewhere = server.send([cold(other_start), cold(request)])
+    expect_same_answers("across prefill chunks", [(whole, cut_elsewhere)], target)
+    alone, changed = whole.only, other.only
     if alone and alone.positions and changed:
+        differs = changed.positions != alone.positions
         expect(changed, alone).that(
-            "logprobs after other first tokens",
-            changed.positions != alone.positions,
-            expected="others",
-            observed="the same",
+            "logprobs after other first tokens", differs, expected="others", observed="the same"
         )
 
 
@@ -84,11 +83,9 @@ def test_chunked_prefill_changes_nothing(server: Server, target: Target, case: C
 )
 def test_preemption_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """A request gets the same answer when the KV cache overflows and it is preempted and recomputed."""
-    alone = [server.send_alone(cold(request)).only for request in case[:2]]
+    alone = [server.send_alone(cold(request)) for request in case[:2]]
     squeezed = send_counted(server, [cold(request) for request in case], PREEMPTIONS) or []
-    expect_same_answers(
-        "under preemption", [(alone[nth % 2], reply.only) for nth, reply in enumerate(squeezed)], target
-    )
+    expect_same_answers("under preemption", [(alone[nth % 2], reply) for nth, reply in enumerate(squeezed)], target)
 
 
 @clause("isolation.speculation", cases=isolation.repetitive_prompts, tokens=100, needs=["speculation"], quiet=True)

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import expect
 from vllm_conformance.reference.jobs import NEAR_TIE
 from vllm_conformance.reference.reference import Reference
 from vllm_conformance.rules.agreement import expect_close
 from vllm_conformance.rules.conditions import cold, send_warm
-from vllm_conformance.rules.routing import decoded, due_shape, expect_same_routing, misfit, shaped
+from vllm_conformance.rules.routing import decoded, dense_layers, due_shape, expect_same_routing, misfit, shaped
 from vllm_conformance.strategies import isolation
 from vllm_conformance.strategies.sampling import GREEDY
 from vllm_conformance.target import Target
@@ -54,6 +56,18 @@ def test_experts_are_possible(completions: list[Completion], target: Target) -> 
         expect(completion).that("experts", expected is None, expected=expected, observed=observed)
 
 
+@clause("routing.varies", needs=["routed_experts"])
+def test_every_layer_varies(completions: list[Completion], target: Target) -> None:
+    """Over the whole run, no MoE layer sends every token to the same experts."""
+    sound = [(each, routing) for each, routing in shaped(completions, target) if not misfit(routing, target)]
+    if alike := [routing for _, routing in sound if routing.shape[1:] == sound[0][1].shape[1:]]:
+        rows, longest = np.concatenate(alike), max(sound, key=lambda each: len(each[1]))[0]
+        for layer in np.delete(np.arange(rows.shape[1]), dense_layers(rows, target)):
+            expect(longest, where=f"layer {layer}, pooled over {len(rows)} rows").at_least(
+                "experts in use", observed=len(np.unique(rows[:, layer])), limit=rows.shape[2] + 1
+            )
+
+
 @clause("routing.choices", cases=isolation.routed_choices, tokens=100, needs=["routed_experts", "n", "sampling"])
 def test_each_choice_has_its_own_rows(server: Server, target: Target, case: Case) -> None:
     """Each of `n` choices has its own rows, aligned with its tokens: they recur when those tokens are a prompt."""
@@ -75,7 +89,7 @@ def test_cached_tokens_keep_their_rows(server: Server, target: Target, case: Cas
 )
 def test_rows_survive_chunked_prefill(server: Server, target: Target, case: Case) -> None:
     """A prompt's rows do not depend on where its prefill is cut into chunks."""
-    request, neighbour = case
+    request, neighbour = (each.with_params(prompt_logprobs=None) for each in case)
     whole = server.send_alone(cold(request)).only
     start = server.send_alone(cold(replace(request, prompt=request.prompt[:16]))).only
     _, cut_elsewhere = server.send([cold(neighbour), cold(request)])
@@ -125,5 +139,5 @@ def test_experts_are_the_routers_choice(reference: Reference, target: Target) ->
 @clause("routing.replay", needs=["routed_experts", "reference", "routing_replay"])
 def test_replay_reproduces_the_logprobs(reference: Reference) -> None:
     """With the server's experts forced in the reference, every logprob agrees as closely as a dense model's."""
-    comparisons = [each.comparison(each.own_differences(replayed=True), replayed=True) for each in reference.outputs]
+    comparisons = [each.of_tokens(replayed=True) for each in reference.outputs]
     expect_close("logprobs against the replay", comparisons, reference.replay_tolerance)

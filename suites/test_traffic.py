@@ -6,19 +6,20 @@ from vllm_conformance.strategies import batches
 from vllm_conformance.target import Target
 from vllm_conformance.wire.server import Server
 
-MOST_TOP_UPS = 12
+MOST_TOP_UPS = 15
 
 
 @traffic("plain-samples", cases=batches.plain_samples, tokens=100)
 def test_plain_samples(server: Server, target: Target, case: Case) -> None:
     """Unfiltered samples, until they would show a temperature that is wrong by a fifth."""
-    on_generate = [request for request in case if request.route == "generate"]
+    short = {"max_tokens": 16, "n": None, "seed": None}
+    top_up = [request.with_params(**short) for request in case if request.route == "generate"]
     samples = server.complete(case)
     for _ in range(MOST_TOP_UPS if target.has("sampling") else 0):
         pool = pools(samples, target).get("generate at temperature 1")
         if pool is None or pool.information >= ENOUGH_INFORMATION:
             break
-        samples += server.complete(on_generate)
+        samples += server.complete(top_up)
 
 
 @traffic("mixed", cases=batches.mixed, tokens=300)

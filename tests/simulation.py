@@ -3,7 +3,7 @@
 import numpy as np
 from made_up import TARGET
 
-from vllm_conformance.rules.agreement import rule_on_bias, rule_on_sequence
+from vllm_conformance.rules.agreement import rule_on_bias, rule_on_mean, rule_on_sequence
 from vllm_conformance.rules.distribution import ENOUGH_INFORMATION, log_evidence, log_threshold, outcomes_at
 from vllm_conformance.rules.filters import View
 from vllm_conformance.tolerance import Tolerance
@@ -15,6 +15,8 @@ POOLS = {
     "chat at temperature 1": ({}, 48),
     "generate at other temperatures": ({"temperature": 0.35}, 32),
     "chat at other temperatures": ({"temperature": 0.35}, 32),
+    "seeded requests": ({}, 48),
+    "n above 1": ({}, 48),
     "top_k": ({"temperature": 2.0, "top_k": 10}, 32),
     "top_p": ({"temperature": 2.0, "top_k": 12, "top_p": 0.9}, 32),
     "min_p": ({"temperature": 2.0, "min_p": 0.1}, 32),
@@ -73,7 +75,11 @@ def agreement_alarms(runs, lengths, tolerance_of, spread=0.05, moe=False, bias=0
         if moe:
             differences += random.normal(0, 1, len(differences)) * (random.random(len(differences)) < 0.01)
         sequences = [each.tolist() for each in np.split(differences, np.cumsum(lengths)[:-1])]
-        rulings = [*(rule_on_sequence(each, tolerance) for each in sequences), rule_on_bias(sequences, tolerance)]
+        rulings = [
+            *(rule_on_sequence(each, tolerance) for each in sequences),
+            rule_on_bias(sequences, tolerance),
+            rule_on_mean(np.abs(differences), tolerance),
+        ]
         alarms += any(ruling and not ruling.holds for ruling in rulings)
     return alarms
 

@@ -55,11 +55,15 @@ def test_score_makes_the_pass_later_and_tells_other_weights(run, miniature, weig
     assert "other weights" in wrong.report["findings"][0]["likely_cause"]
 
     right = score(made.folder)
-    assert (right.status, set(right.outcomes.values()), right.report["findings"]) == (0, {"pass"}, []), right.output
+    assert (right.status, right.outcomes["reference.sampled"], right.report["findings"]) == (0, "pass", []), (
+        right.output
+    )
     assert "NeMo-RL" in right.output
 
     before = right.report
     score(made.folder, "--model", "smollm2").assert_refused("another vocabulary")
+    shutil.rmtree(made.folder / "exchanges")
+    score(made.folder).assert_refused("not whole")
     assert right.report == before
 
 

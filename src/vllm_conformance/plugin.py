@@ -20,7 +20,7 @@ from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Reply, completions_of
 from vllm_conformance.wire.server import Server
 
-_ALWAYS_COLLECTED = (SUITES / "test_traffic.py", SUITES / "test_shape.py")
+_ALWAYS_COLLECTED = [SUITES / f"test_{name}.py" for name in ("traffic", "shape", "routing")]  # traffic and guards
 _ADDED_FILES = pytest.StashKey[list[Path]]()
 
 
@@ -127,9 +127,9 @@ def exchanges(request: pytest.FixtureRequest) -> list[Reply]:
 
 
 @pytest.fixture
-def replies(exchanges: list[Reply]) -> list[Reply]:
+def replies(request: pytest.FixtureRequest) -> list[Reply]:
     """For reply rules: every reply of the run that fits its schema."""
-    return [reply for reply in exchanges if reply.readable and reply.exchange.purpose != "private"]
+    return request.config.stash[JUDGE].readable
 
 
 @pytest.fixture

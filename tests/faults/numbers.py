@@ -113,3 +113,24 @@ def any_top_k_means_greedy(call):
 @breaks("sampling.defaults", kind=9)
 def omitted_top_p_is_narrow(call):
     call.params.setdefault("top_p", 0.5)
+
+
+@breaks("sampling.distribution", kind=2)
+def half_the_temperature_only_with_a_seed(call):
+    if "seed" in call.params:
+        scale_temperature(call, 0.5)
+
+
+@breaks("reference.alternatives", kind=6)
+def lower_alternatives_carry_each_others_ids(call):
+    for entry in call.entries if call.route == "generate" else ():
+        lower = entry["top_logprobs"][2:]
+        for each, token_id in zip(lower, [other["token_id"] for other in reversed(lower)], strict=True):
+            each["token_id"] = token_id
+
+
+@breaks("reference.sampled", kind=3)
+def drifts_after_a_hundred_tokens(call):
+    for content in call.sequences if not call.params.get("allowed_token_ids") else ():
+        for entry in content[100:]:
+            set_logprob(entry, entry["logprob"] - 1.0)

@@ -102,3 +102,14 @@ def one_token_wrong_in_each_long_output(call):
         for entry in content[9:10]:
             for each in (entry, *entry["top_logprobs"]):
                 each["logprob"] -= 2.5
+
+
+@routing_fault("routing.varies", 7)
+def routing_is_constant(call):
+    edit_routing(call, lambda routing: np.broadcast_to(np.outer([1, 0, 1, 1], [0, 1, 2, 3]), routing.shape))
+
+
+@routing_fault("routing.cached", 7)
+def one_layer_wrong_only_on_a_cache_hit(call):
+    if earlier_prompt_with_this_block(call):
+        edit_routing(call, lambda routing: renumbered(routing, layers=[2]))

@@ -1,12 +1,13 @@
 """Faults that depend on the server's load or history."""
 
+import random
 import threading
 import time
 from contextlib import contextmanager
 
 from proxy import Raw
 
-from faults.edits import answer_to, map_outputs, prompt_of
+from faults.edits import answer_to, map_outputs, map_prompts, prompt_of
 from faults.registry import breaks
 
 BLOCK = 128
@@ -121,3 +122,20 @@ def one_request_breaks_every_later_one(call):
     if "repetition_detection" in call.params:
         call.memory["broken"] = True
     return Raw(500, b'{"error": {"message": "EngineDeadError"}}') if call.memory.get("broken") else None
+
+
+@breaks("isolation.load", kind=5)
+def scores_jump_about_whenever_there_is_a_neighbour(call):
+    """The run's own measure of noise sees this too, and must not excuse it."""
+    with counted(call) as flying:
+        for entry in call.entries if len(flying) > 1 else ():
+            jump = random.choice([-0.25, 0.25])
+            for each in (entry, *entry["top_logprobs"]):
+                each["logprob"] += jump
+
+
+@breaks("isolation.long-prompt", kind=4)
+def prompt_logprobs_wrong_when_a_chunk_is_shared(call):
+    with counted(call) as flying:
+        if len(flying) > 1 and len(prompt_of(call)) > 192:
+            map_prompts(call, lambda value: value - 1.0)

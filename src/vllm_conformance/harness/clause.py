@@ -18,7 +18,7 @@ from vllm_conformance.wire.request import Request
 
 FAMILIES = ("shape", "logprobs", "finish", "sampling", "isolation", "routing", "reference")
 
-GUARDS = ("shape.accepted", "shape.schema")
+GUARDS = ("shape.accepted", "shape.schema", "shape.vocabulary", "routing.decodes", "routing.shape", "routing.experts")
 """Other clauses skip what these reject, so they always run. Unless selected, they are reported only when they fail."""
 
 Case = list[Request]

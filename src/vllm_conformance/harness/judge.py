@@ -80,9 +80,12 @@ class Judge:
         """The whole run's traffic. Read it only once nothing sends any more."""
         return [self.target.dialect.read(exchange) for exchange in read_exchanges(self._folder.exchanges)]
 
+    @property
+    def readable(self) -> list[Reply]:
+        return [reply for reply in self.replies if reply.readable and reply.exchange.purpose != "private"]
+
     def score(self, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]) -> None:
-        checked = [reply for reply in self.replies if reply.readable and reply.exchange.purpose != "private"]
-        self.reference = reference_pass(checked, self.target, entry, device, dtype, say)
+        self.reference = reference_pass(self.readable, self.target, entry, device, dtype, say)
 
     def server(self, clause: Clause) -> Server:
         target = self.target

@@ -29,7 +29,7 @@ from vllm_conformance.servers.install import install
 from vllm_conformance.servers.launch import ManagedServer
 from vllm_conformance.servers.model_facts import ModelFacts, load_model_facts
 from vllm_conformance.target import Target
-from vllm_conformance.wire.address import api_key_from_environment, base_url
+from vllm_conformance.wire.address import api_key_from_environment, base_url, is_this_machine
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import Recorder, read_exchanges
@@ -126,9 +126,14 @@ class Run:
         if clause.phase == Phase.REFERENCE and applies and self._entry and not self._scored:
             self._scored = True
             try:
-                judge.score(self._entry, self.options.reference, self.options.reference_dtype, self._say)
+                judge.score(self._entry, self._reference_device(judge.target), self.options.reference_dtype, self._say)
             except ConformanceError as error:
                 judge.no_reference = f"{error} Mend that and use `vllm-conformance score`, or give --reference off."
+
+    def _reference_device(self, target: Target) -> str:
+        """A server that is not ours keeps running, and may need the GPU memory that looks free."""
+        beside_a_live_server = self.options.url is not None and is_this_machine(target.url)
+        return "cpu" if self.options.reference == "auto" and beside_a_live_server else self.options.reference
 
     def add(self, clause: Clause, judgement: Judgement) -> None:
         result = judgement.result

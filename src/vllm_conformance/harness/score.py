@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.harness.clause import Phase, clause_bodies
+from vllm_conformance.harness.clause import GUARDS, Phase, clause_bodies
 from vllm_conformance.harness.judge import Briefing, Judge, Judgement
 from vllm_conformance.reference.reference import absent_features
 from vllm_conformance.results.folder import RunFolder
@@ -17,6 +17,7 @@ from vllm_conformance.results.report import Report
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.model_facts import load_model_facts
 from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import completions_of
 
 
 def score_run(
@@ -29,13 +30,19 @@ def score_run(
         raise ConformanceError("score is the reference pass, so --reference cannot be off.")
     entry = resolve_model(model, models_file) if model else _recorded_entry(report, models_file)
     with closing(Judge(Briefing(str(folder.path)), "score", _target(folder, entry, say))) as judge:
+        if len(judge.replies) != report.requests or not report.requests:
+            raise ConformanceError(
+                f"{folder.exchanges} holds {len(judge.replies)} exchanges, but the report counts {report.requests}. "
+                "The run did not finish, or the copy is not whole."
+            )
         judge.score(entry, device, dtype, say)
         assert judge.reference
-        given = {"reference": judge.reference, "target": judge.target}
+        given = {"reference": judge.reference, "target": judge.target, "completions": completions_of(judge.readable)}
         judgements = [
             judge.judge(clause, body, {name: given[name] for name in inspect.signature(body).parameters})
             for clause, body in clause_bodies().items()
-            if clause.phase == Phase.REFERENCE
+            # The guards that use the model's facts may have had none in the run.
+            if clause.phase == Phase.REFERENCE or (clause.id in GUARDS and clause.needs)
         ]
         report.reference = judge.reference.summary | {"model": entry.source, "revision": entry.revision}
     _replace_outcomes(report, judgements)
@@ -67,6 +74,10 @@ def _target(folder: RunFolder, entry: ModelEntry, say: Callable[[str], None]) ->
 
 
 def _replace_outcomes(report: Report, judgements: list[Judgement]) -> None:
+    listed = {clause.id for clause in report.clauses}
+    judgements = [
+        each for each in judgements if each.findings or each.result.id in listed or each.result.id not in GUARDS
+    ]
     renewed = {judgement.result.id: judgement.result for judgement in judgements}
     kept = [
         replace(finding, also_breaks=[other for other in finding.also_breaks if other not in renewed])

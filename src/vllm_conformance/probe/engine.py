@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from packaging.version import Version
+
 from vllm_conformance.probe.reach import Identity
 from vllm_conformance.servers.model_facts import ModelFacts
+from vllm_conformance.target import release_of
 from vllm_conformance.wire import metrics
 from vllm_conformance.wire.completion import Reply, completions_of
 
@@ -66,6 +69,8 @@ def _no_speculation(identity: Identity) -> str | None:
 
 def _no_routing(identity: Identity, replies: Sequence[Reply], model: ModelFacts | None) -> str | None:
     """A server that is configured to send routing is held to it."""
+    if (release := release_of(identity.version)) and release < Version("0.22"):
+        return "before 0.22, generate returns no routing"
     configured = any(identity.setting(section, "enable_return_routed_experts") for section in identity.config)
     if configured or any(completion.routed_experts is not None for completion in completions_of(replies)):
         return None

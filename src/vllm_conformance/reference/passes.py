@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_conformance.reference.forward import batches, decode, score
 from vllm_conformance.reference.jobs import Job, Scores
 from vllm_conformance.reference.replay import replaying, router_check
-from vllm_conformance.reference.wobble import REPLICAS, disagrees, most_to_measure, rounding_noise, spread
+from vllm_conformance.reference.wobble import REPLICAS, disagreement, rounding_noise, spread, worth_measuring
 from vllm_conformance.wire.routing import decode_routing
 
 
@@ -27,21 +27,20 @@ def score_jobs(model: Any, jobs: list[Job]) -> list[Scores]:
 
 
 def _measure_wobble(model: Any, jobs: list[Job], scores: list[Scores]) -> None:
-    own = [index for index, job in enumerate(jobs) if disagrees(job, scores[index].values)]
+    own = [disagreement(job, each.values) for job, each in zip(jobs, scores, strict=True)]
     replayed = [
-        index
-        for index, (job, each) in enumerate(zip(jobs, scores, strict=True))
-        if each.router and (any(each.router.unfair_by_row) or disagrees(job, each.replayed or []))
+        max(each.router.worst[2], disagreement(job, each.replayed or [])) if each.router else 0.0
+        for job, each in zip(jobs, scores, strict=True)
     ]
     torch.manual_seed(0)
-    for index in own if len(own) <= most_to_measure(len(jobs)) else ():
+    for index in worth_measuring(jobs, own):
         job, replicas = jobs[index], []
         for batch in batches([len(job.tokens)] * REPLICAS):
             with rounding_noise(model):
                 decoded = decode(model, [job.tokens] * len(batch))
             replicas += [score(model, decoded, place, job).values for place in range(len(batch))]
         scores[index] = replace(scores[index], wobble=spread(scores[index].values, replicas))
-    for index in replayed if len(replayed) <= most_to_measure(len(jobs)) else ():
+    for index in worth_measuring(jobs, replayed):
         ((_, values, layers, shortfalls),) = _replayed(model, [jobs[index]])
         with rounding_noise(model):
             shaken = list(_replayed(model, [jobs[index]] * REPLICAS))

@@ -9,7 +9,7 @@ from vllm_conformance.reference.figures import figures
 from vllm_conformance.reference.jobs import REPLAYABLE
 from vllm_conformance.reference.launch import NOT_INSTALLED, is_installed, run_worker
 from vllm_conformance.reference.scored import Scored, questions, with_scores
-from vllm_conformance.rules.agreement import rule_on_sequence
+from vllm_conformance.rules.agreement import rule_on_mean, rule_on_sequence
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.model_facts import ModelFacts
 from vllm_conformance.target import Target
@@ -71,8 +71,16 @@ def reference_pass(
 
 def _most_used(scored: Sequence[Scored], tolerance: Tolerance, replayed: bool) -> dict[str, float]:
     """How near the run came to each limit, as a share of it: the figures to calibrate a tolerance with."""
-    comparisons = [each.comparison(each.own_differences(replayed), replayed) for each in scored]
-    comparisons += [] if replayed else [each.comparison(each.alternative_differences()) for each in scored]
-    sequences = [ruling.share for each in comparisons if (ruling := rule_on_sequence(each.unexplained, tolerance))]
-    largest = max((abs(difference) for each in comparisons for difference in each.differences), default=0.0)
-    return {"share": round(max(sequences, default=0.0), 3), "largest_difference": round(largest, 3)}
+    kinds = [
+        [each.of_tokens(replayed) for each in scored],
+        [] if replayed else [each.of_alternatives() for each in scored],
+    ]
+    comparisons = [each for kind in kinds for each in kind]
+    sequences = [ruling.share for each in comparisons if (ruling := rule_on_sequence(each.sizes, tolerance))]
+    means = [rule_on_mean([size for each in kind for size in each.sizes], tolerance) for kind in kinds]
+    largest = max((abs(difference) for each in comparisons for row in each.rows for difference in row), default=0.0)
+    return {
+        "sequence": round(max(sequences, default=0.0), 3),
+        "mean": round(max((ruling.share for ruling in means if ruling), default=0.0), 3),
+        "largest_difference": round(largest, 3),
+    }

@@ -1,6 +1,5 @@
 """Turns recorded replies into jobs, and sets the reference's scores beside the server's."""
 
-import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +15,8 @@ from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import MASKED, Completion, Position, Reply
 from vllm_conformance.wire.request import NEUTRAL
 
-LONGEST_SEQUENCE = 8192
-"""Longer ones would take the reference's memory beyond its weights plus 2 GB."""
+LONGEST_SEQUENCE = 8500
+"""Enough to cross a prefill chunk of 8,192. Much longer ones would take more than the weights plus 2 GB."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,15 @@ class Scored:
     scores: Scores
     repeats: int = 0
 
-    def comparison(self, differences: list[float], replayed: bool = False) -> Comparison:
+    def comparison(self, rows: list[list[float]], replayed: bool = False) -> Comparison:
         wobble = self.scores.replayed_wobble if replayed else self.scores.wobble
-        # Each position's allowance is its own, where the differences are one to a position.
-        allowance = wobble if wobble and len(wobble) == len(differences) else [min(wobble or [0.0])] * len(differences)
-        return Comparison(self.source, None, differences, self.repeats, [each * self._scale for each in allowance])
+        return Comparison(self.source, None, rows, self.repeats, wobble and [each * self._scale for each in wobble])
+
+    def of_tokens(self, replayed: bool = False) -> Comparison:
+        return self.comparison([row[:1] for row in self.differences(replayed)], replayed)
+
+    def of_alternatives(self) -> Comparison:
+        return self.comparison([row[1:] for row in self.differences()])
 
     @property
     def _scale(self) -> float:
@@ -52,12 +55,6 @@ class Scored:
         """Server minus reference, at each position: first the token that came, then its alternatives."""
         rows = (self.scores.replayed or []) if replayed else self.scores.values
         return [self._row(position, row) for position, row in zip(self.positions, rows, strict=False)]
-
-    def alternative_differences(self) -> list[float]:
-        return [statistics.fmean(row[1:]) for row in self.differences() if row[1:]]
-
-    def own_differences(self, replayed: bool = False) -> list[float]:
-        return [row[0] for row in self.differences(replayed) if row]
 
     def _row(self, position: Position, reference: list[float]) -> list[float]:
         served = list(_listed(position).values())
@@ -108,7 +105,7 @@ def _listed(position: Position) -> dict[int, float]:
     assert position.own.token_id is not None
     others = {token_id: value for token_id, value in (position.by_token or {}).items() if value > MASKED}
     own = {position.own.token_id: position.own.logprob}
-    return own | others | own
+    return {token_id: min(value, -MASKED) for token_id, value in (own | others | own).items()}
 
 
 def _ids_and_scores(positions: list[Position]) -> tuple[list[list[int]], list[list[float]]]:

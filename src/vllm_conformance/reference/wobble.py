@@ -17,20 +17,21 @@ from vllm_conformance.reference.jobs import Job
 REPLICAS = 8
 _RELATIVE_NOISE = 2**-8
 _WORTH_A_LOOK = 0.5
+_LONGEST = 1100
 
 
-def disagrees(job: Job, values: Sequence[Sequence[float]]) -> bool:
-    for served, reference in zip(job.served, values, strict=True):
-        differences = torch.tensor(served) - torch.tensor(reference)
-        # Filters rescale processed scores, which only shifts them.
-        if (differences - differences.mean() if job.sampler else differences).abs().max() > _WORTH_A_LOOK:
-            return True
-    return False
+def disagreement(job: Job, values: Sequence[Sequence[float]]) -> float:
+    rows = (torch.tensor(served) - torch.tensor(row) for served, row in zip(job.served, values, strict=True))
+    # Filters rescale processed scores, which only shifts them.
+    return max((float((row - row.mean() if job.sampler else row).abs().max()) for row in rows), default=0.0)
 
 
-def most_to_measure(jobs: int) -> int:
-    """Edges are rare. If more sequences than this disagree, the server is wrong, and measuring would only take time."""
-    return 16 + jobs // 8
+def worth_measuring(jobs: Sequence[Job], disagreements: Sequence[float]) -> list[int]:
+    """Edges are rare, so only the worst few: on a server that is wrong everywhere, more would only take time."""
+    suspects = [
+        index for index, job in enumerate(jobs) if disagreements[index] > _WORTH_A_LOOK and len(job.tokens) <= _LONGEST
+    ]
+    return sorted(suspects, key=lambda index: -disagreements[index])[: 16 + len(jobs) // 25]
 
 
 def spread(values: Sequence[Sequence[float]], replicas: Sequence[Sequence[Sequence[float]]]) -> list[float]:

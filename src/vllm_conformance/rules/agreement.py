@@ -12,11 +12,12 @@ from vllm_conformance.harness.expect import expect
 from vllm_conformance.target import Target
 from vllm_conformance.tolerance import Tolerance
 from vllm_conformance.wire.completion import MASKED, Completion, Reply
-from vllm_conformance.wire.request import PATHS
 
 _STANDARD_ERRORS = 5
 _FEWEST_TOKENS_FOR_BIAS = 10
 _FEWEST_SEQUENCES_FOR_SPREAD = 3
+_FEWEST_IN_A_KIND = 40
+_LONG_PROMPT = 100
 
 Diagnosis = Callable[[list[int]], str | None]
 """Gives the likely cause, from the indexes of the comparisons that failed."""
@@ -28,16 +29,25 @@ class Comparison:
 
     source: Reply | Completion
     other: Reply | Completion | None
-    differences: list[float]
+    rows: list[list[float]]
+    """At each position: one difference, those of several alternatives, or none."""
     repeats: int = 0
-    """How many of the first differences follow a context that another comparison has: the same rounding again."""
+    """How many of the first positions follow a context that another comparison has: the same rounding again."""
     allowance: list[float] | None = None
-    """For each difference, how much of it rounding was seen to explain."""
+    """At each position, how much rounding was seen to explain."""
 
     @property
-    def unexplained(self) -> list[float]:
-        allowance = self.allowance or [0.0] * len(self.differences)
-        return [max(abs(each) - allowed, 0.0) for each, allowed in zip(self.differences, allowance, strict=True)]
+    def sizes(self) -> list[float]:
+        """Errors of opposite sign must not cancel, nor one large error vanish among twenty alternatives."""
+        allowance = self.allowance or [0.0] * len(self.rows)
+        rows = (
+            ([abs(each) for each in row], allowed) for row, allowed in zip(self.rows, allowance, strict=True) if row
+        )
+        return [max(max(statistics.fmean(row), max(row) / 3) - allowed, 0.0) for row, allowed in rows]
+
+    @property
+    def signed(self) -> list[float]:
+        return [statistics.fmean(row) for row in self.rows[self.repeats :] if row]
 
     @property
     def about(self) -> list[Reply | Completion]:
@@ -91,11 +101,20 @@ def rule_on_bias(sequences: Sequence[Sequence[float]], tolerance: Tolerance) -> 
     )
 
 
+def rule_on_mean(sizes: Sequence[float], tolerance: Tolerance) -> Ruling | None:
+    if len(sizes) < _FEWEST_TOKENS_FOR_BIAS:
+        return None
+    mean = float(np.mean(sizes))
+    limit = tolerance.mean + _STANDARD_ERRORS * float(np.std(sizes, ddof=1)) / math.sqrt(len(sizes))
+    return Ruling(mean / limit, f"a pooled mean within {limit:.3g}", f"{mean:.3g} off over {len(sizes)} tokens")
+
+
 def expect_close(
     subject: str, comparisons: Sequence[Comparison], tolerance: Tolerance, diagnose: Diagnosis = lambda failing: None
 ) -> bool:
-    """Judges each token where that is fair, each sequence, and then the signed mean, on each route and in all."""
-    rulings = [rule_on_sequence(each.unexplained, tolerance) for each in comparisons]
+    """Judges each token where that is fair, each sequence, and then the signed and absolute means of the pools."""
+    sizes = [each.sizes for each in comparisons]
+    rulings = [rule_on_sequence(each, tolerance) for each in sizes]
     failing = [index for index, ruling in enumerate(rulings) if ruling and not ruling.holds]
     cause = diagnose(failing) if failing else None
     for comparison, ruling in zip(comparisons, rulings, strict=True):
@@ -103,31 +122,57 @@ def expect_close(
             ruling.record(subject, comparison, cause)
     if failing:
         return False
-    everything = [index for index, each in enumerate(comparisons) if each.differences]
-    by_route = [[index for index in everything if comparisons[index].source.request.route == route] for route in PATHS]
-    for group in [everything, *(group for group in by_route if len(group) < len(everything))]:
-        if ruling := rule_on_bias(
-            [comparisons[index].differences[comparisons[index].repeats :] for index in group], tolerance
-        ):
-            worst = comparisons[max(group, key=lambda index: abs(sum(comparisons[index].differences)))]
-            if not ruling.record(subject, worst, None if ruling.holds else diagnose(group)):
+    for pool in _pools(comparisons):
+        worst = comparisons[max(pool, key=lambda index: sum(sizes[index]))]
+        bias = rule_on_bias([comparisons[index].signed for index in pool], tolerance)
+        for ruling in filter(None, [bias, rule_on_mean([size for index in pool for size in sizes[index]], tolerance)]):
+            if not ruling.record(subject, worst, None if ruling.holds else diagnose(pool)):
                 return False
     return True
 
 
-def expect_same_answers(
-    subject: str, pairs: Sequence[tuple[Completion | None, Completion | None]], target: Target
-) -> None:
+def _pools(comparisons: Sequence[Comparison]) -> Iterator[list[int]]:
+    """All of them, then each large kind of request alone, where the rest cannot dilute a fault that only it has."""
+    if everything := [index for index, each in enumerate(comparisons) if any(each.rows)]:
+        yield everything
+    kinds: dict[str, list[int]] = defaultdict(list)
+    for index in everything:
+        source = comparisons[index].source
+        params = source.request.params
+        has = {
+            source.request.route: True,
+            "seed": "seed" in params,
+            "n": params.get("n", 1) > 1,
+            "filter": params.get("top_k", 0) > 0 or params.get("top_p", 1) < 1 or params.get("min_p", 0) > 0,
+            "greedy": params.get("temperature") == 0,
+            "long prompt": len(source.prompt_ids) > _LONG_PROMPT,
+        }
+        for kind in filter(has.get, has):
+            kinds[kind].append(index)
+    for pool in kinds.values():
+        if len(pool) < len(everything) and sum(len(comparisons[index].signed) for index in pool) >= _FEWEST_IN_A_KIND:
+            yield pool
+
+
+def expect_same_answers(subject: str, pairs: Sequence[tuple[Reply, Reply]], target: Target) -> None:
     """Two greedy answers to one request have the same tokens and scores, for as long as no near-tie parts them."""
-    whole = [(baseline, other) for baseline, other in pairs if baseline and other]
+    whole = [(baseline.only, other.only) for baseline, other in pairs if baseline.only and other.only]
     expect_same_greedy(f"greedy ids {subject}", whole, target)
-    own, alternatives = [], []
-    for baseline, other in whole:
-        rows = list(differences_until_parted(baseline, other))
-        own.append(Comparison(other, baseline, [row[0] for row in rows]))
-        alternatives.append(Comparison(other, baseline, [statistics.fmean(row[1:]) for row in rows if row[1:]]))
-    if expect_close(f"logprobs {subject}", own, target.tolerance):
-        expect_close(f"alternatives {subject}", alternatives, target.tolerance)
+    outputs = [(other, baseline, list(differences_until_parted(baseline, other))) for baseline, other in whole]
+    compared = {
+        "logprobs": [Comparison(other, baseline, [row[:1] for row in rows]) for other, baseline, rows in outputs],
+        "alternatives": [Comparison(other, baseline, [row[1:] for row in rows]) for other, baseline, rows in outputs],
+        "prompt logprobs": [prompt_comparison(other, baseline) for baseline, other in pairs],
+    }
+    for name, comparisons in compared.items():
+        if not expect_close(f"{name} {subject}", comparisons, target.tolerance):
+            return
+
+
+def prompt_comparison(reply: Reply, other: Reply) -> Comparison:
+    """Over the tokens that both prompts begin with; one must begin the other."""
+    pairs = zip(reply.prompt_positions, other.prompt_positions, strict=False)
+    return Comparison(reply, other, [[first.own.logprob - second.own.logprob] for first, second in pairs])
 
 
 def differences_until_parted(baseline: Completion, other: Completion) -> Iterator[list[float]]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_conformance.rules.filters import View, view, with_known_scores
+from vllm_conformance.rules.filters import View, is_about_one, view, with_known_scores
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import MASKED, Completion
 from vllm_conformance.wire.request import NEUTRAL
@@ -25,8 +25,8 @@ FALSE_ALARM_RATE = 2e-4
 ENOUGH_INFORMATION = 2200
 """The summed variance of the scores at which a temperature wrong by a fifth shows in more than 99 runs of 100."""
 
-_POOL_SHARES = {"generate at temperature 1": 0.55, "chat at temperature 1": 0.2}
-_OTHER_POOL_SHARE = 0.05  # One pool for each of the three filters, and one for each route at other temperatures.
+_POOL_SHARES = {"generate at temperature 1": 0.55, "chat at temperature 1": 0.1}
+_OTHER_POOL_SHARE = 0.05  # Each of three filters, each route at other temperatures, seeded requests, and `n` above 1.
 _LEAST_TAIL = 0.02
 _TAIL_DEPTH = 2.5  # How far below the last listed token a typical unlisted one lies. Only the power depends on it.
 
@@ -114,22 +114,32 @@ class Pool:
 
 def pools(completions: Iterable[Completion], target: Target) -> dict[str, Pool]:
     found: dict[str, Pool] = defaultdict(Pool)
-    for completion in with_known_scores(filter(_is_a_fresh_sample, completions), target):
+    for completion in with_known_scores(_fresh_samples(completions), target):
         if draws := list(_draws(completion, target)):
-            pool = found[_pool_name(completion)]
-            pool.tokens += len(draws)
-            pool.information += sum(outcomes.information for outcomes, _ in draws)
             ratios = np.sum([outcomes.log_ratios()[:, drawn] for outcomes, drawn in draws], axis=0)
-            pool.by_completion.append((completion, ratios))
+            for pool in (found[name] for name in _pool_names(completion)):
+                pool.tokens += len(draws)
+                pool.information += sum(outcomes.information for outcomes, _ in draws)
+                pool.by_completion.append((completion, ratios))
     return found
 
 
-def _is_a_fresh_sample(completion: Completion) -> bool:
-    params = completion.params
-    # A seed may come twice, shrinking picks failures, and releases that lose choices lose the short ones.
-    independent = "seed" not in params and completion.exchange.purpose == "check" and params.get("n", 1) == 1
-    spelled_out = NEUTRAL.keys() <= params.keys() and params["temperature"] >= 0.3
-    return independent and spelled_out and "logprobs" in params and completion.request.route != "completions"
+def _fresh_samples(completions: Iterable[Completion]) -> Iterator[Completion]:
+    """Independent draws whose presence does not depend on what was drawn."""
+    used_seeds: set[int] = set()
+    for completion in completions:
+        params = completion.params
+        spelled_out = {*NEUTRAL, "logprobs"} <= params.keys() and params["temperature"] >= 0.3
+        # Shrinking picks failures, and releases that lose choices lose the short ones.
+        fixed_length = params.get("ignore_eos") and not {"stop", "stop_token_ids", "repetition_detection"} & set(params)
+        unselected = completion.exchange.purpose == "check" and (params.get("n", 1) == 1 or fixed_length)
+        if not (spelled_out and unselected) or completion.request.route == "completions":
+            continue
+        if "seed" in params:
+            if (seed := params["seed"] + completion.index) in used_seeds:
+                continue
+            used_seeds.add(seed)
+        yield completion
 
 
 def _last_filter(params: dict[str, Any]) -> str | None:
@@ -137,10 +147,12 @@ def _last_filter(params: dict[str, Any]) -> str | None:
     return next((name for name, is_on in active.items() if is_on), None)
 
 
-def _pool_name(completion: Completion) -> str:
-    """Tokens of a right sampler would outweigh those of a wrong one, so what can break alone is pooled alone."""
-    temperature = "temperature 1" if completion.params["temperature"] == 1 else "other temperatures"
-    return _last_filter(completion.params) or f"{completion.request.route} at {temperature}"
+def _pool_names(completion: Completion) -> list[str]:
+    """Tokens of a right sampler would outweigh those of a wrong one, so what can break alone is also pooled alone."""
+    params = completion.params
+    temperature = "temperature 1" if is_about_one(params["temperature"]) else "other temperatures"
+    shapes = {"seeded requests": "seed" in params, "n above 1": params.get("n", 1) > 1}
+    return [_last_filter(params) or f"{completion.request.route} at {temperature}", *filter(shapes.get, shapes)]
 
 
 def _draws(completion: Completion, target: Target) -> Iterator[tuple[Outcomes, int]]:

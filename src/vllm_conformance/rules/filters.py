@@ -33,6 +33,10 @@ class View:
         return [value for value in self.listed if value > MASKED]
 
 
+def is_about_one(temperature: float) -> bool:
+    return 0.998 < temperature <= 1
+
+
 def view(completion: Completion, position: Position, target: Target) -> View:
     """For a completion in `with_known_scores`."""
     temperature = max(completion.params["temperature"], LOWEST_TEMPERATURE)
@@ -43,7 +47,7 @@ def view(completion: Completion, position: Position, target: Target) -> View:
         listed=sorted((value * scale for value in (position.own.logprob, *others)), reverse=True),
         floor=min(others, default=math.inf) * scale,
         slack=target.tolerance.slack * max(1.0, 1 / temperature),
-        normalised=temperature == 1 and not target.mode.processed and not target.mode.logits,
+        normalised=is_about_one(temperature) and not target.mode.processed and not target.mode.logits,
     )
 
 

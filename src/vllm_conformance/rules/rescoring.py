@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vllm_conformance.rules.agreement import Comparison, expect_close
+from vllm_conformance.rules.agreement import Comparison, expect_close, prompt_comparison
 from vllm_conformance.strategies.sampling import GREEDY
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Position, Reply
@@ -28,13 +28,14 @@ def expect_rescored(server: Server, target: Target, outputs: Sequence[Completion
     rescored = server.send([scoring_request(each.prompt_ids + each.token_ids, count) for each in outputs])
     pairs = [(output, again, paired_positions(output, again)) for output, again in zip(outputs, rescored, strict=True)]
     for subject, differences in [("logprobs", sampled_differences), ("alternatives", alternative_differences)]:
-        comparisons = [Comparison(output, again, differences(positions, target)) for output, again, positions in pairs]
+        comparisons = [
+            Comparison(output, again, [[each] for each in differences(positions, target)])
+            for output, again, positions in pairs
+        ]
         if not expect_close(f"rescored {subject}", comparisons, target.tolerance):
             return
-    for output, again, _ in pairs:
-        prompt = zip(server.dialect.read(output.exchange).prompt_positions, again.prompt_positions, strict=False)
-        repeated = [first.own.logprob - second.own.logprob for first, second in prompt]
-        expect_close("rescored prompt logprobs", [Comparison(output, again, repeated)], target.tolerance)
+    prompts = [prompt_comparison(server.dialect.read(output.exchange), again) for output, again, _ in pairs]
+    expect_close("rescored prompt logprobs", prompts, target.tolerance)
 
 
 def sampled_differences(pairs: list[tuple[Position, Position]], target: Target) -> list[float]:

@@ -10,7 +10,7 @@ from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion
 from vllm_conformance.wire.routing import Routing, decode_routing
 
-LEAST_MEAN_OVERLAP = 0.8
+LEAST_LAYER_OVERLAP = 0.8
 LEAST_ROW_OVERLAP = 0.5
 
 
@@ -70,11 +70,10 @@ def sound_routing(completion: Completion | None, target: Target) -> Routing | No
     return next((routing for _, routing in candidates if misfit(routing, target) is None), None)
 
 
-def row_overlaps(first: Routing, second: Routing, target: Target) -> NDArray[np.float64]:
-    """For each row, the share of experts that the two have in common."""
-    shared = (first[..., :, None] == second[..., None, :]).any(axis=3).mean(axis=2)
-    overlaps: NDArray[np.float64] = np.delete(shared, dense_layers(first, target), axis=1).mean(axis=1)
-    return overlaps
+def overlaps(first: Routing, second: Routing, target: Target) -> NDArray[np.float64]:
+    """For each row and MoE layer, the share of experts that the two have in common."""
+    shared: NDArray[np.float64] = (first[..., :, None] == second[..., None, :]).any(axis=3).mean(axis=2)
+    return np.delete(shared, dense_layers(first, target), axis=1)
 
 
 def expect_same_routing(subject: str, first: Completion | None, second: Completion | None, target: Target) -> None:
@@ -88,14 +87,14 @@ def expect_same_routing(subject: str, first: Completion | None, second: Completi
     rows = np.arange(max(starts), end)
     if not rows.size:
         return
-    overlaps = row_overlaps(one[rows - starts[0]], other[rows - starts[1]], target)
-    worst = int(overlaps.argmin())
+    shared = overlaps(one[rows - starts[0]], other[rows - starts[1]], target)
+    by_row, worst_layer = shared.mean(axis=1), shared.mean(axis=0).min()
     # A near-tie that tips one layer changes the layers after it, so a lone poor row proves nothing on a noisy server.
     poor_rows_allowed = 0 if target.tolerance.noise == 0 else 1 + rows.size // 50
-    holds = overlaps.mean() >= LEAST_MEAN_OVERLAP and (overlaps < LEAST_ROW_OVERLAP).sum() <= poor_rows_allowed
+    least_in_a_layer = LEAST_LAYER_OVERLAP - poor_rows_allowed / rows.size
     expect(second, first).that(
         subject,
-        bool(holds),
-        expected=f"an overlap of {LEAST_MEAN_OVERLAP} on average and {LEAST_ROW_OVERLAP} in each row",
-        observed=f"{overlaps.mean():.2f} on average, and {overlaps[worst]:.2f} in row {rows[worst]}",
+        bool(worst_layer >= least_in_a_layer and (by_row < LEAST_ROW_OVERLAP).sum() <= poor_rows_allowed),
+        expected=f"an overlap of {least_in_a_layer:.2f} in each layer and {LEAST_ROW_OVERLAP} in each row",
+        observed=f"{worst_layer:.2f} in the worst layer, and {by_row.min():.2f} in row {rows[by_row.argmin()]}",
     )

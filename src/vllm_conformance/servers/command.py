@@ -71,6 +71,8 @@ def serve_arguments(
 def _can_return_routing(release: tuple[int, ...], cpu: bool, given: _Options) -> bool:
     if cpu:
         return release == (0, 30)  # later ones need a model runner that CPU builds lack
+    if release < (0, 22):
+        return False  # generate has no routing yet
     split = any(
         _values(given.get(f"{kind}-parallel-size", [])) not in ([], ["1"])
         for kind in ("pipeline", "decode-context", "prefill-context")

@@ -11,6 +11,8 @@ from vllm_conformance.target import Target
 from vllm_conformance.wire.request import NEUTRAL, Request, Route
 
 SEED_VOTES = 6
+NEARLY_ONE = 0.999
+"""Raw logprobs still give the whole distribution here, while a sampler cannot skip its temperature step."""
 
 _CHAT_FEATURES = (("n", "logprobs", "stop"), ("prompt_logprobs", "logprobs", "stop_token_ids"))
 
@@ -160,9 +162,7 @@ def unfiltered_samples(draw: st.DrawFn, target: Target) -> list[Request]:
     base = NEUTRAL | scored(target, 5) | {"max_tokens": 8}
     texts = draw(text_batch(target, routes, base))
     batch = [request.with_params(**shape) for request, shape in zip(texts, shapes, strict=False)]
-    batch += [
-        target.of_length("generate", length).with_params(**base) for length in draw(block_edge_lengths(target))[:1]
-    ]
+    batch.append(target.of_length("generate", min(129, target.context_length // 2)).with_params(**base))
     if not target.mode.processed:
         (stop,) = draw(words(target, 1))
         batch.append(texts[0].with_params(**target.confining([stop.id]), stop_token_ids=[stop.id]))
@@ -178,12 +178,15 @@ def fixed_texts(target: Target) -> st.SearchStrategy[list[Request]]:
 @st.composite
 def plain_samples(draw: st.DrawFn, target: Target) -> list[Request]:
     """Prompts of unrelated tokens leave the model unsure, and a draw tells most about the sampler where it is."""
-    params = NEUTRAL | scored(target, 20) | {"max_tokens": 16}
-    prompts = [draw(real_text(target, 3, 3, nth))[::-1] for nth in range(6)]
-    return [
-        *(Request("generate", prompt, params) for prompt in prompts),
-        *draw(text_batch(target, ["chat"], params | {"max_tokens": 32})),
+    params = NEUTRAL | scored(target, 20) | {"temperature": NEARLY_ONE, "max_tokens": 16}
+    shapes = [
+        {"max_tokens": min(draw(st.integers(140, 400)), target.context_length // 2)},
+        {"n": min(3, target.max_choices)},
+        *({"seed": draw(seeds) + target.seed + 1000 * nth} for nth in (1, 2, 3)),
     ]
+    prompts = [draw(real_text(target, 3, 3, nth))[::-1] for nth in range(len(shapes))]
+    batch = [Request("generate", prompt, params | shape) for prompt, shape in zip(prompts, shapes, strict=True)]
+    return batch + draw(text_batch(target, ["chat"], params | {"max_tokens": 32}))
 
 
 @st.composite

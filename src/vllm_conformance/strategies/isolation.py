@@ -10,6 +10,7 @@ from vllm_conformance.wire.request import NEUTRAL, Request, Route
 
 IN_FLIGHT = 32
 PROBES = 5
+_LARGEST_SCORED_CHUNK = 1024
 
 
 def _probe(target: Target, prompt: list[int], max_tokens: int = 12) -> Request:
@@ -21,11 +22,12 @@ def probes_and_crowd(draw: st.DrawFn, target: Target) -> list[Request]:
     """`PROBES` greedy requests, then unlike ones that make up a batch of `IN_FLIGHT` more."""
     routes: list[Route] = [*["generate"] * (PROBES - 1), target.routes[-1]]  # type: ignore[list-item]
     batch = draw(text_batch(target, routes, GREEDY | scored(target, 5) | {"max_tokens": 6}))
+    batch[:2] = [probe.with_params(prompt_logprobs=0) for probe in batch[:2]]
     features = [(), ("top_k", "logprobs"), ("frequency_penalty",), ("logit_bias", "logprobs"), ("top_p", "seed")]
     for nth in range(IN_FLIGHT):
-        params = draw(sampling_params(target, "generate", features[nth % len(features)], lengths=(3 + nth % 4, 8)))
+        params = draw(sampling_params(target, "generate", features[nth % len(features)], lengths=(5 + nth % 4, 10)))
         prompt = draw(real_text(target, 1 + nth % 4, 6, nth))
-        batch.append(Request("generate", prompt, params).with_params(n=None, structured_outputs=None))
+        batch.append(Request("generate", prompt, params).with_params(n=None, structured_outputs=None, ignore_eos=True))
     return batch
 
 
@@ -62,17 +64,24 @@ def long_prompts(draw: st.DrawFn, target: Target) -> list[Request]:
     room = target.context_length - target.prefill_chunk - 8
     prompt = draw(long_text(target, target.prefill_chunk + draw(st.integers(min(8, room), min(40, room))), nth=2))
     other_start = [word.id for word in draw(words(target, 4))]
-    return [_probe(target, prompt, 6), _probe(target, other_start + prompt[4:], 6)]
+    # Prompt logprobs take full-vocabulary logits for a whole chunk, which a GPU server may have no memory for.
+    scored_prompt = 0 if target.prefill_chunk <= _LARGEST_SCORED_CHUNK else None
+    return [
+        _probe(target, prompt, 6).with_params(prompt_logprobs=scored_prompt),
+        _probe(target, other_start + prompt[4:], 6),
+    ]
 
 
 @st.composite
 def outgrowing_the_cache(draw: st.DrawFn, target: Target) -> list[Request]:
-    """Prompts that together just fit the KV cache, with outputs that each need one block more."""
+    """Prompts that together just fit the KV cache, with outputs that each need more blocks."""
     assert target.cache_blocks
     usable = target.cache_blocks - 1
     blocks_each = min(max(usable // 8, 1), 8)
     prompts = [draw(long_text(target, blocks_each * target.block_size - 4, nth)) for nth in range(2)]
-    return [_probe(target, prompts[nth % 2], 16) for nth in range(usable // blocks_each)]
+    return [
+        _probe(target, prompts[nth % 2], 64 if target.block_size <= 32 else 16) for nth in range(usable // blocks_each)
+    ]
 
 
 @st.composite
@@ -80,7 +89,7 @@ def repetitive_prompts(draw: st.DrawFn, target: Target) -> list[Request]:
     """Text that repeats, so that there is something to draft. One output is forced, so that drafts are accepted."""
     batch = [_probe(target, draw(real_text(target, 6, 10, nth)) * 3) for nth in range(3)]
     (word,) = draw(words(target, 1))
-    return [*batch, _probe(target, [word.id] * 8).with_params(**target.confining([word.id]))]
+    return [*batch, _probe(target, batch[0].prompt[:6] + [word.id] * 4).with_params(**target.confining([word.id]))]
 
 
 def routed_choices(target: Target) -> st.SearchStrategy[list[Request]]:
