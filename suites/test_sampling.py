@@ -185,7 +185,13 @@ def test_draws_follow_the_distribution(completions: list[Completion], target: Ta
         )
 
 
-@clause("sampling.samples-differ", cases=batches.several_samples, tokens=100, needs=["alternatives", "n", "sampling"])
+@clause(
+    "sampling.samples-differ",
+    cases=batches.several_samples,
+    tokens=100,
+    needs=["alternatives", "n", "sampling"],
+    quiet=True,
+)
 def test_samples_differ(server: Server, target: Target, case: Case) -> None:
     """The `n` samples of a request, and the samples of different seeds or of none, are not one sample repeated."""
     replies = server.send(case)

@@ -63,3 +63,9 @@ def test_fixed_texts(server: Server, case: Case) -> None:
 def test_shaped_samples(server: Server, case: Case) -> None:
     """Samples under a low temperature and wide filters."""
     server.send(case)
+
+
+@traffic("seeded-samples", cases=batches.samples_with_seeds, tokens=40, quiet=True)
+def test_seeded_samples(server: Server, case: Case) -> None:
+    """Samples with seeds. They wait for a quiet server, where nothing preempts them."""
+    server.send(case)

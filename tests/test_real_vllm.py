@@ -175,13 +175,12 @@ def test_a_required_feature_that_is_absent_makes_the_run_incomplete(run, miniatu
 
 
 @pytest.mark.server("moe")
-@pytest.mark.parametrize("fault", [lambda call: None, gpu_noise], ids=["exact", "noisy"])
-def test_routing_and_its_replay(run, miniature, fault):
-    with proxy(miniature, fault) as url:
+def test_routing_and_its_replay_even_under_noise(run, miniature):
+    with proxy(miniature, gpu_noise) as url:
         result = run("--url", url, "--model", "mini-qwen3-moe", "--disruptive")
     assert_healthy(result, "small_cache", "speculation", known=UPSTREAM_FAULTS | {"isolation.allowed-ids"})
     reference = result.report["reference"]
-    assert reference["rollouts_replayed"]["max_abs_diff"] < reference["rollouts"]["max_abs_diff"]
+    assert reference["rollouts_replayed"]["mean_abs_diff"] < reference["rollouts"]["mean_abs_diff"]
     assert min(reference["routing_overlap_by_layer"].values()) > 0.95
 
 

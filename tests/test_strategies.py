@@ -22,6 +22,7 @@ TRAFFIC = [
     batches.masked,
     batches.plain_samples,
     batches.shaped_samples,
+    batches.samples_with_seeds,
 ]
 STRATEGIES = {clause.id: clause.cases for clause in all_clauses() if clause.cases} | {f.__name__: f for f in TRAFFIC}
 EXAMPLES = settings(max_examples=15, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -62,10 +63,10 @@ def test_what_the_server_lacks_is_not_sent(case):
     "name",
     [each.id for each in all_clauses() if each.phase == Phase.PARALLEL]
     + ["isolation.load"]
-    + ["mixed", "ragged_choices"],
+    + ["mixed", "ragged_choices", "plain_samples"],
 )
 @settings(EXAMPLES, max_examples=5)
 @given(data=st.data())
-def test_no_mask_is_batched_on_a_release_that_leaks_them(name, data):
-    case = data.draw(STRATEGIES[name](target(version="0.30.0")))
-    assert not [request for request in case if "allowed_token_ids" in request.params]
+def test_no_mask_or_seed_is_batched_where_that_does_harm(name, data):
+    case = data.draw(STRATEGIES[name](target(version="0.30.0", absent={"split_seeded_prompts": ""})))
+    assert not [request for request in case if {"allowed_token_ids", "seed"} & set(request.params)]

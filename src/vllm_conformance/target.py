@@ -24,6 +24,7 @@ Feature = Literal[
     "normalised_logprobs",
     "chosen_ids",
     "batched_masks",
+    "split_seeded_prompts",
     "prefix_cache",
     "chunked_prefill",
     "small_cache",

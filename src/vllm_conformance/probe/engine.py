@@ -29,6 +29,7 @@ def absent_engine_features(
         "prefix_cache": _no_prefix_cache(identity, replies),
         "chunked_prefill": _no_chunked_prefill(identity),
         "small_cache": _no_small_cache(identity, may_disrupt),
+        "split_seeded_prompts": _no_split_seeded_prompts(identity),
         "speculation": _no_speculation(identity),
         "routed_experts": _no_routing(identity, replies, model),
     }
@@ -60,6 +61,13 @@ def _no_small_cache(identity: Identity, may_disrupt: bool) -> str | None:
     if not blocks or blocks < 3 or blocks * identity.block_size > 2 * identity.context_length:
         return "the KV cache is too large to fill; set --num-gpu-blocks-override (--variant preemption)"
     return None if may_disrupt else "filling the KV cache preempts other users' requests; give --disruptive"
+
+
+def _no_split_seeded_prompts(identity: Identity) -> str | None:
+    release = release_of(identity.version)
+    if not identity.may_be_on_a_cpu or (release and release >= Version("0.34")):
+        return None
+    return "before 0.34, a seeded request whose prefill is cut into chunks kills an engine on a CPU"
 
 
 def _no_speculation(identity: Identity) -> str | None:

@@ -3,6 +3,9 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from uv import find_uv_bin
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.catalog import ModelEntry
@@ -105,7 +108,9 @@ def serve_environment(
         }
     # These two could put another vLLM in place of the one that was asked for.
     kept = {name: value for name, value in inherited.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
-    search_path = os.pathsep.join([str(installation.executable.parent), inherited.get("PATH", os.defpath)])
+    # In an environment that uv made, /server_info fails unless it can run uv.
+    folders = [installation.executable.parent, inherited.get("PATH", os.defpath), Path(find_uv_bin()).parent]
+    search_path = os.pathsep.join(map(str, folders))
     return ours | kept | {"PATH": search_path}
 
 

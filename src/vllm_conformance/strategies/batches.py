@@ -14,6 +14,7 @@ SEED_VOTES = 6
 NEARLY_ONE = 0.999
 """Raw logprobs still give the whole distribution here, while a sampler cannot skip its temperature step."""
 
+_LONGEST_CHAT = 128
 _CHAT_FEATURES = (("n", "logprobs", "stop"), ("prompt_logprobs", "logprobs", "stop_token_ids"))
 
 
@@ -182,11 +183,22 @@ def plain_samples(draw: st.DrawFn, target: Target) -> list[Request]:
     shapes = [
         {"max_tokens": min(draw(st.integers(140, 400)), target.context_length // 2)},
         {"n": min(3, target.max_choices)},
-        *({"seed": draw(seeds) + target.seed + 1000 * nth} for nth in (1, 2, 3)),
+        *[{}] * 3,
     ]
     prompts = [draw(real_text(target, 3, 3, nth))[::-1] for nth in range(len(shapes))]
     batch = [Request("generate", prompt, params | shape) for prompt, shape in zip(prompts, shapes, strict=True)]
     return batch + draw(text_batch(target, ["chat"], params | {"max_tokens": 32}))
+
+
+@st.composite
+def samples_with_seeds(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Prompts of one token, which no prefill can split."""
+    params = NEUTRAL | scored(target, 20) | {"temperature": NEARLY_ONE, "max_tokens": 16}
+    first = draw(seeds) + 10 * abs(target.seed) % 2**40
+    return [
+        Request("generate", [word.id], params | {"seed": first + nth})
+        for nth, word in enumerate(draw(words(target, 3)))
+    ]
 
 
 @st.composite
@@ -221,7 +233,8 @@ def one_text_a_route(target: Target) -> st.SearchStrategy[list[Request]]:
 def several_samples(draw: st.DrawFn, target: Target) -> list[Request]:
     """Choice i draws with seed + i, so the seeds lie far enough apart not to overlap."""
     params = NEUTRAL | scored(target, 20) | {"temperature": 2.0, "max_tokens": 10}
-    generate, *chat = draw(text_batch(target, target.routes, params))
+    generate = Request("generate", [draw(words(target, 1))[0].id], params)
+    chat = draw(text_batch(target, ["chat"], params))
     seed = draw(seeds)
     return [
         generate.with_params(n=2, seed=seed),
@@ -239,6 +252,8 @@ def seeded_samples(draw: st.DrawFn, target: Target) -> list[Request]:
         *((route, 1) for route in target.routes),
         ("generate", min(2, target.max_choices)),
     ]
+    if not target.has("split_seeded_prompts") and (target.prefill_chunk or _LONGEST_CHAT) < _LONGEST_CHAT:
+        kinds = [kind for kind in kinds if kind[0] != "chat"]
     batch = []
     for route, count in kinds:
         params = NEUTRAL | {"temperature": 2.0, "ignore_eos": True, "n": count}

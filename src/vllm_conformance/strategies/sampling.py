@@ -76,6 +76,8 @@ def _values(target: Target, cast: list[Word], max_tokens: int) -> dict[str, st.S
 
 def _unavailable(target: Target, route: Route) -> set[str]:
     names = set(_GENERATE_ONLY if route != "generate" else ())
+    if not target.has("split_seeded_prompts"):
+        names.add("seed")
     if target.leaks_masks:
         names.add("allowed_token_ids")
     if not target.has("stop_strings"):

@@ -73,8 +73,11 @@ class Connection:
         self._loop.close()
 
     def ask(self, path: str, body: dict[str, Any] | None = None, seconds: float = HEALTH_SECONDS) -> Answer:
-        """One GET, or a POST of `body`, with no retry."""
-        return self._loop.run(self._attempt(path, body, seconds))
+        """A GET, or a POST of `body`. It is tried twice, since vLLM closes a connection after a 500."""
+        answer = self._loop.run(self._attempt(path, body, seconds))
+        if answer.status is None and answer.seconds < 1:
+            answer = self._loop.run(self._attempt(path, body, seconds))
+        return answer
 
     def post_all(self, posts: Sequence[Post], seconds: float, on_answer: Callable[[int, Answer], None]) -> None:
         """Sends all at once. `on_answer` gets each as it arrives, so a `ServerLostError` loses none."""
