@@ -5,7 +5,7 @@ from vllm_conformance.harness.expect import expect
 from vllm_conformance.rules.agreement import expect_same_answers
 from vllm_conformance.rules.conditions import cold, send_counted, send_warm
 from vllm_conformance.rules.rescoring import expect_rescored
-from vllm_conformance.strategies import batches, isolation
+from vllm_conformance.strategies import isolation
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import MASKED, completions_of
 from vllm_conformance.wire.metrics import DRAFT_TOKENS, PREEMPTIONS
@@ -99,7 +99,7 @@ def test_speculation_changes_nothing(server: Server, target: Target, case: Case)
 
 @clause(
     "isolation.chosen-ids",
-    cases=batches.beside_chosen_ids,
+    cases=isolation.beside_chosen_ids,
     needs=["alternatives", "chosen_ids"],
     quiet=True,
     private=True,
@@ -116,7 +116,7 @@ def test_chosen_ids_stay_in_their_request(server: Server, case: Case) -> None:
 
 
 @clause(
-    "isolation.allowed-ids", cases=batches.beside_masks, needs=["batched_masks", "sampling"], quiet=True, private=True
+    "isolation.allowed-ids", cases=isolation.beside_masks, needs=["batched_masks", "sampling"], quiet=True, private=True
 )
 def test_allowed_ids_stay_in_their_request(server: Server, case: Case) -> None:
     """One request's `allowed_token_ids` does not confine another that runs beside it, or after it in the same slot."""

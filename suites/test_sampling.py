@@ -17,7 +17,7 @@ from vllm_conformance.rules.filters import (
     most_log_chance,
     with_known_scores,
 )
-from vllm_conformance.strategies import batches, contests
+from vllm_conformance.strategies import contests, draws
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.request import NEUTRAL, Request
@@ -61,7 +61,7 @@ def test_allowed_token_ids(completions: list[Completion]) -> None:
             expect(completion).that("token ids", holds, expected=f"only {allowed}", observed=completion.token_ids)
 
 
-@clause("sampling.bad-words", cases=batches.with_bad_words, tokens=30, needs=["stop_strings"])
+@clause("sampling.bad-words", cases=draws.with_bad_words, tokens=30, needs=["stop_strings"])
 def test_bad_words(server: Server, target: Target, case: Case) -> None:
     """A word in `bad_words` is never generated."""
     for completion in forced(server.complete(case)):
@@ -127,7 +127,7 @@ def tokens_of(reply: Reply) -> list[list[int]]:
     return [each.token_ids for each in sorted(reply.completions, key=lambda each: each.index)]
 
 
-@clause("sampling.seed-repeats", cases=batches.seeded_samples, tokens=100, needs=["sampling"], quiet=True)
+@clause("sampling.seed-repeats", cases=draws.seeded_samples, tokens=100, needs=["sampling"], quiet=True)
 def test_a_seed_repeats(server: Server, case: Case) -> None:
     """A seeded request, sent alone to a cold cache, gives the same tokens again."""
 
@@ -137,18 +137,18 @@ def test_a_seed_repeats(server: Server, case: Case) -> None:
     def repeats(pair: tuple[Reply, Reply]) -> bool:
         return tokens_of(pair[0]) == tokens_of(pair[1])
 
-    for start in range(0, len(case), batches.SEED_VOTES):
+    for start in range(0, len(case), draws.SEED_VOTES):
         pairs = [twice(case[start])]
         # Other people's requests can tip a draw on a GPU, but an ignored seed changes nearly every one.
         if not repeats(pairs[0]):
-            pairs += map(twice, case[start + 1 : start + batches.SEED_VOTES])
+            pairs += map(twice, case[start + 1 : start + draws.SEED_VOTES])
         agreeing = list(filter(repeats, pairs))
         first, again = agreeing[0] if len(agreeing) >= min(2, len(pairs)) else pairs[0]
         if first.completions and again.completions:
             expect(again, first).equal("token ids", observed=tokens_of(again), expected=tokens_of(first))
 
 
-@clause("sampling.defaults", cases=batches.omitted_fields, tokens=50, needs=["sampling", "model_facts"], quiet=True)
+@clause("sampling.defaults", cases=draws.omitted_fields, tokens=50, needs=["sampling", "model_facts"], quiet=True)
 def test_omitted_fields_hide_nothing(server: Server, target: Target, case: Case) -> None:
     """On generate, omitted sampling fields are neutral or the model's own defaults: with one seed, the tokens are those
     of a request that spells them out."""
@@ -187,7 +187,7 @@ def test_draws_follow_the_distribution(completions: list[Completion], target: Ta
 
 @clause(
     "sampling.samples-differ",
-    cases=batches.several_samples,
+    cases=draws.several_samples,
     tokens=100,
     needs=["alternatives", "n", "sampling"],
     quiet=True,

@@ -4,7 +4,7 @@ from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import expect
 from vllm_conformance.rules.agreement import expect_same_greedy
 from vllm_conformance.rules.endings import expect_accepted
-from vllm_conformance.strategies.batches import greedy_chats
+from vllm_conformance.strategies.scores import greedy_chats
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Reply, Usage
 from vllm_conformance.wire.request import Request

@@ -2,14 +2,14 @@
 
 from vllm_conformance.harness.clause import Case, traffic
 from vllm_conformance.rules.distribution import ENOUGH_INFORMATION, pools
-from vllm_conformance.strategies import batches
+from vllm_conformance.strategies import batches, draws, scores
 from vllm_conformance.target import Target
 from vllm_conformance.wire.server import Server
 
 MOST_TOP_UPS = 15
 
 
-@traffic("plain-samples", cases=batches.plain_samples, tokens=100)
+@traffic("plain-samples", cases=draws.plain_samples, tokens=100)
 def test_plain_samples(server: Server, target: Target, case: Case) -> None:
     """Unfiltered samples, until they would show a temperature that is wrong by a fifth."""
     short = {"max_tokens": 16, "n": None, "seed": None}
@@ -28,7 +28,7 @@ def test_mixed(server: Server, case: Case) -> None:
     server.send(case)
 
 
-@traffic("filtered", cases=batches.filtered, tokens=150)
+@traffic("filtered", cases=draws.filtered, tokens=150)
 def test_filtered(server: Server, case: Case) -> None:
     """Hot sampling under each filter, with many alternatives."""
     server.send(case)
@@ -46,26 +46,26 @@ def test_block_edges(server: Server, case: Case) -> None:
     server.send(case)
 
 
-@traffic("masked", cases=batches.masked, tokens=20, quiet=True)
+@traffic("masked", cases=draws.masked, tokens=20, quiet=True)
 def test_masked(server: Server, case: Case) -> None:
     """Requests with `allowed_token_ids`, each alone, since some releases let a mask leak."""
     for request in case:
         server.send_alone(request)
 
 
-@traffic("fixed-texts", cases=batches.fixed_texts)
+@traffic("fixed-texts", cases=scores.fixed_texts)
 def test_fixed_texts(server: Server, case: Case) -> None:
     """Prompts that every run scores."""
     server.send(case)
 
 
-@traffic("shaped-samples", cases=batches.shaped_samples, tokens=100)
+@traffic("shaped-samples", cases=draws.shaped_samples, tokens=100)
 def test_shaped_samples(server: Server, case: Case) -> None:
     """Samples under a low temperature and wide filters."""
     server.send(case)
 
 
-@traffic("seeded-samples", cases=batches.samples_with_seeds, tokens=40, quiet=True)
+@traffic("seeded-samples", cases=draws.samples_with_seeds, tokens=40, quiet=True)
 def test_seeded_samples(server: Server, case: Case) -> None:
     """Samples with seeds. They wait for a quiet server, where nothing preempts them."""
     server.send(case)

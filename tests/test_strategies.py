@@ -9,20 +9,20 @@ from hypothesis import strategies as st
 from made_up import TARGET, target
 
 from vllm_conformance.harness.clause import Phase, all_clauses
-from vllm_conformance.strategies import batches
+from vllm_conformance.strategies import batches, draws
 from vllm_conformance.strategies.sampling import MIXED
 from vllm_conformance.wire.request import PATHS, Request
 from vllm_conformance.wire.schemas import first_problem
 
 TRAFFIC = [
     batches.mixed,
-    batches.filtered,
+    draws.filtered,
     batches.ragged_choices,
     batches.block_edges,
-    batches.masked,
-    batches.plain_samples,
-    batches.shaped_samples,
-    batches.samples_with_seeds,
+    draws.masked,
+    draws.plain_samples,
+    draws.shaped_samples,
+    draws.samples_with_seeds,
 ]
 STRATEGIES = {clause.id: clause.cases for clause in all_clauses() if clause.cases} | {f.__name__: f for f in TRAFFIC}
 EXAMPLES = settings(max_examples=15, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -146,7 +146,7 @@ class Controller:
             self._run.stop_server()
             if judge:
                 judge.close()
-        message = f"error: {self._run.problems[0] if self._run.problems else 'The run did not start.'}"
+        message = f"error: {self._run.tally.problems[0] if self._run.tally.problems else 'The run did not start.'}"
         self._screen = [printable(line) for line in message.splitlines()]
 
     def _say(self, line: str) -> None:

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from vllm_conformance.strategies.batches import scored, text_batch
 from vllm_conformance.strategies.sampling import GREEDY, sampling_params
+from vllm_conformance.strategies.scores import counted_chosen_ids
 from vllm_conformance.strategies.tokens import long_text, real_text, words
 from vllm_conformance.target import Target
 from vllm_conformance.wire.request import NEUTRAL, Request, Route
@@ -101,3 +102,20 @@ def routed_choices(target: Target) -> st.SearchStrategy[list[Request]]:
 def two_turns(draw: st.DrawFn, target: Target) -> list[Request]:
     """The first turn, and what the second adds to its prompt and output."""
     return [_probe(target, draw(real_text(target, 6, 12, nth)), 6) for nth in range(2)]
+
+
+@st.composite
+def beside_chosen_ids(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Long enough for the two to share several steps."""
+    chooser = draw(counted_chosen_ids(target))[0].with_params(max_tokens=8)
+    return [chooser, *draw(text_batch(target, ["generate"], GREEDY | scored(target, 4) | {"max_tokens": 8}))]
+
+
+@st.composite
+def beside_masks(draw: st.DrawFn, target: Target) -> list[Request]:
+    """A free request and a confined one that outlasts it. Its word is in no prompt, so nothing else suggests it."""
+    opener, word = draw(words(target, 2))
+    free = target.saying("generate", [opener]).with_params(
+        **NEUTRAL | scored(target, 5) | {"temperature": 2.0, "max_tokens": 4}
+    )
+    return [free, free.with_params(allowed_token_ids=[word.id], max_tokens=8)]

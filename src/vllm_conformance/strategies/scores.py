@@ -1,0 +1,64 @@
+"""Requests whose logprobs are compared with another answer."""
+
+from hypothesis import strategies as st
+
+from vllm_conformance.strategies.batches import scored, text_batch
+from vllm_conformance.strategies.sampling import GREEDY
+from vllm_conformance.strategies.tokens import words
+from vllm_conformance.target import Target
+from vllm_conformance.wire.request import NEUTRAL, Request, Route
+
+
+@st.composite
+def chosen_ids(draw: st.DrawFn, target: Target) -> list[Request]:
+    forced, *chosen = (word.id for word in draw(words(target, draw(st.integers(3, 4)))))
+    params = GREEDY | target.confining([forced]) | {"max_tokens": 2, "logprob_token_ids": chosen}
+    # Chat before 0.26 does not have the field and drops it silently, so no probe could tell that from a fault.
+    routes: list[Route] = ["generate", "chat"] if target.is_at_least("0.26") else ["generate"]
+    return draw(text_batch(target, routes, params))
+
+
+def counted_chosen_ids(target: Target) -> st.SearchStrategy[list[Request]]:
+    return chosen_ids(target).map(
+        lambda batch: [each.with_params(logprobs=len(each.params["logprob_token_ids"])) for each in batch]
+    )
+
+
+def greedy_texts(target: Target) -> st.SearchStrategy[list[Request]]:
+    routes: list[Route] = ["generate", "generate", "generate", "chat", "chat"]
+    return text_batch(target, routes, GREEDY | scored(target, 10) | {"max_tokens": 6})
+
+
+def greedy_chats(target: Target) -> st.SearchStrategy[list[Request]]:
+    return text_batch(target, ["chat", "chat"], GREEDY | scored(target, 10) | {"max_tokens": 5})
+
+
+@st.composite
+def unfiltered_samples(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Neutral settings, under which raw and processed logprobs are the same, in each shape that trainers ask for."""
+    routes: list[Route] = ["generate", "generate", "generate", "generate", "chat"]
+    shapes = [
+        {"max_tokens": 20},
+        scored(target, 0),
+        scored(target, 1),
+        {"n": min(2, target.max_choices)},
+        {"prompt_logprobs": 0},
+    ]
+    base = NEUTRAL | scored(target, 5) | {"max_tokens": 8}
+    texts = draw(text_batch(target, routes, base))
+    batch = [request.with_params(**shape) for request, shape in zip(texts, shapes, strict=False)]
+    batch.append(target.of_length("generate", min(129, target.context_length // 2)).with_params(**base))
+    if not target.mode.processed:
+        (stop,) = draw(words(target, 1))
+        batch.append(texts[0].with_params(**target.confining([stop.id]), stop_token_ids=[stop.id]))
+    return batch
+
+
+def fixed_texts(target: Target) -> st.SearchStrategy[list[Request]]:
+    """The same in every run on this tokenizer, so that any two runs can be compared."""
+    params = GREEDY | {"max_tokens": 1, "prompt_logprobs": min(2, target.max_logprobs)}
+    return st.just([Request("generate", target.text_ids[start : start + 20], params) for start in (0, 40, 80)])
+
+
+def one_text_a_route(target: Target) -> st.SearchStrategy[list[Request]]:
+    return text_batch(target, target.routes, {})
