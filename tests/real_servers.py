@@ -27,7 +27,9 @@ SERVERS = {
 }
 """The entry, variant and further flags of each."""
 
-_NEEDING_FACTS = {clause.id for clause in all_clauses() if {"model_facts", "reference"} & set(clause.needs)}
+_NEEDING_FACTS = {
+    clause.id for clause in all_clauses() if {"model_facts", "reference", "routed_experts"} & set(clause.needs)
+}
 
 
 class RealServers(ExitStack):

@@ -49,7 +49,9 @@ def _slope(failing: Sequence[Scored]) -> float | None:
     if len(x) < _FEWEST_TOKENS or not x.any():
         return None
     excess = float(x @ y / (x @ x))
-    explained = np.abs(y - excess * x).mean() < 2 * _EXPLAINS * np.abs(y).mean()
+    left_over = np.abs(y - excess * x).mean()
+    # Unrelated scores also fit, with a factor of 0, so what is left must be small beside the scaled gaps too.
+    explained = left_over < 2 * _EXPLAINS * np.abs(y).mean() and left_over < _EXPLAINS * (1 + excess) * np.abs(x).mean()
     return 1 + excess if explained and abs(excess) > 0.01 else None
 
 
