@@ -6,20 +6,25 @@ from vllm_conformance.strategies import batches, draws, scores
 from vllm_conformance.target import Target
 from vllm_conformance.wire.server import Server
 
-MOST_TOP_UPS = 15
+MOST_TOP_UPS = 20
 
 
-@traffic("plain-samples", cases=draws.plain_samples, tokens=100)
+@traffic("plain-samples", cases=draws.plain_samples, tokens=100, only_for="sampling.distribution")
 def test_plain_samples(server: Server, target: Target, case: Case) -> None:
     """Unfiltered samples, until they would show a temperature that is wrong by a fifth."""
-    short = {"max_tokens": 16, "n": None, "seed": None}
-    top_up = [request.with_params(**short) for request in case if request.route == "generate"]
+    top_up = [request.with_params(n=None) for request in case if request.route == "generate"]
     samples = server.complete(case)
     for _ in range(MOST_TOP_UPS if target.has("sampling") else 0):
         pool = pools(samples, target).get("generate at temperature 1")
         if pool is None or pool.information >= ENOUGH_INFORMATION:
             break
         samples += server.complete(top_up)
+
+
+@traffic("long-sequences", cases=scores.long_sequences, tokens=100)
+def test_long_sequences(server: Server, case: Case) -> None:
+    """A long output, and one that ends the context."""
+    server.send(case)
 
 
 @traffic("mixed", cases=batches.mixed, tokens=300)
@@ -59,13 +64,13 @@ def test_fixed_texts(server: Server, case: Case) -> None:
     server.send(case)
 
 
-@traffic("shaped-samples", cases=draws.shaped_samples, tokens=100)
+@traffic("shaped-samples", cases=draws.shaped_samples, tokens=100, only_for="sampling.distribution")
 def test_shaped_samples(server: Server, case: Case) -> None:
     """Samples under a low temperature and wide filters."""
     server.send(case)
 
 
-@traffic("seeded-samples", cases=draws.samples_with_seeds, tokens=40, quiet=True)
+@traffic("seeded-samples", cases=draws.samples_with_seeds, tokens=40, quiet=True, only_for="sampling.distribution")
 def test_seeded_samples(server: Server, case: Case) -> None:
     """Samples with seeds. They wait for a quiet server, where nothing preempts them."""
     server.send(case)

@@ -10,8 +10,9 @@ from vllm_conformance.tolerance import Tolerance
 from vllm_conformance.wire.request import NEUTRAL
 
 VOCABULARY = 2000
+MAIN_POOL = "generate at temperature 1"
 POOLS = {
-    "generate at temperature 1": ({}, None),
+    MAIN_POOL: ({}, 188),
     "chat at temperature 1": ({}, 48),
     "generate at other temperatures": ({"temperature": 0.35}, 32),
     "chat at other temperatures": ({"temperature": 0.35}, 32),
@@ -21,7 +22,7 @@ POOLS = {
     "top_p": ({"temperature": 2.0, "top_k": 12, "top_p": 0.9}, 32),
     "min_p": ({"temperature": 2.0, "min_p": 0.1}, 32),
 }
-"""A quick run's settings and tokens for each pool; the first is drawn until it holds enough information."""
+"""A quick run's settings and tokens for each pool; the main one has these beyond the traffic that tops it up."""
 
 
 def _log_softmax(scores):
@@ -43,9 +44,9 @@ def distribution_alarms(runs, temperature_error=1.0, seed=0):
     random, alarmed = np.random.default_rng(seed), np.zeros(runs, bool)
     for name, (settings, tokens) in POOLS.items():
         params = NEUTRAL | {"logprobs": 20} | settings
-        log_ratios, information, drawn = 0, 0.0, 0
-        while drawn < tokens if tokens else information < ENOUGH_INFORMATION:
-            drawn += 1
+        log_ratios, information, left = 0, 0.0 if name == MAIN_POOL else ENOUGH_INFORMATION, tokens
+        while left:
+            left -= information >= ENOUGH_INFORMATION
             logprobs = _log_softmax(np.sort(np.round(random.normal(0, random.uniform(2, 4), VOCABULARY) * 8) / 8)[::-1])
             scaled = (logprobs / params["temperature"]).tolist()
             scores = View(scaled[0], scaled[:20], scaled[19], TARGET.tolerance.slack, params["temperature"] == 1)

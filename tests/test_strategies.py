@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from made_up import TARGET, target
 
 from vllm_conformance.harness.clause import Phase, all_clauses
-from vllm_conformance.strategies import batches, draws
+from vllm_conformance.strategies import batches, draws, scores
 from vllm_conformance.strategies.sampling import MIXED
 from vllm_conformance.wire.request import PATHS, Request
 from vllm_conformance.wire.schemas import first_problem
@@ -19,6 +19,7 @@ TRAFFIC = [
     draws.filtered,
     batches.ragged_choices,
     batches.block_edges,
+    scores.long_sequences,
     draws.masked,
     draws.plain_samples,
     draws.shaped_samples,

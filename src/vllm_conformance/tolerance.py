@@ -6,7 +6,7 @@ from typing import Self
 
 # Floor and ceiling in nats, for bfloat16: one step of a logit between 16 and 32 is already 0.125.
 _DENSE = {"token": (0.5, 1.5), "sequence": (0.12, 0.3), "mean": (0.06, 0.12), "bias": (0.02, 0.05)}
-_MOE = {"token": (0.5, 1.5), "sequence": (0.2, 0.45), "mean": (0.12, 0.2), "bias": (0.03, 0.08)}
+_MOE = {"token": (0.5, 1.5), "sequence": (0.2, 0.45), "mean": (0.12, 0.2), "bias": (0.02, 0.08)}
 # Against transformers, by its dtype. There the server's own rounding shows in full, even where it repeats exactly.
 _REFERENCE_DENSE = {"token": (1.0, 2.0), "sequence": (0.15, 0.3), "mean": (0.1, 0.15), "bias": (0.015, 0.05)}
 _REFERENCE_MOE = {"token": (1.0, 2.0), "sequence": (0.25, 0.45), "mean": (0.15, 0.25), "bias": (0.03, 0.08)}

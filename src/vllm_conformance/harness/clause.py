@@ -46,6 +46,7 @@ class Clause:
     """Its requests provoke a fault that it alone reports, so the reply rules leave them out."""
     judges: bool = True
     """False for traffic, which only feeds the reply rules and has no outcome."""
+    only_for: str | None = None
 
     @property
     def family(self) -> str:
@@ -76,10 +77,14 @@ def clause(
     return lambda body: _marked(body, Clause(clause_id, _rule(body), phase, cases, tokens, tuple(needs), private))
 
 
-def traffic(name: str, *, cases: Cases, tokens: int = 0, quiet: bool = False) -> Callable[[Body], Body]:
-    """Marks a test that sends requests for the reply rules to judge. It runs whenever one of them is selected."""
+def traffic(
+    name: str, *, cases: Cases, tokens: int = 0, quiet: bool = False, only_for: str | None = None
+) -> Callable[[Body], Body]:
+    """Marks a test that sends requests for the reply rules. It runs if any is selected, or the one it is `only_for`."""
     phase = Phase.QUIET if quiet else Phase.PARALLEL
-    return lambda body: _marked(body, Clause(f"traffic.{name}", _rule(body), phase, cases, tokens, (), judges=False))
+    return lambda body: _marked(
+        body, Clause(f"traffic.{name}", _rule(body), phase, cases, tokens, (), judges=False, only_for=only_for)
+    )
 
 
 def _rule(body: Callable[..., None]) -> str:

@@ -25,6 +25,7 @@ def plan(collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Se
     for item in items:
         item.stash[SELECTED] = True
     if any(clauses[item].cases is None for item in items):
-        items = [item for item, clause in clauses.items() if not clause.judges] + items
+        wanted = {None, *(clauses[item].id for item in items)}
+        items = [item for item, clause in clauses.items() if not clause.judges and clause.only_for in wanted] + items
     items += [item for item, clause in clauses.items() if clause.id in GUARDS and item not in items]
     return sorted(items, key=lambda item: clauses[item].phase)

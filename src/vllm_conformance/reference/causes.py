@@ -1,5 +1,6 @@
 """Names the likely cause of a disagreement, where its pattern shows one."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from vllm_conformance.reference.scored import Scored
 
 _FEWEST_TOKENS = 4
+_STANDARD_ERRORS = 8
+_ROUNDING = 0.08
 _EXPLAINS = 0.35  # A cause must leave at most this share of the error.
 
 
@@ -50,9 +53,10 @@ def _slope(failing: Sequence[Scored]) -> float | None:
         return None
     excess = float(x @ y / (x @ x))
     left_over = np.abs(y - excess * x).mean()
-    # Unrelated scores also fit, with a factor of 0, so what is left must be small beside the scaled gaps too.
-    explained = left_over < 2 * _EXPLAINS * np.abs(y).mean() and left_over < _EXPLAINS * (1 + excess) * np.abs(x).mean()
-    return 1 + excess if explained and abs(excess) > 0.01 else None
+    significant = abs(excess) > max(0.01, _STANDARD_ERRORS * left_over / math.sqrt(x @ x))
+    # Other weights flatten the gaps too, but leave far more unexplained than rounding does.
+    only_scaled = left_over < max(_ROUNDING, _EXPLAINS * np.abs(y).mean()) and 1 + excess > _EXPLAINS
+    return 1 + excess if significant and only_scaled else None
 
 
 def _different_model(failing: Sequence[Scored], everything: Sequence[Scored]) -> str | None:

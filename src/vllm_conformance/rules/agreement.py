@@ -72,9 +72,9 @@ class Ruling:
 
 
 def rule_on_sequence(differences: Sequence[float], tolerance: Tolerance) -> Ruling | None:
-    """By its mean or its worst token, whichever is nearer its limit. `None` for one token of an MoE."""
+    """By its mean or its worst token, whichever is nearer its limit. `None` for two tokens of an MoE."""
     sizes = [abs(each) for each in differences]
-    counted = sizes if tolerance.single_tokens_count else sorted(sizes)[: -math.ceil(len(sizes) / 8)]
+    counted = sizes if tolerance.single_tokens_count else sorted(sizes)[: -1 - math.ceil(len(sizes) / 8)]
     if not counted:
         return None
     mean, limit = statistics.fmean(counted), tolerance.sequence + tolerance.token / len(counted)

@@ -61,11 +61,7 @@ def masked(draw: st.DrawFn, target: Target) -> list[Request]:
 def plain_samples(draw: st.DrawFn, target: Target) -> list[Request]:
     """Prompts of unrelated tokens leave the model unsure, and a draw tells most about the sampler where it is."""
     params = NEUTRAL | scored(target, 20) | {"temperature": NEARLY_ONE, "max_tokens": 16}
-    shapes = [
-        {"max_tokens": min(draw(st.integers(140, 400)), target.context_length // 2)},
-        {"n": min(3, target.max_choices)},
-        *[{}] * 3,
-    ]
+    shapes = [{"n": min(3, target.max_choices)}, {}, {}, {}]
     prompts = [draw(real_text(target, 3, 3, nth))[::-1] for nth in range(len(shapes))]
     batch = [Request("generate", prompt, params | shape) for prompt, shape in zip(prompts, shapes, strict=True)]
     return batch + draw(text_batch(target, ["chat"], params | {"max_tokens": 32}))

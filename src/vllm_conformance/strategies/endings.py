@@ -140,13 +140,7 @@ def unlimited_outputs(draw: st.DrawFn, target: Target) -> list[Request]:
     most = min(target.context_length // 2, target.output_cap or target.context_length)
     # Most of a KV block is computed anyway, so a long output on generate costs little more than a short one.
     rooms = {"generate": draw(st.integers(110, 300)), "chat": draw(st.integers(20, 70))}
-    generate, *chat = (
-        _leaving_room(target, route, min(rooms[route], most), word, None) for route in target.framed_routes
-    )
-    return [
-        generate.with_params(logprobs=min(2, target.max_logprobs)),
-        *chat,
-    ]  # The reference's look at a full context.
+    return [_leaving_room(target, route, min(rooms[route], most), word, None) for route in target.framed_routes]
 
 
 @st.composite

@@ -3,8 +3,9 @@
 from hypothesis import strategies as st
 
 from vllm_conformance.strategies.batches import scored, text_batch
+from vllm_conformance.strategies.draws import NEARLY_ONE
 from vllm_conformance.strategies.sampling import GREEDY
-from vllm_conformance.strategies.tokens import words
+from vllm_conformance.strategies.tokens import real_text, words
 from vllm_conformance.target import Target
 from vllm_conformance.wire.request import NEUTRAL, Request, Route
 
@@ -62,3 +63,14 @@ def fixed_texts(target: Target) -> st.SearchStrategy[list[Request]]:
 
 def one_text_a_route(target: Target) -> st.SearchStrategy[list[Request]]:
     return text_batch(target, target.routes, {})
+
+
+@st.composite
+def long_sequences(draw: st.DrawFn, target: Target) -> list[Request]:
+    """A long sampled output, and a short one at the far end of the context."""
+    length = min(draw(st.integers(140, 400)), target.context_length // 2)
+    sampled = NEUTRAL | scored(target, 20) | {"temperature": NEARLY_ONE, "max_tokens": length}
+    deep = target.of_length("generate", target.context_length - 8).with_params(
+        **GREEDY | scored(target, 5), max_tokens=8
+    )
+    return [Request("generate", draw(real_text(target)), sampled), deep]
