@@ -67,13 +67,13 @@ def test_stop_reason_names_the_cause(completions: list[Completion], target: Targ
             expect(completion).that("stop_reason", observed in causes, expected=expected, observed=observed)
 
 
-@clause("finish.eos", cases=endings.forced_eos, tokens=40, needs=["model_facts"])
+@clause("finish.eos", cases=endings.forced_eos, tokens=25, needs=["model_facts"])
 def test_every_eos_ends_the_output(server: Server, target: Target, case: Case) -> None:
     """Each of the model's EOS ids ends the output, as its last token, with finish reason `stop`."""
     expect_due_endings(server.complete(case), target)
 
 
-@clause("finish.stop-id", cases=endings.forced_stop_ids, tokens=60)
+@clause("finish.stop-id", cases=endings.forced_stop_ids, tokens=40)
 def test_every_stop_id_ends_the_output(server: Server, target: Target, case: Case) -> None:
     """Any of the request's stop ids ends the output, with finish reason `stop`. One in the prompt does not."""
     expect_due_endings(server.complete(case), target)
@@ -131,7 +131,7 @@ def test_omitted_max_tokens(server: Server, target: Target, case: Case) -> None:
     expect_due_endings(server.complete(case), target)
 
 
-@clause("finish.context-limit", cases=endings.outputs_at_the_context_limit, tokens=200)
+@clause("finish.context-limit", cases=endings.outputs_at_the_context_limit, tokens=100)
 def test_context_limit(server: Server, target: Target, case: Case) -> None:
     """When `max_tokens` reaches or passes the context limit, prompt and output fill it exactly, with `length`."""
     expect_due_endings(server.complete(case), target)

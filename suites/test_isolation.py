@@ -22,7 +22,7 @@ def test_load_changes_nothing(server: Server, target: Target, case: Case) -> Non
     expect_same_answers("under load", list(zip(alone, crowded, strict=True)), target)
 
 
-@clause("isolation.own-tokens", cases=isolation.each_its_own_token, tokens=50)
+@clause("isolation.own-tokens", cases=isolation.each_its_own_token, tokens=30)
 def test_no_request_gets_anothers_tokens(server: Server, case: Case) -> None:
     """Of many requests that are each forced to a token of their own, none gets another's."""
     in_use = {token_id for request in case for token_id in request.favoured_ids}
@@ -48,8 +48,8 @@ def test_a_cache_hit_changes_nothing(server: Server, target: Target, case: Case)
 )
 def test_a_shared_prefix_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """A request gets the same answer when it shares its cached prefix with others whose tails differ."""
-    server.send_alone(opener := cold(case[0]))
-    for shared in send_warm(server, case[1:], opener)[-1:]:
+    server.send_alone(case[0])
+    for shared in send_warm(server, case[1:], after=case[0])[-1:]:
         expect_same_answers("on a shared prefix", [(server.send_alone(cold(case[-1])), shared)], target)
 
 

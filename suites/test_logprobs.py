@@ -185,7 +185,7 @@ def test_rescoring_reproduces_the_logprobs(server: Server, target: Target, case:
     expect_rescored(server, target, server.complete(case))
 
 
-@clause("logprobs.no-side-effect", cases=scores.greedy_texts, tokens=150, needs=["alternatives"])
+@clause("logprobs.no-side-effect", cases=scores.greedy_texts, tokens=100, needs=["alternatives"])
 def test_asking_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """Asking for logprobs does not change the greedy tokens, other than at a near-tie."""
     replies = server.send([*case, *(request.with_params(logprobs=None) for request in case)])

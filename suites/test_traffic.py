@@ -39,7 +39,7 @@ def test_filtered(server: Server, case: Case) -> None:
     server.send(case)
 
 
-@traffic("choices", cases=batches.ragged_choices, tokens=80)
+@traffic("choices", cases=batches.ragged_choices, tokens=50)
 def test_choices(server: Server, case: Case) -> None:
     """Several choices that end at different steps."""
     server.send(case)

@@ -23,7 +23,7 @@ FALSE_ALARM_RATE = 2e-4
 """For a whole run, shared between the pools."""
 
 ENOUGH_INFORMATION = 2200
-"""A summed variance of the scores. With the run's other samples, it shows a temperature wrong by a fifth 99 times in 100."""
+"""A summed variance of scores. With the run's other samples, it shows a temperature off by a fifth 99 times in 100."""
 
 _POOL_SHARES = {"generate at temperature 1": 0.55, "chat at temperature 1": 0.1}
 _OTHER_POOL_SHARE = 0.05  # Each of three filters, each route at other temperatures, seeded requests, and `n` above 1.

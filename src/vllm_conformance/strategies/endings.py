@@ -149,6 +149,6 @@ def outputs_at_the_context_limit(draw: st.DrawFn, target: Target) -> list[Reques
     (word,) = draw(words(target, 1))
     room, excess = draw(st.integers(1, 6)), draw(st.sampled_from([3, 0, 1, 1000]))
     batch = [_leaving_room(target, "generate", room, word, room + excess)]
-    if target.chat_frame:
+    if target.chat_frame and draw(st.booleans()):  # `unlimited_outputs` takes chat to the limit in every run.
         batch.append(_leaving_room(target, "chat", room, word, room))
     return batch

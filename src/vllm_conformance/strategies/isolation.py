@@ -26,8 +26,8 @@ def probes_and_crowd(draw: st.DrawFn, target: Target) -> list[Request]:
     batch[:2] = [probe.with_params(prompt_logprobs=0) for probe in batch[:2]]
     features = [(), ("top_k", "logprobs"), ("frequency_penalty",), ("logit_bias", "logprobs"), ("top_p", "seed")]
     for nth in range(IN_FLIGHT):
-        params = draw(sampling_params(target, "generate", features[nth % len(features)], lengths=(5 + nth % 4, 10)))
-        prompt = draw(real_text(target, 1 + nth % 4, 6, nth))
+        params = draw(sampling_params(target, "generate", features[nth % len(features)], lengths=(2 + nth % 6, 10)))
+        prompt = draw(real_text(target, 1 + nth % 3, 6, nth))
         batch.append(Request("generate", prompt, params).with_params(n=None, structured_outputs=None, ignore_eos=True))
     return batch
 
@@ -53,7 +53,7 @@ def cacheable(target: Target) -> st.SearchStrategy[list[Request]]:
 @st.composite
 def shared_prefixes(draw: st.DrawFn, target: Target) -> list[Request]:
     """The first request leaves the prefix in the cache for the others, whose tails differ."""
-    prefix = draw(long_text(target, cacheable_length(target), nth=1))
+    prefix = target.of_length("generate", cacheable_length(target)).prompt
     tails = [draw(real_text(target, 2, 6, nth)) for nth in range(3)]
     return [_probe(target, prefix + tail, 1 if nth == 0 else 12) for nth, tail in enumerate(tails)]
 

@@ -25,13 +25,18 @@ def counted_chosen_ids(target: Target) -> st.SearchStrategy[list[Request]]:
     )
 
 
+def _chats(target: Target) -> list[Route]:
+    """A split counts against an MoE only if it happens twice."""
+    return ["chat"] if target.tolerance.single_tokens_count else ["chat", "chat"]
+
+
 def greedy_texts(target: Target) -> st.SearchStrategy[list[Request]]:
-    routes: list[Route] = ["generate", "generate", "generate", "chat", "chat"]
+    routes: list[Route] = ["generate", "generate", "generate", *_chats(target)]
     return text_batch(target, routes, GREEDY | scored(target, 10) | {"max_tokens": 6})
 
 
 def greedy_chats(target: Target) -> st.SearchStrategy[list[Request]]:
-    return text_batch(target, ["chat", "chat"], GREEDY | scored(target, 10) | {"max_tokens": 5})
+    return text_batch(target, _chats(target), GREEDY | scored(target, 10) | {"max_tokens": 5})
 
 
 @st.composite
@@ -70,7 +75,7 @@ def long_sequences(draw: st.DrawFn, target: Target) -> list[Request]:
     """A long sampled output, and a short one at the far end of the context."""
     length = min(draw(st.integers(140, 400)), target.context_length // 2)
     sampled = NEUTRAL | scored(target, 20) | {"temperature": NEARLY_ONE, "max_tokens": length}
-    deep = target.of_length("generate", target.context_length - 8).with_params(
-        **GREEDY | scored(target, 5), max_tokens=8
-    )
+    # Just past the last block edge, nearly all of the prompt is in the prefix cache already.
+    last_edge = (target.context_length - 16) // target.block_size * target.block_size
+    deep = target.of_length("generate", last_edge + 4).with_params(**GREEDY | scored(target, 5), max_tokens=8)
     return [Request("generate", draw(real_text(target)), sampled), deep]
