@@ -60,7 +60,7 @@ class RealServers(ExitStack):
         words = ["--profile", "nightly" if fault.rare else "quick", "--disruptive", "--seed", 0, "--budget", 0.5]
         if not whole_suite:
             words += ["--only", fault.clause, "--workers", 0]
-        if whole_suite or fault.clause in _NEEDING_FACTS:
+        if whole_suite or fault.with_model or fault.clause in _NEEDING_FACTS:
             words += ["--model", SERVERS[fault.server][0]]
         with proxy(self.url(fault.server), fault.edit) as url:
             return finish(start(folder, "--url", url, *words), folder)

@@ -14,17 +14,18 @@ class Fault:
     server: str
     rare: bool
     cause: str | None
+    with_model: bool
 
     @property
     def name(self):
         return self.edit.__name__
 
 
-def breaks(clause, *, kind, server="dense", rare=False, cause=None):
+def breaks(clause, *, kind, server="dense", rare=False, cause=None, with_model=False):
     """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`."""
 
     def register(edit):
-        SEEDED.append(Fault(edit, clause, kind, server, rare, cause))
+        SEEDED.append(Fault(edit, clause, kind, server, rare, cause, with_model))
         return edit
 
     return register

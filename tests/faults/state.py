@@ -21,7 +21,7 @@ def counted(call):
         flying = call.memory.setdefault("flying", [])
         flying.append(call)
     try:
-        time.sleep(0.1)
+        time.sleep(0.5)
         yield list(flying)
         call.answer()
     finally:
@@ -112,7 +112,7 @@ def long_outputs_are_aborted(call):
             choice["finish_reason"] = "abort"
 
 
-@breaks("shape.accepted", kind=14)
+@breaks("shape.accepted", kind=14, with_model=True)
 def refuses_ids_of_the_padded_vocabulary(call):
     return Raw(400, b'{"error": {"message": "out of vocabulary"}}') if max(prompt_of(call), default=0) > 1640 else None
 

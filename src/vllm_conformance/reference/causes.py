@@ -35,7 +35,7 @@ def likely_cause(failing: Sequence[Scored], everything: Sequence[Scored]) -> str
         return f"a temperature or scale is applied: the gaps between logprobs are {slope:.2f} times the reference's"
     errors = {cause: float(np.median(np.abs(ours - guess))) for cause, guess in guesses.items()}
     cause = min(errors, key=errors.__getitem__)
-    if errors[cause] < _EXPLAINS * np.median(np.abs(ours - theirs)):
+    if errors[cause] < min(_EXPLAINS * float(np.median(np.abs(ours - theirs))), 3 * _ROUNDING):
         return cause
     return _different_model(failing, everything)
 

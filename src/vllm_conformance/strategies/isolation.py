@@ -6,7 +6,7 @@ from vllm_conformance.strategies.batches import scored, text_batch
 from vllm_conformance.strategies.sampling import GREEDY, sampling_params
 from vllm_conformance.strategies.scores import counted_chosen_ids
 from vllm_conformance.strategies.tokens import long_text, real_text, words
-from vllm_conformance.target import Target
+from vllm_conformance.target import OVERWHELMING_BIAS, Target
 from vllm_conformance.wire.request import NEUTRAL, Request, Route
 
 IN_FLIGHT = 32
@@ -15,14 +15,18 @@ _LARGEST_SCORED_CHUNK = 1024
 
 
 def _probe(target: Target, prompt: list[int], max_tokens: int = 12) -> Request:
-    return Request("generate", prompt, GREEDY | scored(target, 5) | {"max_tokens": max_tokens})
+    params = GREEDY | scored(target, 5) | {"max_tokens": max_tokens}
+    # One split proves nothing on an MoE, yet ends the comparison. Forced outputs never split.
+    if not target.tolerance.single_tokens_count and target.has("logit_bias"):
+        params["logit_bias"] = {str(target.words[0].id): OVERWHELMING_BIAS}
+    return Request("generate", prompt, params)
 
 
 @st.composite
 def probes_and_crowd(draw: st.DrawFn, target: Target) -> list[Request]:
     """`PROBES` greedy requests, then unlike ones that make up a batch of `IN_FLIGHT` more."""
     routes: list[Route] = [*["generate"] * (PROBES - 1), target.routes[-1]]  # type: ignore[list-item]
-    batch = draw(text_batch(target, routes, GREEDY | scored(target, 5) | {"max_tokens": 6}))
+    batch = draw(text_batch(target, routes, GREEDY | scored(target, 20) | {"max_tokens": 6}))
     batch[:2] = [probe.with_params(prompt_logprobs=0) for probe in batch[:2]]
     features = [(), ("top_k", "logprobs"), ("frequency_penalty",), ("logit_bias", "logprobs"), ("top_p", "seed")]
     for nth in range(IN_FLIGHT):
@@ -68,8 +72,8 @@ def long_prompts(draw: st.DrawFn, target: Target) -> list[Request]:
     # Prompt logprobs take full-vocabulary logits for a whole chunk, which a GPU server may have no memory for.
     scored_prompt = 0 if target.prefill_chunk <= _LARGEST_SCORED_CHUNK else None
     return [
-        _probe(target, prompt, 6).with_params(prompt_logprobs=scored_prompt),
-        _probe(target, other_start + prompt[4:], 6),
+        _probe(target, prompt, 8).with_params(prompt_logprobs=scored_prompt),
+        _probe(target, other_start + prompt[4:], 8),
     ]
 
 
