@@ -10,7 +10,7 @@ from vllm_conformance.target import release_of
 from vllm_conformance.wire import metrics
 from vllm_conformance.wire.completion import Reply, completions_of
 
-_ROOM_AFTER_PROMPT = 32
+_ROOM_AFTER_PROMPT = 40
 
 
 def prefill_chunk(identity: Identity) -> int | None:
