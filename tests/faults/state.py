@@ -78,7 +78,7 @@ def three_percent_low_only_on_a_cache_hit(call):
         map_outputs(call, lambda value: value * 1.03)
 
 
-@breaks("isolation.shared-prefix", kind=5)
+@breaks("isolation.shared-prefix", kind=5, with_model=True)
 def a_cache_hit_brings_the_other_prompts_tail(call):
     if earlier := earlier_prompt_with_this_block(call):
         answer_to(call, earlier)

@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_conformance.reference.forward import batches, decode, score
 from vllm_conformance.reference.jobs import Job, Scores
 from vllm_conformance.reference.replay import replaying, router_check
-from vllm_conformance.reference.wobble import REPLICAS, disagreement, rounding_noise, spread, worth_measuring
+from vllm_conformance.reference.wobble import disagreement, replicas, rounding_noise, spread, worth_measuring
 from vllm_conformance.wire.routing import decode_routing
 
 
@@ -34,16 +34,16 @@ def _measure_wobble(model: Any, jobs: list[Job], scores: list[Scores]) -> None:
     ]
     torch.manual_seed(0)
     for index in worth_measuring(jobs, own):
-        job, replicas = jobs[index], []
-        for batch in batches([len(job.tokens)] * REPLICAS):
+        job, again = jobs[index], []
+        for batch in batches([len(job.tokens)] * replicas(job)):
             with rounding_noise(model):
                 decoded = decode(model, [job.tokens] * len(batch))
-            replicas += [score(model, decoded, place, job).values for place in range(len(batch))]
-        scores[index] = replace(scores[index], wobble=spread(scores[index].values, replicas))
+            again += [score(model, decoded, place, job).values for place in range(len(batch))]
+        scores[index] = replace(scores[index], wobble=spread(scores[index].values, again))
     for index in worth_measuring(jobs, replayed):
         ((_, values, layers, shortfalls),) = _replayed(model, [jobs[index]])
         with rounding_noise(model):
-            shaken = list(_replayed(model, [jobs[index]] * REPLICAS))
+            shaken = list(_replayed(model, [jobs[index]] * replicas(jobs[index])))
         scores[index] = replace(
             scores[index],
             replayed_wobble=spread(values, [each[1] for each in shaken]),

@@ -14,10 +14,13 @@ from torch import Tensor
 
 from vllm_conformance.reference.jobs import Job
 
-REPLICAS = 8
 _RELATIVE_NOISE = 2**-8
 _WORTH_A_LOOK = 0.5
-_LONGEST = 1100
+_SHORT, _LONGEST = 200, 1100
+
+
+def replicas(job: Job) -> int:
+    return 8 if len(job.tokens) <= _SHORT else 2
 
 
 def disagreement(job: Job, values: Sequence[Sequence[float]]) -> float:
@@ -34,10 +37,10 @@ def worth_measuring(jobs: Sequence[Job], disagreements: Sequence[float]) -> list
     return sorted(suspects, key=lambda index: -disagreements[index])[: 16 + len(jobs) // 25]
 
 
-def spread(values: Sequence[Sequence[float]], replicas: Sequence[Sequence[Sequence[float]]]) -> list[float]:
+def spread(values: Sequence[Sequence[float]], shaken: Sequence[Sequence[Sequence[float]]]) -> list[float]:
     """For each position, the most that any of its scores moved."""
     return [
-        max(abs(moved - value) for replica in replicas for moved, value in zip(replica[index], row, strict=True))
+        max(abs(moved - value) for replica in shaken for moved, value in zip(replica[index], row, strict=True))
         for index, row in enumerate(values)
     ]
 

@@ -58,7 +58,7 @@ def cacheable(target: Target) -> st.SearchStrategy[list[Request]]:
 def shared_prefixes(draw: st.DrawFn, target: Target) -> list[Request]:
     """The first request leaves the prefix in the cache for the others, whose tails differ."""
     prefix = target.of_length("generate", cacheable_length(target)).prompt
-    tails = [draw(real_text(target, 12, 16, nth)) for nth in range(3)]
+    tails = [draw(real_text(target, 2, 6, nth)) for nth in range(3)]
     return [_probe(target, prefix + tail, 1 if nth == 0 else 12) for nth, tail in enumerate(tails)]
 
 
