@@ -9,6 +9,12 @@ from vllm_conformance.wire.server import Server
 MOST_TOP_UPS = 20
 
 
+@traffic("long-sequences", cases=scores.long_sequences, tokens=100)
+def test_long_sequences(server: Server, case: Case) -> None:
+    """A long output, and one that ends the context."""
+    server.send(case)
+
+
 @traffic("plain-samples", cases=draws.plain_samples, tokens=100, only_for="sampling.distribution")
 def test_plain_samples(server: Server, target: Target, case: Case) -> None:
     """Unfiltered samples, until they would show a temperature that is wrong by a fifth."""
@@ -19,12 +25,6 @@ def test_plain_samples(server: Server, target: Target, case: Case) -> None:
         if pool is None or pool.information >= ENOUGH_INFORMATION:
             break
         samples += server.complete(top_up)
-
-
-@traffic("long-sequences", cases=scores.long_sequences, tokens=100)
-def test_long_sequences(server: Server, case: Case) -> None:
-    """A long output, and one that ends the context."""
-    server.send(case)
 
 
 @traffic("mixed", cases=batches.mixed, tokens=300)

@@ -16,6 +16,7 @@ from vllm_conformance.reference.jobs import Job
 
 _RELATIVE_NOISE = 2**-8
 _WORTH_A_LOOK = 0.5
+_MEAN_WEIGHT = 4  # A sequence is judged by its mean too, against a lower limit.
 _SHORT, _LONGEST = 200, 1100
 
 
@@ -26,7 +27,10 @@ def replicas(job: Job) -> int:
 def disagreement(job: Job, values: Sequence[Sequence[float]]) -> float:
     rows = (torch.tensor(served) - torch.tensor(row) for served, row in zip(job.served, values, strict=True))
     # Filters rescale processed scores, which only shifts them.
-    return max((float((row - row.mean() if job.sampler else row).abs().max()) for row in rows), default=0.0)
+    sizes = [(row - row.mean() if job.sampler else row).abs() for row in rows]
+    if not sizes:
+        return 0.0
+    return max(float(torch.cat(sizes).max()), _MEAN_WEIGHT * float(torch.cat(sizes).mean()))
 
 
 def worth_measuring(jobs: Sequence[Job], disagreements: Sequence[float]) -> list[int]:

@@ -53,7 +53,8 @@ def unfiltered_samples(draw: st.DrawFn, target: Target) -> list[Request]:
     base = NEUTRAL | scored(target, 5) | {"max_tokens": 8}
     texts = draw(text_batch(target, routes, base))
     batch = [request.with_params(**shape) for request, shape in zip(texts, shapes, strict=False)]
-    batch.append(target.of_length("generate", min(129, target.context_length // 2)).with_params(**base))
+    if not target.has("reference"):  # It scores far longer prompts, for less.
+        batch.append(target.of_length("generate", min(129, target.context_length // 2)).with_params(**base))
     if not target.mode.processed:
         (stop,) = draw(words(target, 1))
         batch.append(texts[0].with_params(**target.confining([stop.id]), stop_token_ids=[stop.id]))

@@ -83,9 +83,10 @@ def text_requests(draw: st.DrawFn, target: Target, route: Route, nth: int = 0) -
 
 @st.composite
 def block_edge_lengths(draw: st.DrawFn, target: Target) -> list[int]:
-    """One below, on and one above the end of a KV block; none if a block does not fit the context."""
+    """One above, on and one below the end of a KV block; none if a block does not fit the context."""
     blocks = min((target.context_length - 16) // target.block_size, 8)
     if blocks < 1:
         return []
     edge = draw(st.integers(1, blocks)) * target.block_size
-    return [length for length in (edge + 1, edge, edge - 1) if length]
+    # The simplest case leaves out the one below: the context's last token is one, in every run.
+    return [edge + 1, edge, *([edge - 1] if edge > 1 and draw(st.booleans()) else [])]
