@@ -90,7 +90,7 @@ def first_tokens_of_a_long_prompt_are_lost(call):
         answer_to(call, [5] * 8 + prompt[8:])
 
 
-@breaks("isolation.preemption", kind=12, server="preemption")
+@breaks("isolation.preemption", kind=12, server="preemption", with_model=True)
 def recomputed_without_its_first_tokens(call):
     with counted(call) as flying:
         if len(flying) > 4 and len(prompt := prompt_of(call)) > 100:
