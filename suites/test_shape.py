@@ -25,7 +25,7 @@ def test_replies_fit_their_schema(exchanges: list[Reply]) -> None:
     for reply in exchanges:
         if problem := reply.problem:
             expect(reply, where=problem.path).that("reply", False, expected=problem.expected, observed=problem.observed)
-        elif reply.readable:
+        elif reply.readable and reply.request.asks_for_ids:
             expect(reply).equal("choices with token ids", observed=len(reply.completions), expected=len(reply.indexes))
 
 

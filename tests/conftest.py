@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from real_servers import RealServers
+from real_servers import EXTENDED, RealServers
 from runs import finish, start
 
 
@@ -15,6 +15,8 @@ def pytest_collection_modifyitems(items):
     """Tests that need the same server run together and on one worker, so that each server starts once."""
     items.sort(key=server_of)
     for item in items:
+        if server_of(item) in EXTENDED:
+            item.add_marker(pytest.mark.extended)
         if "servers" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(server_of(item)))
 

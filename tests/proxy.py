@@ -11,6 +11,8 @@ import httpx
 
 from vllm_conformance.wire.request import ROUTES
 
+_PASSED_HEADERS = ("authorization", "x-session-id", "x-request-id")
+
 
 @dataclass
 class Raw:
@@ -25,28 +27,43 @@ class Hangup(Exception):
 
 
 class Call:
-    """One request. A fault edits `params`, calls `forward()`, and edits the reply that this returns."""
+    """One request. A fault edits `params`, calls `forward()`, and edits the reply that this returns.
 
-    def __init__(self, upstream, path, body, headers, memory):
+    A stream passes through as it arrives and has no `choices`. A fault edits it by setting `edit_events` to a generator
+    function from events to events: each is a JSON object or "[DONE]", or else bytes to write as they are.
+    """
+
+    def __init__(self, upstream, path, body, headers, memory, method="POST"):
         self.memory = memory  # shared by all calls through one proxy
-        self.path, self.body, self.headers = path, body, headers
+        self.path, self.body, self.headers, self.method = path, body, headers, method
         self.route = ROUTES.get(path) if body else None
-        self._upstream = upstream
+        self.streams = bool(self.route and body.get("stream"))
+        self.upstream = upstream
         self.params = body.get("sampling_params", body) if self.route else {}
         self.asked = copy.deepcopy(self.params)
         self.reply = self.raw = None
+        self.edit_events = iter
+        self.outlives_its_client = False
+
+    def open(self):
+        passed_on = {name: value for name, value in self.headers.items() if name.lower() in _PASSED_HEADERS}
+        request = self.upstream.build_request(self.method, self.path, json=self.body, headers=passed_on)
+        return self.upstream.send(request, stream=True)
 
     def forward(self):
-        response = self._upstream.request("GET" if self.body is None else "POST", self.path, json=self.body)
-        self.raw = Raw(response.status_code, response.content)
-        self.reply = response.json() if self.route and response.status_code == 200 else None
+        """The reply, if it is a 200 in JSON."""
+        if not self.streams:
+            response = self.open()
+            self.raw = Raw(response.status_code, response.read())
+            with contextlib.suppress(ValueError):
+                self.reply = response.json() if response.status_code == 200 else None
         return self.reply
 
     @property
     def choices(self):
         if self.raw is None:
             self.forward()
-        return self.reply["choices"] if self.reply else []
+        return self.reply["choices"] if self.reply and self.route else []
 
     @property
     def sequences(self):
@@ -63,26 +80,60 @@ class Call:
         return Raw(200, json.dumps(self.reply).encode()) if self.reply else self.raw
 
 
+def _events(response):
+    pending = b""
+    for piece in response.iter_bytes():
+        *whole, pending = (pending + piece).split(b"\n\n")
+        for data in (event.removeprefix(b"data: ") for event in whole):
+            yield "[DONE]" if data == b"[DONE]" else json.loads(data)
+
+
+def _encoded(event):
+    return (
+        event if isinstance(event, bytes) else f"data: {event if event == '[DONE]' else json.dumps(event)}\n\n".encode()
+    )
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def do_GET(self):
         content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        call = Call(
-            self.server.upstream, self.path, json.loads(content) if content else None, self.headers, self.server.memory
-        )
+        body = json.loads(content) if content else None
+        call = Call(self.server.upstream, self.path, body, self.headers, self.server.memory, self.command)
         try:
             answer = self.server.fault(call) if call.route or self.server.every_path else None
-            answer = answer if isinstance(answer, Raw) else call.answer()
-            self.send_response(answer.status)
-            self.send_header("Content-Length", str(len(answer.body)))
-            self.end_headers()
-            self.wfile.write(answer.body)
-        except (Hangup, OSError):
+            if isinstance(answer, Raw):
+                self._send(answer)
+            elif call.streams:
+                self._relay(call)
+            else:
+                self._send(call.answer())
+        except (Hangup, OSError, httpx.TransportError):
             self.close_connection = True
 
     do_POST = do_GET
+
+    def _send(self, answer):
+        self.send_response(answer.status)
+        self.send_header("Content-Length", str(len(answer.body)))
+        self.end_headers()
+        self.wfile.write(answer.body)
+
+    def _relay(self, call):
+        with contextlib.closing(call.open()) as response:
+            if response.status_code != 200:
+                self._send(Raw(response.status_code, response.read()))
+                return
+            self.close_connection = True
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.send_header("Connection", "close")
+            self.end_headers()
+            for event in call.edit_events(_events(response)):
+                with contextlib.suppress(*[OSError] * call.outlives_its_client):
+                    self.wfile.write(_encoded(event))
 
     def log_message(self, *arguments):
         pass

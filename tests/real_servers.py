@@ -24,11 +24,17 @@ SERVERS = {
         ["--hf-overrides", '{"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}'],
     ),
     "moe": ("mini-qwen3-moe", None, []),
+    "vlm": ("smolvlm", None, []),
 }
 """The entry, variant and further flags of each."""
 
+EXTENDED = {"vlm", "rust", "router", "render-server"}
+"""Their tests run only with `-m extended`, which keeps the test command short."""
+
 _NEEDING_FACTS = {
-    clause.id for clause in all_clauses() if {"model_facts", "reference", "routed_experts"} & set(clause.needs)
+    clause.id
+    for clause in all_clauses()
+    if {"model_facts", "reference", "routed_experts", "chat_template", "images"} & set(clause.needs)
 }
 
 
@@ -62,5 +68,5 @@ class RealServers(ExitStack):
             words += ["--only", fault.clause, "--workers", 0]
         if whole_suite or fault.with_model or fault.clause in _NEEDING_FACTS:
             words += ["--model", SERVERS[fault.server][0]]
-        with proxy(self.url(fault.server), fault.edit) as url:
-            return finish(start(folder, "--url", url, *words), folder)
+        with proxy(self.url(fault.server), fault.edit, fault.every_path) as url:
+            return finish(start(folder, "--url", url, *words, *(flag.format(url=url) for flag in fault.flags)), folder)

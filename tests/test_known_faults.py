@@ -4,7 +4,8 @@ import pytest
 from made_up import exchange, target
 
 from vllm_conformance.harness.expect import Violation
-from vllm_conformance.harness.known_faults import SYMPTOMS, catalogue, recognise
+from vllm_conformance.harness.known_faults import catalogue, recognise
+from vllm_conformance.symptoms import SYMPTOMS
 
 
 def known(version, subject, params, choices):
@@ -14,7 +15,7 @@ def known(version, subject, params, choices):
 
 
 def test_every_catalogued_fault_has_a_symptom():
-    assert [fault["id"] for fault in catalogue()] == list(SYMPTOMS)
+    assert sorted(fault["id"] for fault in catalogue()) == sorted(SYMPTOMS)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Everything known about the server and model under test. Strategies take their sizes from it."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -14,7 +14,27 @@ from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.request import Request, Route
 
 Feature = Literal[
+    "generate",
     "chat",
+    "completions",
+    "tokenize",
+    "responses",
+    "pooling",
+    "render",
+    "derender",
+    "render_server",
+    "chat_template",
+    "reasoning",
+    "reasoning_parser",
+    "images",
+    "streams",
+    "abort",
+    "metrics",
+    "dev_routes",
+    "disruption",
+    "api_key",
+    "workers",
+    "megatron",
     "sampling",
     "logit_bias",
     "min_p",
@@ -103,9 +123,24 @@ class Target:
     """The configured limit on an output whose `max_tokens` is omitted."""
     prefill_chunk: int | None = None
     cache_blocks: int | None = None
+    frontend: str = "python"
+    """Or `rust`, `router`, `dynamo` or `megatron`."""
+    render_url: str | None = None
+    """A `vllm launch render` server for the same model."""
+    worker_urls: list[str] = field(default_factory=list)
+    """The servers behind a router."""
+    abort_path: str | None = None
+    model_location: str | None = None
+    """The Hugging Face id or folder of `--model`."""
+    model_revision: str | None = None
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent
+
+    def lacking(self, reasons: Mapping[Feature, str | None]) -> Self:
+        """A copy in which each feature that has a reason is absent. An earlier reason stands."""
+        added: dict[str, str] = {feature: reason for feature, reason in reasons.items() if reason}
+        return replace(self, absent=added | self.absent)
 
     @property
     def routes(self) -> list[Route]:

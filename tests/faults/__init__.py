@@ -1,6 +1,11 @@
 """Seeded faults: each is named for its flaw, and edits the requests or replies of a real vLLM."""
 
-from faults import contract, numbers, routing, state
+import importlib
+import pkgutil
+
 from faults.registry import KINDS, SEEDED
 
-__all__ = ["KINDS", "SEEDED", "contract", "numbers", "routing", "state"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+__all__ = ["KINDS", "SEEDED"]

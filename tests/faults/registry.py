@@ -15,17 +15,23 @@ class Fault:
     rare: bool
     cause: str | None
     with_model: bool
+    every_path: bool
+    flags: tuple[str, ...]
 
     @property
     def name(self):
         return self.edit.__name__
 
 
-def breaks(clause, *, kind, server="dense", rare=False, cause=None, with_model=False):
-    """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`."""
+def breaks(clause, *, kind, server="dense", rare=False, cause=None, with_model=False, every_path=False, flags=()):
+    """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`.
+
+    With `every_path` the fault also sees render, pause and the other routes. In `flags`, for the run,
+    `{url}` is the proxy's.
+    """
 
     def register(edit):
-        SEEDED.append(Fault(edit, clause, kind, server, rare, cause, with_model))
+        SEEDED.append(Fault(edit, clause, kind, server, rare, cause, with_model, every_path, tuple(flags)))
         return edit
 
     return register

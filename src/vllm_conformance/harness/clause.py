@@ -16,7 +16,10 @@ from vllm_conformance.resources import SUITES
 from vllm_conformance.target import Feature, Target
 from vllm_conformance.wire.request import Request
 
-FAMILIES = ("shape", "logprobs", "finish", "sampling", "isolation", "routing", "reference")
+FAMILIES = (
+    *("shape", "logprobs", "finish", "sampling", "stream", "isolation"),
+    *("chat", "render", "routing", "reference", "lifecycle", "errors"),
+)
 
 GUARDS = ("shape.accepted", "shape.schema", "shape.vocabulary", "routing.decodes", "routing.shape", "routing.experts")
 """Other clauses skip what these reject, so they always run. Unless selected, they are reported only when they fail."""
@@ -29,8 +32,13 @@ Body = TypeVar("Body", bound=Callable[..., None])
 class Phase(IntEnum):
     PARALLEL = 0
     QUIET = 1
-    RECORDING = 2
-    REFERENCE = 3
+    DISRUPTIVE = 2
+    """Pause, sleep and reset."""
+    INVALID = 3
+    LETHAL = 4
+    """Inputs that are known to kill some release."""
+    RECORDING = 5
+    REFERENCE = 6
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,12 @@ class Clause:
     judges: bool = True
     """False for traffic, which only feeds the reply rules and has no outcome."""
     only_for: str | None = None
+    uses_generate: bool = True
+    """False if it also runs on a server that has chat alone."""
+
+    @property
+    def all_needs(self) -> tuple[Feature, ...]:
+        return ("generate", *self.needs) if self.uses_generate else self.needs
 
     @property
     def family(self) -> str:
@@ -65,25 +79,48 @@ def clause(
     needs: Sequence[Feature] = (),
     quiet: bool = False,
     private: bool = False,
+    phase: Phase = Phase.PARALLEL,
+    uses_generate: bool = True,
 ) -> Callable[[Body], Body]:
     """Marks a test as a clause; its docstring is the rule.
 
     With `cases` it is a scenario, called with `server` and one `case` at a time, the strategy's simplest case first.
     A `quiet` one has the server to itself. Without `cases` it is a reply rule, called once with the run's traffic.
     """
-    phase = Phase.QUIET if quiet else Phase.PARALLEL
+    phase = Phase.QUIET if quiet else phase
     if cases is None:
         phase = Phase.REFERENCE if "reference" in needs else Phase.RECORDING
-    return lambda body: _marked(body, Clause(clause_id, _rule(body), phase, cases, tokens, tuple(needs), private))
+    if phase in (Phase.DISRUPTIVE, Phase.LETHAL):
+        needs = ["disruption", *needs]
+    return lambda body: _marked(
+        body, Clause(clause_id, _rule(body), phase, cases, tokens, tuple(needs), private, uses_generate=uses_generate)
+    )
 
 
 def traffic(
-    name: str, *, cases: Cases, tokens: int = 0, quiet: bool = False, only_for: str | None = None
+    name: str,
+    *,
+    cases: Cases,
+    tokens: int = 0,
+    quiet: bool = False,
+    only_for: str | None = None,
+    uses_generate: bool = True,
 ) -> Callable[[Body], Body]:
     """Marks a test that sends requests for the reply rules. It runs if any is selected, or the one it is `only_for`."""
     phase = Phase.QUIET if quiet else Phase.PARALLEL
     return lambda body: _marked(
-        body, Clause(f"traffic.{name}", _rule(body), phase, cases, tokens, (), judges=False, only_for=only_for)
+        body,
+        Clause(
+            f"traffic.{name}",
+            _rule(body),
+            phase,
+            cases,
+            tokens,
+            (),
+            judges=False,
+            only_for=only_for,
+            uses_generate=uses_generate,
+        ),
     )
 
 

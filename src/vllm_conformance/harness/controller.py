@@ -143,7 +143,7 @@ class Controller:
         except Exception as error:
             self._run.crashed(error)
         finally:
-            self._run.stop_server()
+            self._run.stop_server(judge)
             if judge:
                 judge.close()
         message = f"error: {self._run.tally.problems[0] if self._run.tally.problems else 'The run did not start.'}"

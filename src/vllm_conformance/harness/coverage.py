@@ -30,7 +30,8 @@ def _prompt_kinds(target: Target) -> dict[str, Callable[[list[int]], bool]]:
 
 
 def coverage(replies: Sequence[Reply], target: Target) -> dict[str, Any]:
-    answered = [reply for reply in replies if reply.readable]
+    valid = (reply for reply in replies if not reply.exchange.sender.startswith("errors."))
+    answered = [reply for reply in valid if reply.readable]
     completions = completions_of(answered)
     prompts = [reply.request.prompt for reply in answered if reply.request.route == "generate"]
     kinds = {kind: sum(map(matches, prompts)) for kind, matches in _prompt_kinds(target).items()}
@@ -44,7 +45,7 @@ def coverage(replies: Sequence[Reply], target: Target) -> dict[str, Any]:
             f"{len(times_set)} of {len(PARAMETERS)} sampling parameters in {len(pairs)} pairs, "
             f"{sum(map(bool, kinds.values()))} of {len(kinds)} kinds of prompt"
         ),
-        "routes": dict(Counter(reply.request.route for reply in answered)),
+        "routes": dict(Counter(reply.request.label for reply in answered)),
         "generated_tokens": generated,
         "longest_prompt": max((len(reply.prompt_ids) for reply in answered), default=0),
         "prompts": kinds,
@@ -52,7 +53,7 @@ def coverage(replies: Sequence[Reply], target: Target) -> dict[str, Any]:
             name: {"set": times_set[name], "omitted": len(answered) - times_set[name]} for name in sorted(PARAMETERS)
         },
         "parameter_pairs": len(pairs),
-        "finish_reasons": dict(Counter(completion.finish_reason for completion in completions)),
+        "finish_reasons": dict(Counter(str(completion.finish_reason) for completion in completions)),
     }
 
 

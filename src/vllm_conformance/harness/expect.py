@@ -11,7 +11,7 @@ from typing import Any
 from vllm_conformance.results.report import KnownFault
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.exchange import Exchange
-from vllm_conformance.wire.request import Request, Route
+from vllm_conformance.wire.request import Request
 
 _SHOWN_CHARACTERS = 240
 
@@ -89,7 +89,7 @@ class Expectation:
 
     def that(self, subject: str, holds: bool, *, expected: Any, observed: Any) -> bool:
         ledger = _ledger.get()
-        ledger.checks[self.about[0].request.route] += 1
+        ledger.checks[self.about[0].request.label] += 1
         ledger.judged.add(self.about[0].exchange.id)
         if not holds:
             exchanges = tuple({each.exchange.id: each.exchange for each in self.about}.values())
@@ -107,7 +107,7 @@ class Expectation:
 
     def _place(self) -> str:
         first = self.about[0]
-        parts: list[str] = [first.request.route]
+        parts = [first.request.label + ", streamed" * first.request.streams]
         if isinstance(first, Completion):
             parts += [f"choice {first.index}", f"token_ids {shown(first.token_ids)}"]
         return ", ".join(filter(None, [*parts, self.where]))
@@ -118,7 +118,7 @@ def expect(*about: Reply | Completion, where: str = "", cause: str | None = None
     return Expectation(about, where, cause)
 
 
-def left_unjudged(route: Route) -> None:
+def left_unjudged(route: str) -> None:
     """The clause tried this route in vain. Unless another case judges it, a pass on the others is not enough."""
     _ledger.get().tried_routes.add(route)
 

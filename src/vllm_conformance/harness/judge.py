@@ -9,9 +9,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-from vllm_conformance.errors import ServerLostError
+from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.harness import known_faults
-from vllm_conformance.harness.clause import Clause
+from vllm_conformance.harness.clause import Clause, Phase
 from vllm_conformance.harness.expect import Ledger, Symptom, recording_into, shown
 from vllm_conformance.harness.scenario import Scenario
 from vllm_conformance.reference.reference import Reference, reference_pass
@@ -71,6 +71,9 @@ class Judge:
         self._connection = Connection(self.target.url, briefing.api_key, self._folder.halted)
         self.reference: Reference | None = None
         self.no_reference = STOPPED_EARLY
+        self.restart: Callable[[], None] | None = None
+        """Set if the server is the run's own."""
+        self.killed_by: Reply | None = None
 
     def close(self) -> None:
         self._connection.close()
@@ -82,7 +85,9 @@ class Judge:
 
     @property
     def readable(self) -> list[Reply]:
-        return [reply for reply in self.replies if reply.readable and reply.exchange.purpose != "private"]
+        """What the reply rules judge."""
+        whole = (reply for reply in self.replies if reply.readable and reply.stream is None)
+        return [reply for reply in whole if reply.exchange.purpose != "private" and reply.request.route != "other"]
 
     def score(self, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]) -> None:
         self.reference = reference_pass(self.readable, self.target, entry, device, dtype, say)
@@ -104,11 +109,26 @@ class Judge:
             clause.id,
             purpose,
             masks_alone=target.masks_alone and not clause.private,
-            greedy_only=not target.has("sampling"),
+            greedy_only=not target.has("sampling") and clause.phase != Phase.INVALID,
+            before_sending=self._revive,
+            was_killed=partial(setattr, self, "killed_by"),
         )
 
+    def _revive(self) -> None:
+        """Only when there is more to send, since a start takes a minute."""
+        if self.killed_by is None:
+            return
+        cause = f"The server did not survive {self.killed_by.exchange.sender} (exchange {self.killed_by.exchange.id})"
+        if self.restart is None:
+            raise ServerLostError(f"{cause}. Only a server that the run starts (--vllm) can be restarted.")
+        try:
+            self.restart()
+        except ConformanceError as error:
+            raise ServerLostError(f"{cause}, and its restart failed. {error}") from error
+        self.killed_by = None
+
     def judge(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:
-        if absent := [self.target.absent[need] for need in clause.needs if not self.target.has(need)]:
+        if absent := [self.target.absent[need] for need in clause.all_needs if not self.target.has(need)]:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", absent[0]))
         if "reference" in clause.needs and self.reference is None:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-run", self.no_reference))
@@ -176,5 +196,7 @@ class Judge:
         if len(json.dumps(body)) > _LONGEST_INLINE_BODY:
             body = self._folder.path / "requests" / f"{exchange.id}.json"
             self._folder.write_json(body, exchange.request)
-        curl = curl_line(self.target.url + exchange.path, body, API_KEY_VARIABLE if self._briefing.api_key else None)
+        url = self.target.url + exchange.path if exchange.path.startswith("/") else exchange.path
+        key_variable = API_KEY_VARIABLE if self._briefing.api_key else None
+        curl = curl_line(url, body if exchange.method == "POST" else None, key_variable, exchange.headers)
         return Evidence(exchange.id, exchange.path, exchange.request, exchange.status, curl)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.launch import DEVICES, is_device
+from vllm_conformance.wire.address import base_url
 
 PROFILES = {"quick": 1, "nightly": 20}
 """A profile is a token budget: how many times its quick share each scenario may spend."""
@@ -22,6 +23,8 @@ class RunOptions:
     model: str | None = None
     models: Path | None = None
     variant: str | None = None
+    render_url: str | None = None
+    worker_urls: list[str] = field(default_factory=list)
     reference: str = "auto"
     reference_dtype: str = "auto"
     profile: str = "quick"
@@ -40,6 +43,8 @@ class RunOptions:
             raise ConformanceError("Give --url for a running server or --vllm for one to start, not both.")
         if arguments.url is not None and server_flags:
             raise ConformanceError("Server flags need a server that this run starts (--vllm), not --url.")
+        if arguments.url is None and (arguments.render_url or arguments.worker_url):
+            raise ConformanceError("--render-url and --worker-url go with --url. With --vllm, the entry starts them.")
         if arguments.url is not None and arguments.variant and not arguments.model:
             raise ConformanceError("--variant names a variant of an entry, so with --url it needs --model.")
         for name in ("url", "vllm", "model"):
@@ -63,6 +68,8 @@ class RunOptions:
             **{name: getattr(arguments, name) for name in named},
             seed=secrets.randbelow(10**6) if arguments.seed is None else arguments.seed,
             only=arguments.only or [],
+            render_url=arguments.render_url and base_url(arguments.render_url),
+            worker_urls=[base_url(url) for url in arguments.worker_url or ()],
             strict=strict,
             server_flags=server_flags,
         )
@@ -72,6 +79,8 @@ def add_run_options(add: Callable[..., Any]) -> None:
     """`--strict` is left to the caller, since pytest has a flag of that name."""
     add("--url", help="a running server: URL, URL/v1 or host:port; its API key is read from VLLM_API_KEY")
     add("--vllm", metavar="SPEC", help="a vLLM to install and start: version, pip requirement, wheel or environment")
+    add("--render-url", metavar="URL", help="with --url: a `vllm launch render` server for the same model")
+    add("--worker-url", metavar="URL", action="append", help="with a router's --url: a server behind it; repeat it")
     add_model_options(add)
     add("--variant", metavar="NAME", help="one of the ways to serve the model that its entry names")
     add("--profile", type=str.lower, choices=list(PROFILES), default="quick", help="token budget (default: quick)")

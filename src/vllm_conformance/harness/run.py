@@ -14,7 +14,11 @@ from vllm_conformance.harness.coverage import coverage, drift
 from vllm_conformance.harness.judge import STOPPED_EARLY, Briefing, Judge, Judgement
 from vllm_conformance.harness.options import PROFILES, RunOptions
 from vllm_conformance.harness.tally import Tally
+from vllm_conformance.probe.chat import probe_chat
+from vllm_conformance.probe.control import probe_control
+from vllm_conformance.probe.frontend import probe_frontend
 from vllm_conformance.probe.reach import reach
+from vllm_conformance.probe.rendering import probe_rendering
 from vllm_conformance.probe.survey import survey
 from vllm_conformance.probe.vocabulary import probe_vocabulary, texts_to_encode
 from vllm_conformance.reference.reference import absent_features
@@ -24,7 +28,7 @@ from vllm_conformance.servers.catalog import ModelEntry, load_catalog, resolve_m
 from vllm_conformance.servers.command import check_flags
 from vllm_conformance.servers.install import install
 from vllm_conformance.servers.launch import ManagedServer
-from vllm_conformance.servers.model_facts import ModelFacts, load_model_facts
+from vllm_conformance.servers.model_facts import ModelFacts, load_model_facts, model_location
 from vllm_conformance.target import Target
 from vllm_conformance.wire.address import api_key_from_environment, base_url, is_this_machine
 from vllm_conformance.wire.connection import Connection
@@ -72,13 +76,25 @@ class Run:
             recorder, patience = Recorder(folder.exchanges, "probe"), Patience(options.timeout or _PROBE_SECONDS)
             server = Server(connection, recorder, identity.served_name, Dialect(), patience, "probe", "probe")
             may_disrupt = options.disruptive or options.url is None
-            target = survey(server, identity, vocabulary, self.tally.entry, model, may_disrupt)
+            target = self._with_surroundings(survey(server, identity, vocabulary, self.tally.entry, model, may_disrupt))
+            target = probe_control(server, target, may_disrupt, has_key=api_key is not None)
+            target = probe_rendering(server, probe_chat(server, probe_frontend(server, target)))
         absent = target.absent | absent_features(model, options.reference)
         self.tally.target = replace(target, seed=options.seed, absent=absent)
         folder.write_json(folder.target, asdict(self.tally.target))
         self._say(f"Running {len(self.tally.clauses)} clauses, profile {options.profile}, seed {options.seed}")
         deadline = time.time() + 60 * options.budget if options.budget else None
         return Briefing(str(folder.path), api_key, options.seed, PROFILES[options.profile], deadline, options.timeout)
+
+    def _with_surroundings(self, target: Target) -> Target:
+        entry, companions = self.tally.entry, self._managed or self.options
+        return replace(
+            target,
+            render_url=companions.render_url,
+            worker_urls=list(companions.worker_urls),
+            model_location=model_location(entry) if entry else None,
+            model_revision=entry.revision if entry else None,
+        )
 
     def _launch(self) -> tuple[ModelFacts | None, ManagedServer]:
         options = self.options
@@ -111,9 +127,10 @@ class Run:
 
     def prepare_for(self, clause: Clause, judge: Judge) -> None:
         """The server goes before the reference comes, so that both fit one GPU."""
+        judge.restart = self._managed.restart if self._managed else None
         if clause.phase >= Phase.RECORDING:
-            self.stop_server()
-        applies = all(map(judge.target.has, clause.needs))
+            self.stop_server(judge)
+        applies = all(map(judge.target.has, clause.all_needs))
         if clause.phase == Phase.REFERENCE and applies and self.tally.entry and not self._scored:
             self._scored = True
             try:
@@ -151,15 +168,16 @@ class Run:
                 problem += f"; see {self.folder.keep_traceback(''.join(traceback.format_exception(error)))}"
         self.add_problem(problem)
 
-    def stop_server(self) -> None:
-        if self._managed and self._managed.exit_status() is not None:
+    def stop_server(self, judge: Judge | None) -> None:
+        death_is_a_finding = judge and judge.killed_by
+        if self._managed and self._managed.exit_status() is not None and not death_is_a_finding:
             self.add_problem(f"The server exited by itself: {self._managed.last_error()}")
         self._managed = None
         self._resources.close()
 
     def finish(self, judge: Judge | None) -> Report | None:
         """Stops the server and writes the report, if the run got as far as a folder."""
-        self.stop_server()
+        self.stop_server(judge)
         if self.folder is None:
             return None
         halted = self.folder.halted()

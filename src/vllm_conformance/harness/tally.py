@@ -55,7 +55,7 @@ class Tally:
     def _result(self, clause: Clause) -> ClauseResult:
         if clause.id not in self.judgements:
             return ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY)
-        required = not self._missing_requirements().keys().isdisjoint(clause.needs)
+        required = not self._missing_requirements().keys().isdisjoint(clause.all_needs)
         return replace(self.judgements[clause.id].result, required=required)
 
     def _missing_requirements(self) -> dict[str, str]:
@@ -83,6 +83,7 @@ class Tally:
         return {
             "url": target.url,
             "version": target.version,
+            "frontend": target.frontend,
             "served_name": target.served_name,
             "logprobs_mode": str(target.mode) if target.mode_detected else "unknown",
             "context_length": target.context_length,

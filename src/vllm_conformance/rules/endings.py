@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from vllm_conformance.harness.expect import expect
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Reply
-from vllm_conformance.wire.connection import error_message
 
 
 def stop_ids(completion: Completion, target: Target) -> set[int]:
@@ -65,9 +64,7 @@ def due_text(completion: Completion, target: Target) -> str:
 
 
 def expect_accepted(reply: Reply) -> bool:
-    status = reply.exchange.status
-    observed = f"HTTP {status}: {error_message(reply.exchange.response)}" if status != 200 else "HTTP 200"
-    return expect(reply).equal("answer to a valid request", observed=observed, expected="HTTP 200")
+    return expect(reply).equal("answer to a valid request", observed=reply.answer, expected="HTTP 200")
 
 
 def stop_reasons_of(last: int, completion: Completion, target: Target) -> list[int | None]:

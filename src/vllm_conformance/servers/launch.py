@@ -48,6 +48,9 @@ class ManagedServer:
         self.log_path = log_path
         self.url = ""
         self.flags: list[str] = []
+        self.render_url: str | None = None
+        self.worker_urls: list[str] = []
+        self._port: int | None = None
         self._facts = facts
         self._extra_flags = list(extra_flags)
         self._given_flags = [*entry.flags, *extra_flags]
@@ -83,6 +86,11 @@ class ManagedServer:
             if self._log:
                 self._log.close()
 
+    def restart(self) -> None:
+        """At the same URL."""
+        self.stop()
+        self.start()
+
     def exit_status(self) -> int | None:
         """None unless the server has ended; negative if a signal ended it."""
         return self._process.exit_status() if self._process else None
@@ -103,7 +111,8 @@ class ManagedServer:
             if snapshot.offline:
                 environment["HF_HUB_OFFLINE"] = "1"
 
-        location, port = model_location(entry), _free_port()
+        port = self._port = self._port or _free_port()
+        location = model_location(entry)
         arguments = command.serve_arguments(
             self.installation, entry, self._facts, self._extra_flags, location=location, port=port
         )

@@ -30,7 +30,7 @@ class ServerLog:
         self._secrets = sorted(spellings, key=len, reverse=True)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("w", encoding="utf-8", buffering=1)
+            self._file = path.open("a", encoding="utf-8", buffering=1)  # a restart adds to it
         except OSError as error:
             raise ConformanceError(f"Cannot write the server's log to {path}: {error.strerror}.") from error
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from vllm_conformance.wire.connection import describe, json_object
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.schemas import SchemaProblem
+from vllm_conformance.wire.stream import Stream
 
 MASKED = -9999.0
 """What vLLM writes for minus infinity, and for a logprob that it does not have."""
@@ -92,6 +95,18 @@ class Reply:
     echoed_prompt: list[int] | None = None
     prompt_logprobs: list[tuple[Score, ...] | None] | None = None
     unknown_fields: frozenset[str] = frozenset()
+    stream: Stream | None = None
+    """If it was streamed. The fields above then hold its chunks, joined."""
+
+    @cached_property
+    def document(self) -> dict[str, Any]:
+        """The body as it came, for what the fields above leave out. Empty unless it is a JSON object."""
+        return json_object(self.exchange.response)
+
+    @property
+    def answer(self) -> str:
+        """The status and, of an error, its gist."""
+        return describe(self.exchange.status, self.exchange.response)
 
     @property
     def readable(self) -> bool:

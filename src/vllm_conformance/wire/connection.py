@@ -3,8 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
@@ -19,7 +19,22 @@ HEALTH_MISSES = 2
 BUSY_STATUSES = (429, 503)
 RETRY_PAUSES = (0.5, 2.0, 5.0)
 
-Post = tuple[str, dict[str, Any]]
+_POLL_SECONDS = 0.005
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    body: dict[str, Any] | None = None
+    """`None` makes it a GET."""
+    headers: Mapping[str, str | None] = field(default_factory=dict)
+
+    @property
+    def method(self) -> str:
+        return "GET" if self.body is None else "POST"
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.path}"
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,13 @@ class Answer:
         return json_object(self.text)
 
     def __str__(self) -> str:
-        return self.text if self.status is None else f"HTTP {self.status}: {error_message(self.text)}"
+        return describe(self.status, self.text)
+
+
+def describe(status: int | None, body: str) -> str:
+    if status is None:
+        return body
+    return "HTTP 200" if status == 200 else f"HTTP {status}: {error_message(body)}"
 
 
 def json_object(body: str) -> dict[str, Any]:
@@ -50,6 +71,40 @@ def error_message(body: str) -> str:
     """The gist of an error body, on one line."""
     error = json_object(body).get("error", body)
     return " ".join(str(error.get("message", error) if isinstance(error, dict) else error).split())[:300]
+
+
+@dataclass
+class Transfers:
+    """Calls that go on in the background. They make progress while this, or any other call, waits."""
+
+    _loop: asyncio.Runner
+    _halted: Callable[[], str | None]
+    received: list[bytearray]
+    tasks: list[asyncio.Task[None]]
+
+    def ended(self, nth: int) -> bool:
+        return self.tasks[nth].done()
+
+    def all_ended(self) -> bool:
+        return all(task.done() for task in self.tasks)
+
+    def wait(self, until: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not until() and time.monotonic() < deadline:
+            if reason := self._halted():
+                raise ServerLostError(reason)
+            self._loop.run(asyncio.sleep(_POLL_SECONDS))
+
+    def hang_up(self, reason: str = "the client hung up") -> None:
+        async def cancel() -> None:
+            await asyncio.sleep(0)  # A task that never began would end unrecorded.
+            for task in self.tasks:
+                task.cancel(reason)
+            for outcome in await asyncio.gather(*self.tasks, return_exceptions=True):
+                if isinstance(outcome, Exception):
+                    raise outcome
+
+        self._loop.run(cancel())
 
 
 class Connection:
@@ -74,22 +129,38 @@ class Connection:
 
     def ask(self, path: str, body: dict[str, Any] | None = None, seconds: float = HEALTH_SECONDS) -> Answer:
         """A GET, or a POST of `body`. It is tried twice, since vLLM closes a connection after a 500."""
-        answer = self._loop.run(self._attempt(path, body, seconds))
+        answer = self._loop.run(self._attempt(Call(path, body), seconds))
         if answer.status is None and answer.seconds < 1:
-            answer = self._loop.run(self._attempt(path, body, seconds))
+            answer = self._loop.run(self._attempt(Call(path, body), seconds))
         return answer
 
-    def post_all(self, posts: Sequence[Post], seconds: float, on_answer: Callable[[int, Answer], None]) -> None:
+    def begin(self, calls: Sequence[Call], on_answer: Callable[[int, Answer], None]) -> Transfers:
+        """Sends each call once, with no time limit and no verdict on the server's health."""
+        if reason := self._halted():
+            raise ServerLostError(reason)
+        received = [bytearray() for _ in calls]
+
+        async def transfer(index: int) -> None:
+            started = time.time()
+            try:
+                on_answer(index, await self._attempt(calls[index], None, received[index]))
+            except asyncio.CancelledError as reason:
+                on_answer(index, Answer(None, str(reason), started, time.time() - started))
+
+        tasks = [self._loop.get_loop().create_task(transfer(index)) for index in range(len(calls))]
+        return Transfers(self._loop, self._halted, received, tasks)
+
+    def post_all(self, posts: Sequence[Call], seconds: float, on_answer: Callable[[int, Answer], None]) -> None:
         """Sends all at once. `on_answer` gets each as it arrives, so a `ServerLostError` loses none."""
         if reason := self._halted():
             raise ServerLostError(reason)
         self._loop.run(self._post_all(posts, seconds, on_answer))
 
-    async def _post_all(self, posts: Sequence[Post], seconds: float, on_answer: Callable[[int, Answer], None]) -> None:
+    async def _post_all(self, posts: Sequence[Call], seconds: float, on_answer: Callable[[int, Answer], None]) -> None:
         async def post(index: int) -> None:
             started = time.time()
             try:
-                on_answer(index, await self._post(*posts[index], seconds))
+                on_answer(index, await self._post(posts[index], seconds))
             except (ServerLostError, asyncio.CancelledError) as error:
                 on_answer(index, Answer(None, str(error) or "abandoned", started, time.time() - started))
                 raise
@@ -107,24 +178,22 @@ class Connection:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _post(self, path: str, body: dict[str, Any], seconds: float) -> Answer:
+    async def _post(self, call: Call, seconds: float) -> Answer:
         for pause in (*RETRY_PAUSES, None):
-            answer = await self._attempt(path, body, seconds)
+            answer = await self._attempt(call, seconds)
             if answer.status is None and answer.seconds >= seconds:
-                raise ServerLostError(
-                    f"The server hangs: POST {path} got {answer}. If it is only slow, raise --timeout."
-                )
+                raise ServerLostError(f"The server hangs: {call} got {answer}. If it is only slow, raise --timeout.")
             undelivered = answer.status is None or answer.status in BUSY_STATUSES
             if (undelivered or (answer.status or 0) >= 500) and (ailment := await self._ailment()):
-                raise ServerLostError(f"The server died: POST {path} got {answer}; then /health got {ailment}.")
+                raise ServerLostError(f"The server died: {call} got {answer}; then /health got {ailment}.")
             if not undelivered:
                 return answer
             if pause:
                 await asyncio.sleep(pause)
-        raise ServerLostError(f"The server gives no answer: POST {path} got {answer}, {len(RETRY_PAUSES) + 1} times.")
+        raise ServerLostError(f"The server gives no answer: {call} got {answer}, {len(RETRY_PAUSES) + 1} times.")
 
     async def _ailment(self) -> Answer | None:
-        answer = await self._attempt("/health", None, HEALTH_SECONDS)
+        answer = await self._attempt(Call("/health"), HEALTH_SECONDS)
         return answer if answer.status is None or answer.status >= 500 else None
 
     async def _watch_health(self) -> None:
@@ -140,14 +209,15 @@ class Connection:
             await asyncio.sleep(0.25)
         raise ServerLostError(reason)
 
-    async def _attempt(self, path: str, body: dict[str, Any] | None, seconds: float) -> Answer:
+    async def _attempt(self, call: Call, seconds: float | None, content: bytearray | None = None) -> Answer:
         started, clock = time.time(), time.monotonic()
         status: int | None = None
         try:
             async with asyncio.timeout(seconds):
-                status, text = await self._read(path, body)
+                status, text = await self._read(call, bytearray() if content is None else content)
         except TimeoutError:
-            return Answer(None, f"no answer within {seconds:.0f} s", started, seconds)
+            waited = seconds or 0.0
+            return Answer(None, f"no answer within {waited:.0f} s", started, waited)
         except httpx.HTTPError as error:
             text = f"no answer ({str(error) or type(error).__name__})"
         # A short key such as "token" also occurs by chance in a good reply, which must stay intact.
@@ -155,11 +225,19 @@ class Connection:
             text = text.replace(self._api_key, "[API key]")
         return Answer(status, text, started, time.monotonic() - clock)
 
-    async def _read(self, path: str, body: dict[str, Any] | None) -> tuple[int | None, str]:
-        async with self._client.stream("GET" if body is None else "POST", path, json=body) as response:
-            content = bytearray()
+    async def _read(self, call: Call, content: bytearray) -> tuple[int | None, str]:
+        request = self._client.build_request(call.method, call.path, json=call.body)
+        for name, value in call.headers.items():
+            if value is None:
+                request.headers.pop(name, None)
+            else:
+                request.headers[name] = value
+        response = await self._client.send(request, stream=True)
+        try:
             async for chunk in response.aiter_bytes():
                 content += chunk
                 if len(content) > MAX_BODY_BYTES:
                     return None, f"a body of more than {MAX_BODY_BYTES // 2**20} MiB"
-            return response.status_code, content.decode("utf-8", "surrogateescape")
+        finally:
+            await response.aclose()
+        return response.status_code, content.decode("utf-8", "surrogateescape")

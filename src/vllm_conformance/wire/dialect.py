@@ -1,7 +1,7 @@
 """The ways in which releases differ on the wire, and the reading of a reply under one of them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vllm_conformance.wire import strict_json
@@ -9,6 +9,7 @@ from vllm_conformance.wire.completion import Completion, Position, Reply, Score,
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.request import Request, Route
 from vllm_conformance.wire.schemas import SchemaProblem, first_problem, unknown_fields
+from vllm_conformance.wire.stream import Stream
 
 _ID_LABEL = re.compile(r"token_id:([0-9]{1,12})")
 
@@ -23,6 +24,8 @@ class Dialect:
     stop_reason: bool = True
     echoes_prompt: bool = True
     cuts_alternatives: bool = True
+    flavour: str = "vllm"
+    """Or the name of a server that imitates vLLM with shapes of its own."""
 
     def has_usage(self, route: Route) -> bool:
         return self.usage or route != "generate"
@@ -41,21 +44,29 @@ class Dialect:
             return {max(asked, 1)}
         return {max(asked, 1), asked + 1}
 
-    def schema(self, route: Route) -> str:
-        return f"generate-response-{self.entries}" if route == "generate" else f"{route}-response"
+    def schema(self, route: Route, kind: str = "response") -> str:
+        """`kind` is `response` or `chunk`."""
+        if route == "generate" and self.flavour == "dynamo":
+            return "dynamo-generate-response"
+        return f"generate-{kind}-{self.entries}" if route == "generate" else f"{route}-{kind}"
+
+    def body(self, request: Request, model: str) -> dict[str, Any]:
+        return request.body(model)
 
     def read(self, exchange: Exchange) -> Reply:
         request = Request.from_body(exchange.path, exchange.request)
-        if exchange.status != 200:
+        if exchange.status != 200 or request.route == "other":
             return Reply(exchange, request)
         try:
-            document = strict_json.loads(exchange.response_bytes)
+            stream = Stream.parse(exchange.response_bytes) if request.streams else None
+            parts = stream.chunks if stream else [strict_json.loads(exchange.response_bytes)]
         except ValueError as error:
             return Reply(exchange, request, SchemaProblem("the body", "valid JSON", str(error)))
-        schema = self.schema(request.route)
-        if problem := first_problem(schema, document):
+        schema = self.schema(request.route, "chunk" if stream else "response")
+        if problem := next(filter(None, (first_problem(schema, part) for part in parts)), None):
             return Reply(exchange, request, problem)
-        return _reply(exchange, request, document, frozenset(unknown_fields(schema, document)))
+        unknown = frozenset(path for part in parts for path in unknown_fields(schema, part))
+        return replace(_reply(exchange, request, stream.joined() if stream else parts[0], unknown), stream=stream)
 
 
 def _reply(exchange: Exchange, request: Request, document: dict[str, Any], unknown: frozenset[str]) -> Reply:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +25,9 @@ class Exchange:
     """The body as it arrived. Bytes that are not UTF-8 are kept as lone surrogates."""
     started: float
     seconds: float
+    method: str = "POST"
+    headers: dict[str, str | None] = field(default_factory=dict)
+    """Those that the request set or removed. The API key is never among them."""
 
     @property
     def response_bytes(self) -> bytes:

@@ -5,6 +5,8 @@ import re
 CACHE_HITS = "vllm:prefix_cache_hits_total"
 PREEMPTIONS = "vllm:num_preemptions_total"
 DRAFT_TOKENS = "vllm:spec_decode_num_draft_tokens_total"
+RUNNING = "vllm:num_requests_running"
+GENERATED_TOKENS = "vllm:generation_tokens_total"
 
 
 def counter(metrics: str, name: str) -> float | None:

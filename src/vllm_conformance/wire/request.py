@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
-Route = Literal["generate", "chat", "completions"]
+Route = Literal["generate", "chat", "completions", "other"]
+"""The three that return choices, and every other: render, tokenize, pause and so on."""
 
 PATHS: dict[Route, str] = {
     "generate": "/inference/v1/generate",
@@ -19,7 +21,8 @@ NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p"
 
 _SCORE_EDITS = ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "structured_outputs")
 _IDS_NOT_TEXT = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-_NOT_SAMPLING = {"model", "prompt", "messages", "cache_salt", *_IDS_NOT_TEXT}
+_TRANSPORT = ("stream", "stream_options", "request_id")
+_NOT_SAMPLING = {"model", "prompt", "messages", "cache_salt", *_IDS_NOT_TEXT, *_TRANSPORT}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,40 @@ class Request:
     params: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, Any]] = field(default_factory=list)
     cache_salt: str | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
+    """Top-level fields that override the body's own; `None` removes one."""
+    headers: dict[str, str | None] = field(default_factory=dict)
+    """`None` removes one, such as the API key's."""
+    other_path: str = ""
+    method: str = "POST"
+
+    @classmethod
+    def to(cls, path: str, body: Mapping[str, Any] | None = None, method: str = "POST") -> Self:
+        """For any other route. `path` may hold a query, or be another server's URL. The model's name is added."""
+        return cls("other", extra=dict(body or {}), other_path=path, method=method)
+
+    @property
+    def path(self) -> str:
+        return self.other_path or PATHS[self.route]
+
+    @property
+    def label(self) -> str:
+        """How reports and the catalogue of known faults name its route."""
+        return urlsplit(self.other_path).path if self.route == "other" else self.route
+
+    @property
+    def streams(self) -> bool:
+        return self.route != "other" and self.extra.get("stream") is True
+
+    @property
+    def asks_for_ids(self) -> bool:
+        return self.route == "generate" or (self.route != "other" and bool(self.extra.get("return_token_ids", True)))
+
+    def with_extra(self, **fields: Any) -> Self:
+        return replace(self, extra=self.extra | fields)
+
+    def streamed(self, usage: bool = False) -> Self:
+        return self.with_extra(stream=True, stream_options={"include_usage": True} if usage else None)
 
     def with_params(self, **changes: Any) -> Self:
         """A copy with these parameters set; `None` omits one."""
@@ -57,7 +94,13 @@ class Request:
         return list(self.params.get("allowed_token_ids") or map(int, self.params.get("logit_bias", ())))
 
     def body(self, model: str) -> dict[str, Any]:
+        body = self._own_body(model) | self.extra if self.method == "POST" else {}
+        return {name: value for name, value in body.items() if value is not None or name not in self.extra}
+
+    def _own_body(self, model: str) -> dict[str, Any]:
         body: dict[str, Any] = {"model": model}
+        if self.route == "other":
+            return body
         if self.cache_salt:
             body["cache_salt"] = self.cache_salt
         if self.route == "generate":
@@ -73,13 +116,16 @@ class Request:
 
     @classmethod
     def from_body(cls, path: str, body: Mapping[str, Any]) -> Self:
-        route = ROUTES[path]
+        if (route := ROUTES.get(path)) is None:
+            return cls.to(path, body)
         salt = body.get("cache_salt")
+        extra = {name: body[name] for name in (*_TRANSPORT, "features") if name in body}
+        extra |= {"return_token_ids": None} if not body.get("return_token_ids") else {}
         if route == "generate":
-            return cls(route, body["token_ids"], body["sampling_params"], cache_salt=salt)
+            return cls(route, body.get("token_ids", []), body.get("sampling_params", {}), [], salt, extra)
         params = {name: value for name, value in body.items() if name not in _NOT_SAMPLING}
         if route == "chat":
             params.pop("logprobs", None)
             if "top_logprobs" in params:
                 params["logprobs"] = params.pop("top_logprobs")
-        return cls(route, body.get("prompt", []), params, body.get("messages", []), salt)
+        return cls(route, body.get("prompt", []), params, body.get("messages", []), salt, extra)

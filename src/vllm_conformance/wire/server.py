@@ -1,14 +1,15 @@
 """The server as clauses see it: requests in, recorded replies out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from vllm_conformance.wire import metrics
 from vllm_conformance.wire.completion import Completion, Reply, completions_of
-from vllm_conformance.wire.connection import Answer, Connection
+from vllm_conformance.wire.connection import Answer, Call, Connection
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import Exchange, Purpose, Recorder
-from vllm_conformance.wire.request import PATHS, Request
+from vllm_conformance.wire.flight import Flight
+from vllm_conformance.wire.request import Request
 
 _TYPICAL_CHAT_PROMPT = 24
 _TYPICAL_OUTPUT = 24
@@ -17,9 +18,14 @@ _MOST_COUNTED = 300  # Longer prompts mostly share one cached prefix.
 
 def token_cost(request: Request) -> int:
     """About how many tokens the server has to compute, if nothing is cached."""
+    if request.route == "other":
+        return 1
     prompt = len(request.prompt) or _TYPICAL_CHAT_PROMPT
-    cost: int = request.params.get("n", 1) * (prompt + request.params.get("max_tokens", _TYPICAL_OUTPUT))
-    return cost
+    return _count(request.params.get("n"), 1) * (prompt + _count(request.params.get("max_tokens"), _TYPICAL_OUTPUT))
+
+
+def _count(value: object, default: int) -> int:
+    return value if isinstance(value, int) and value > 0 else default
 
 
 @dataclass(frozen=True)
@@ -46,32 +52,56 @@ class Server:
     greedy_only: bool = False
     """Sampling would kill this server, so every request goes out at temperature 0."""
     tokens_spent: int = 0
+    before_sending: Callable[[], None] = lambda: None
+    """Restarts a server that an input has killed."""
+    was_killed: Callable[[Reply], None] = lambda culprit: None
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Sends the requests concurrently and returns their replies in the same order."""
         if self.masks_alone and len(requests) > 1 and any("allowed_token_ids" in each.params for each in requests):
             return [self.send_alone(request) for request in requests]
-        if self.greedy_only:
-            requests = [request.with_params(temperature=0.0, n=None) for request in requests]
-        posts = [(PATHS[request.route], request.body(self.served_name)) for request in requests]
+        calls, record, read = self._prepare(requests)
+        self.connection.post_all(calls, self.patience.for_batch(requests), record)
+        return read()
+
+    def begin(self, requests: Sequence[Request]) -> Flight:
+        """Like `send`, but it returns at once, and a request that gets no answer is the clause's to judge."""
+        calls, record, read = self._prepare(requests)
+        return Flight(self.connection.begin(calls, record), read, self.patience.for_batch(requests))
+
+    def _prepare(
+        self, requests: Sequence[Request]
+    ) -> tuple[list[Call], Callable[[int, Answer], None], Callable[[], list[Reply]]]:
+        """The calls, what records each answer, and what reads them all in the end."""
+        self.before_sending()
+        calls = [self._call(request) for request in requests]
         exchanges: dict[int, Exchange] = {}
 
         def record(index: int, answer: Answer) -> None:
+            call = calls[index]
             exchanges[index] = Exchange(
                 self.recorder.next_id(),
                 self.sender,
                 self.purpose,
-                *posts[index],
+                call.path,
+                call.body or {},
                 status=answer.status,
                 response=answer.text,
                 started=answer.started,
                 seconds=answer.seconds,
+                method=call.method,
+                headers=dict(call.headers),
             )
             self.recorder.add(exchanges[index])
 
         self.tokens_spent += sum(min(token_cost(request), _MOST_COUNTED) for request in requests)
-        self.connection.post_all(posts, self.patience.for_batch(requests), record)
-        return [self.dialect.read(exchanges[index]) for index in range(len(posts))]
+        return calls, record, lambda: [self.dialect.read(exchanges[index]) for index in range(len(calls))]
+
+    def _call(self, request: Request) -> Call:
+        if self.greedy_only and request.route != "other":
+            request = request.with_params(temperature=0.0, n=None)
+        body = self.dialect.body(request, self.served_name) if request.method == "POST" else None
+        return Call(request.path, body, request.headers)
 
     def send_alone(self, request: Request) -> Reply:
         return self.send([request])[0]

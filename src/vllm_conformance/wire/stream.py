@@ -1,0 +1,73 @@
+"""A streamed reply: its events, and the one reply that they add up to."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_conformance.wire import strict_json
+from vllm_conformance.wire.sse import decode_events
+
+DONE = "[DONE]"
+
+Chunk = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stream:
+    events: list[Any]
+    """In order: chunks, error objects and `DONE`."""
+    leftover: str = ""
+
+    @classmethod
+    def parse(cls, body: bytes) -> "Stream":
+        """Raises `ValueError` for an event that is not strict JSON."""
+        decoded = decode_events(body)
+        events = [DONE if data == DONE.encode() else strict_json.loads(data) for data in decoded.data]
+        return cls(events, decoded.leftover.decode("utf-8", "backslashreplace"))
+
+    @property
+    def errors(self) -> list[Chunk]:
+        return [event for event in self.events if _is_error(event)]
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [event for event in self.events if event != DONE and not _is_error(event)]
+
+    @property
+    def pieces(self) -> dict[int, list[Chunk]]:
+        """What the chunks hold for each choice. They must fit their schema."""
+        by_index = defaultdict(list)
+        for chunk in self.chunks:
+            for piece in chunk["choices"]:
+                by_index[piece["index"]].append(piece)
+        return dict(by_index)
+
+    def joined(self) -> dict[str, Any]:
+        """The same answer in the shape that it has when it is not streamed."""
+        document: dict[str, Any] = {"choices": [_joined_choice(*each) for each in sorted(self.pieces.items())]}
+        for name in ("usage", "prompt_token_ids", "prompt_logprobs"):
+            document[name] = _last(self.chunks, name)
+        return document
+
+
+def _is_error(event: Any) -> bool:
+    return isinstance(event, dict) and "error" in event
+
+
+def _last(parts: list[Chunk], name: str) -> Any:
+    return next((part[name] for part in reversed(parts) if part.get(name) is not None), None)
+
+
+def _joined_choice(index: int, pieces: list[Chunk]) -> dict[str, Any]:
+    scored = [piece["logprobs"] for piece in pieces if piece.get("logprobs")]
+    choice = {
+        "index": index,
+        "token_ids": [token_id for piece in pieces for token_id in piece.get("token_ids") or ()],
+        "logprobs": {"content": [entry for each in scored for entry in each.get("content") or ()]} if scored else None,
+        **{name: _last(pieces, name) for name in ("finish_reason", "stop_reason", "routed_experts")},
+    }
+    if deltas := [piece["delta"] for piece in pieces if "delta" in piece]:
+        choice["message"] = {
+            name: "".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning", "content")
+        }
+    return choice
