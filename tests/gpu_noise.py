@@ -3,6 +3,8 @@
 import math
 import random
 
+from proxy import pieces_of
+
 from vllm_conformance.wire.completion import MASKED
 
 SPREAD = 0.04
@@ -29,6 +31,14 @@ def _shake(entry, greedy):
     entry["top_logprobs"][1:] = sorted(listed[1:], key=lambda each: -each["logprob"])
 
 
+def _shaken(events, greedy):
+    for event in events:
+        for piece in pieces_of(event):
+            for entry in (piece.get("logprobs") or {}).get("content") or ():
+                _shake(entry, greedy)
+        yield event
+
+
 def gpu_noise(call, processed=False):
     greedy = (
         call.params.get("temperature") == 0
@@ -38,8 +48,10 @@ def gpu_noise(call, processed=False):
     if greedy and not processed:
         call.params.update(temperature=SPREAD / 2, top_k=0, top_p=1.0, min_p=0.0)
     plain = greedy and not any(call.asked.get(name) for name in ("presence_penalty", "frequency_penalty"))
+    plain = plain and call.asked.get("repetition_penalty", 1) == 1
     for entry in call.entries if "logprob_token_ids" not in call.params else ():
-        _shake(entry, plain and call.asked.get("repetition_penalty", 1) == 1)
+        _shake(entry, plain)
+    call.edit_events = lambda events: _shaken(events, plain)
     for item in (call.reply or {}).get("prompt_logprobs") or ():
         for score in (item or {}).values():
             score["logprob"] = _jitter(score["logprob"])

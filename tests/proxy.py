@@ -3,11 +3,11 @@
 import contextlib
 import copy
 import json
+import selectors
 import threading
 from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-import httpx
 
 from vllm_conformance.wire.request import ROUTES
 
@@ -33,7 +33,9 @@ class Call:
     function from events to events: each is a JSON object or "[DONE]", or else bytes to write as they are.
     """
 
-    def __init__(self, upstream, path, body, headers, memory, method="POST"):
+    def __init__(self, upstream, path, body, headers, memory, method, client):
+        self._client = client
+        self.cleanup = contextlib.ExitStack()
         self.memory = memory  # shared by all calls through one proxy
         self.path, self.body, self.headers, self.method = path, body, headers, method
         self.route = ROUTES.get(path) if body else None
@@ -46,17 +48,25 @@ class Call:
         self.outlives_its_client = False
 
     def open(self):
-        passed_on = {name: value for name, value in self.headers.items() if name.lower() in _PASSED_HEADERS}
-        request = self.upstream.build_request(self.method, self.path, json=self.body, headers=passed_on)
-        return self.upstream.send(request, stream=True)
+        """The upstream's response. If the client hangs up before that begins, so does the proxy."""
+        headers = {name: value for name, value in self.headers.items() if name.lower() in _PASSED_HEADERS}
+        body = None if self.body is None else json.dumps(self.body)
+        connection = self.cleanup.enter_context(contextlib.closing(HTTPConnection(self.upstream, timeout=300)))
+        connection.request(self.method, self.path, body, headers | {"Content-Type": "application/json"})
+        with selectors.DefaultSelector() as selector:
+            for watched in [connection.sock] if self.outlives_its_client else [connection.sock, self._client]:
+                selector.register(watched, selectors.EVENT_READ)
+            if connection.sock not in [key.fileobj for key, _ in selector.select()]:
+                raise Hangup
+        return self.cleanup.enter_context(connection.getresponse())
 
     def forward(self):
         """The reply, if it is a 200 in JSON."""
         if not self.streams:
             response = self.open()
-            self.raw = Raw(response.status_code, response.read())
+            self.raw = Raw(response.status, response.read())
             with contextlib.suppress(ValueError):
-                self.reply = response.json() if response.status_code == 200 else None
+                self.reply = json.loads(self.raw.body) if response.status == 200 else None
         return self.reply
 
     @property
@@ -80,9 +90,14 @@ class Call:
         return Raw(200, json.dumps(self.reply).encode()) if self.reply else self.raw
 
 
+def pieces_of(event):
+    """What an event of a stream holds for each choice."""
+    return event.get("choices", []) if isinstance(event, dict) else []
+
+
 def _events(response):
     pending = b""
-    for piece in response.iter_bytes():
+    while piece := response.read1():
         *whole, pending = (pending + piece).split(b"\n\n")
         for data in (event.removeprefix(b"data: ") for event in whole):
             yield "[DONE]" if data == b"[DONE]" else json.loads(data)
@@ -101,7 +116,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = json.loads(content) if content else None
-        call = Call(self.server.upstream, self.path, body, self.headers, self.server.memory, self.command)
+        call = Call(
+            self.server.upstream, self.path, body, self.headers, self.server.memory, self.command, self.connection
+        )
         try:
             answer = self.server.fault(call) if call.route or self.server.every_path else None
             if isinstance(answer, Raw):
@@ -110,8 +127,10 @@ class _Handler(BaseHTTPRequestHandler):
                 self._relay(call)
             else:
                 self._send(call.answer())
-        except (Hangup, OSError, httpx.TransportError):
+        except (Hangup, OSError, HTTPException):
             self.close_connection = True
+        finally:
+            call.cleanup.close()
 
     do_POST = do_GET
 
@@ -122,9 +141,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(answer.body)
 
     def _relay(self, call):
-        with contextlib.closing(call.open()) as response:
-            if response.status_code != 200:
-                self._send(Raw(response.status_code, response.read()))
+        with call.open() as response:
+            if response.status != 200:
+                self._send(Raw(response.status, response.read()))
                 return
             self.close_connection = True
             self.send_response(200)
@@ -146,14 +165,12 @@ class _Server(ThreadingHTTPServer):
 @contextlib.contextmanager
 def proxy(url, fault, every_path=False):
     """Yields the proxy's URL. The fault sees only generate, chat and completions, unless `every_path` is set."""
-    limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
-    with httpx.Client(base_url=url, trust_env=False, timeout=300, limits=limits) as upstream:
-        server = _Server(("127.0.0.1", 0), _Handler)
-        server.upstream, server.fault, server.every_path = upstream, fault, every_path
-        server.memory = {}
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-            server.server_close()
+    server = _Server(("127.0.0.1", 0), _Handler)
+    server.upstream, server.fault, server.every_path = url.removeprefix("http://"), fault, every_path
+    server.memory = {}
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.server_port}"
+    finally:
+        server.shutdown()
+        server.server_close()

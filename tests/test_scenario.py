@@ -9,7 +9,11 @@ from vllm_conformance.harness.scenario import SHRINK_CASES, Scenario
 
 def cases_tried(seed="1", tokens=50, fails=lambda case: False, deadline=None, must_check=False):
     """Each case costs ten tokens."""
-    server, ledger, tried = SimpleNamespace(tokens_spent=0, purpose="check"), Ledger(lambda violation: None), []
+    server, ledger, tried = (
+        SimpleNamespace(tokens_spent=0, purpose="check", killed=False),
+        Ledger(lambda violation: None),
+        [],
+    )
 
     def body(case):
         tried.append(case)

@@ -17,13 +17,25 @@ class Fault:
     with_model: bool
     every_path: bool
     flags: tuple[str, ...]
+    environment: dict | None
 
     @property
     def name(self):
         return self.edit.__name__
 
 
-def breaks(clause, *, kind, server="dense", rare=False, cause=None, with_model=False, every_path=False, flags=()):
+def breaks(
+    clause,
+    *,
+    kind,
+    server="dense",
+    rare=False,
+    cause=None,
+    with_model=False,
+    every_path=False,
+    flags=(),
+    environment=None,
+):
     """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`.
 
     With `every_path` the fault also sees render, pause and the other routes. In `flags`, for the run,
@@ -31,7 +43,7 @@ def breaks(clause, *, kind, server="dense", rare=False, cause=None, with_model=F
     """
 
     def register(edit):
-        SEEDED.append(Fault(edit, clause, kind, server, rare, cause, with_model, every_path, tuple(flags)))
+        SEEDED.append(Fault(edit, clause, kind, server, rare, cause, with_model, every_path, tuple(flags), environment))
         return edit
 
     return register

@@ -99,7 +99,7 @@ class Scenario:
         return failed
 
     def _wants_more(self) -> bool:
-        if self.deadline is not None and time.time() > self.deadline:
+        if self.server.killed or (self.deadline is not None and time.time() > self.deadline):
             return False
         if self._shrinking_since:
             cases, tokens, began = self._shrinking_since

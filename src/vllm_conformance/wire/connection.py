@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import httpx
@@ -139,6 +139,8 @@ class Connection:
         if reason := self._halted():
             raise ServerLostError(reason)
         received = [bytearray() for _ in calls]
+        # Some releases close a connection unannounced after a refusal, which the next call would meet as a reset.
+        calls = [replace(call, headers={**call.headers, "Connection": "close"}) for call in calls]
 
         async def transfer(index: int) -> None:
             started = time.time()

@@ -1,12 +1,13 @@
 """Requests that are under way, while a clause does something to them or to the server."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import Transfers, json_object
+from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.sse import decode_events
 
 
@@ -17,6 +18,7 @@ class Flight:
     _transfers: Transfers
     _read: Callable[[], list[Reply]]
     _patience: float
+    _requests: Sequence[Request]
 
     def __enter__(self) -> Self:
         return self
@@ -41,13 +43,21 @@ class Flight:
         self._transfers.wait(lambda: self.ended(nth) or self.tokens(nth) >= count, self._patience)
         return self.tokens(nth) >= count and not self.ended(nth)
 
-    def linger(self, seconds: float) -> None:
-        self._transfers.wait(lambda: False, seconds)
+    def server_ids(self, streaming: int) -> list[str]:
+        """What the server calls each request: its `request_id`, behind the prefix that the stream shows."""
+        own = [request.extra["request_id"] for request in self._requests]
+        first = self.chunks(streaming)[0]
+        shown = str(first.get("request_id") or first.get("id"))
+        return [shown.replace(own[streaming], each) for each in own]
+
+    def await_all(self, seconds: float) -> bool:
+        self._transfers.wait(self._transfers.all_ended, seconds)
+        return self._transfers.all_ended()
 
     def land(self, seconds: float | None = None) -> list[Reply]:
         """Waits for the replies. One that is later than `seconds` has no status."""
         seconds, began = self._patience if seconds is None else seconds, time.monotonic()
-        self._transfers.wait(self._transfers.all_ended, seconds)
+        self.await_all(seconds)
         self._transfers.hang_up(f"no answer within {time.monotonic() - began:.0f} s")
         return self._read()
 

@@ -54,6 +54,8 @@ class Server:
     tokens_spent: int = 0
     before_sending: Callable[[], None] = lambda: None
     """Restarts a server that an input has killed."""
+    killed: bool = False
+    """Whether a request of this sender did, and nothing was sent since."""
     was_killed: Callable[[Reply], None] = lambda culprit: None
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
@@ -67,13 +69,20 @@ class Server:
     def begin(self, requests: Sequence[Request]) -> Flight:
         """Like `send`, but it returns at once, and a request that gets no answer is the clause's to judge."""
         calls, record, read = self._prepare(requests)
-        return Flight(self.connection.begin(calls, record), read, self.patience.for_batch(requests))
+        return Flight(self.connection.begin(calls, record), read, self.patience.for_batch(requests), requests)
+
+    def send_last(self, request: Request) -> Reply:
+        """Goes out even when the run has been called off, so that no server is left paused or asleep."""
+        (call,), record, read = self._prepare([request])
+        record(0, self.connection.ask(call.path, call.body, self.patience.seconds))
+        return read()[0]
 
     def _prepare(
         self, requests: Sequence[Request]
     ) -> tuple[list[Call], Callable[[int, Answer], None], Callable[[], list[Reply]]]:
         """The calls, what records each answer, and what reads them all in the end."""
         self.before_sending()
+        self.killed = False
         calls = [self._call(request) for request in requests]
         exchanges: dict[int, Exchange] = {}
 
@@ -111,4 +120,7 @@ class Server:
         return completions_of(self.send(requests))
 
     def counter(self, name: str) -> float | None:
-        return metrics.counter(self.connection.ask("/metrics").text, name)
+        return metrics.counter(self.metrics(), name)
+
+    def metrics(self) -> str:
+        return self.connection.ask("/metrics").text

@@ -1,0 +1,31 @@
+"""After the cache is dropped, by whatever means, the answer is the same and is computed anew."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.conditions import send_warm
+from vllm_conformance.rules.interruptions import expect_unbroken
+from vllm_conformance.target import Target
+from vllm_conformance.wire import metrics
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.server import Server
+
+
+@contextmanager
+def expecting_a_fresh_start(subject: str, server: Server, target: Target, request: Request) -> Iterator[None]:
+    """Where the server has a prefix cache, nothing is judged unless the request was seen to hit it beforehand."""
+    earlier = server.send_alone(request)
+    caches = target.has("prefix_cache")
+    was_cached = caches and bool(send_warm(server, [request.with_params(max_tokens=1)], request))
+    yield
+    before = server.metrics()
+    later = server.send_alone(request)
+    after = server.metrics()
+    if caches and not was_cached:
+        return
+    expect_unbroken(subject, earlier, later, target)
+    only_ours = metrics.rise(before, after, metrics.CACHE_QUERIES) == len(request.prompt)
+    counted = metrics.rise(before, after, metrics.CACHE_HITS) if only_ours else None
+    if caches and (hits := counted if later.cached_tokens is None else later.cached_tokens) is not None:
+        expect(later, earlier).equal(f"cached tokens {subject}", observed=round(hits), expected=0)

@@ -1,0 +1,140 @@
+"""Interrupts requests while they run, with evidence that they were still running."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.agreement import expect_same_answers
+from vllm_conformance.rules.endings import expect_accepted
+from vllm_conformance.rules.streams import expect_no_error, expect_scored
+from vllm_conformance.target import Target
+from vllm_conformance.wire import control, metrics
+from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.flight import Flight
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.server import Server
+
+_TOKENS_FIRST = 3
+_ABORT_AGAIN_SECONDS = 0.25
+_MOST_REPEATS = 8
+_PAUSED_SECONDS = 0.5
+_CHUNKS_IN_TRANSIT_SECONDS = 0.1
+_GRACE_SECONDS = 0.5
+"""An interruption may come too late for a request that ends this soon after it."""
+
+
+def _named(request: Request) -> Request:
+    return request.with_extra(request_id=secrets.token_hex(16))
+
+
+@contextmanager
+def running_both_ways(server: Server, request: Request) -> Iterator[Flight | None]:
+    """The request whole, then streamed. The stream's tokens are the only sign that the first runs too."""
+    with server.begin([_named(request), _named(request).streamed()]) as flight:
+        yield flight if flight.await_tokens(1, _TOKENS_FIRST) and not flight.ended(0) else None
+
+
+def send_aborted(server: Server, target: Target, request: Request) -> list[Reply]:
+    """The whole and the streamed reply; neither if they ended before the abort could act."""
+    assert target.abort_path
+    with running_both_ways(server, request) as flight:
+        if flight is None:
+            return []
+        abort = control.abort(target.abort_path, flight.server_ids(streaming=1))
+        # The first may reach the server before the request that is not streamed.
+        first = server.send_alone(abort)
+        for _ in range(_MOST_REPEATS):
+            if not flight.await_all(_ABORT_AGAIN_SECONDS):
+                server.send_alone(abort)
+        return interrupted(flight.land(), by=first) if expect_ok(first) else []
+
+
+def interrupted(replies: Sequence[Reply], by: Reply) -> list[Reply]:
+    """Those that the call cut short, or had the time to."""
+    too_late = by.exchange.started + by.exchange.seconds + _GRACE_SECONDS
+    return [
+        reply
+        for reply in replies
+        if not (reply.only and reply.only.finish_reason == "length")
+        or reply.exchange.started + reply.exchange.seconds > too_late
+    ]
+
+
+def expect_aborted(reply: Reply) -> None:
+    if not (expect_accepted(reply) and reply.readable and expect_no_error(reply)):
+        return
+    if not expect(reply).equal("choice indexes after an abort", observed=reply.indexes, expected=[0]) or not reply.only:
+        return
+    expect_scored(reply.only)
+    expect(reply.only).equal("finish reason after an abort", observed=reply.only.finish_reason, expected="abort")
+    if reply.usage:
+        counted, returned = reply.usage.completion_tokens, len(reply.only.token_ids)
+        expect(reply.only).equal("completion tokens in usage", observed=counted, expected=returned)
+
+
+def joined(first: Reply, rest: Reply) -> Reply:
+    """`rest`, as if it had generated the tokens of `first` too."""
+    assert first.only and rest.only
+    token_ids, logprobs = first.only.token_ids + rest.only.token_ids, first.only.positions + rest.only.positions
+    return replace(rest, completions=[replace(rest.only, token_ids=token_ids, logprobs=logprobs)])
+
+
+def expect_unbroken(subject: str, unbroken: Reply, reply: Reply, target: Target) -> None:
+    if not (expect_accepted(reply) and expect_no_error(reply) and unbroken.only and reply.readable):
+        return
+    ending = [(len(each.token_ids), each.finish_reason) for each in reply.completions]
+    due = [(len(unbroken.only.token_ids), unbroken.only.finish_reason)]
+    if expect(reply, unbroken).equal(f"tokens and finish reason {subject}", observed=ending, expected=due):
+        expect_scored(reply.completions[0])
+        expect_same_answers(subject, [(unbroken, reply)], target)
+
+
+@contextmanager
+def held(server: Server, hold: Request, release: Request) -> Iterator[Reply | None]:
+    """Yields the reply to `hold` if that was accepted. Whatever happens, the server is released."""
+    try:
+        reply = server.send_alone(hold)
+        yield reply if expect_ok(reply) else None
+    finally:
+        expect_ok(server.send_last(release))
+
+
+def send_across_a_pause(server: Server, request: Request, mode: control.PauseMode, clear_cache: bool) -> Reply | None:
+    """`None` if it had run to its end before the pause."""
+    with server.begin([request.streamed()]) as flight:
+        if not flight.await_tokens(0):
+            return None
+        with held(server, control.pause(mode, clear_cache), control.RESUME):
+            ended = flight.await_all(_CHUNKS_IN_TRANSIT_SECONDS)
+        (reply,) = flight.land()
+    whole = reply.only and len(reply.only.token_ids) == request.params["max_tokens"]
+    return None if mode == "keep" and ended and whole else reply
+
+
+def answered_while_paused(server: Server, request: Request) -> Reply | None:
+    with held(server, control.pause("keep"), control.RESUME) as paused:
+        flight = server.begin([request])
+        answered = flight.await_all(_PAUSED_SECONDS)
+    (reply,) = flight.land()
+    return reply if paused and expect_ok(reply) and answered else None
+
+
+def expect_ok(reply: Reply) -> bool:
+    """Only a refusal counts as a check: a call that is merely accepted has shown nothing yet."""
+    return reply.exchange.status == 200 or expect_accepted(reply)
+
+
+def tokens_until_idle(server: Server, before: str, prompt_tokens: int, seconds: float) -> float | None:
+    """How many tokens were generated since the metrics `before`; `None` if other users' tokens may be among them."""
+    deadline = time.monotonic() + seconds
+    while metrics.counter(now := server.metrics(), metrics.RUNNING) and time.monotonic() < deadline:
+        if metrics.rise(before, now, metrics.PROMPT_TOKENS) > prompt_tokens:
+            break
+        time.sleep(0.1)
+    shared = (
+        metrics.counter(before, metrics.RUNNING) or metrics.rise(before, now, metrics.PROMPT_TOKENS) > prompt_tokens
+    )
+    return None if shared else metrics.rise(before, now, metrics.GENERATED_TOKENS)

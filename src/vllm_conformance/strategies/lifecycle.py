@@ -1,0 +1,46 @@
+"""Requests that run long enough to be interrupted, and ones whose answers must outlast an interruption."""
+
+from hypothesis import strategies as st
+
+from vllm_conformance.strategies.batches import scored
+from vllm_conformance.strategies.isolation import cacheable_length
+from vllm_conformance.strategies.sampling import GREEDY
+from vllm_conformance.strategies.tokens import real_text, words
+from vllm_conformance.target import Target
+from vllm_conformance.wire.request import Request
+
+_SHORTEST_OUTPUT = 12
+_ROOM_FOR_THE_PROMPT = 48
+
+
+def _lasting(target: Target, seconds: float) -> int:
+    """A number of tokens that takes at least about this long, if the context holds them."""
+    return min(
+        max(round(seconds / target.seconds_per_token), _SHORTEST_OUTPUT), target.context_length - _ROOM_FOR_THE_PROMPT
+    )
+
+
+def _greedy(target: Target, prompt: list[int], max_tokens: int) -> Request:
+    return Request("generate", prompt, GREEDY | scored(target, 5) | {"max_tokens": max_tokens})
+
+
+def endless(target: Target) -> st.SearchStrategy[list[Request]]:
+    """It is meant never to reach its end."""
+    return real_text(target).map(lambda prompt: [_greedy(target, prompt, _lasting(target, 8))])
+
+
+@st.composite
+def endless_on_each_route(draw: st.DrawFn, target: Target) -> list[Request]:
+    (request,) = draw(endless(target))
+    return [target.saying(route, draw(words(target, 2))).with_params(**request.params) for route in target.routes]
+
+
+def pausable(target: Target) -> st.SearchStrategy[list[Request]]:
+    return real_text(target).map(lambda prompt: [_greedy(target, prompt, _lasting(target, 0.3))])
+
+
+def cached(target: Target) -> st.SearchStrategy[list[Request]]:
+    """Its blocks are those of every long prompt, so it is most likely cached already."""
+    length = cacheable_length(target) if target.has("prefix_cache") else 8
+    prefix = target.of_length("generate", length).prompt
+    return real_text(target, 1, 4).map(lambda tail: [_greedy(target, prefix + tail, 4)])

@@ -1,0 +1,40 @@
+"""The symptoms of `fixtures/known_faults/lethal.yaml`. All deaths look alike, so the input tells them apart."""
+
+from vllm_conformance.harness.expect import Violation
+from vllm_conformance.symptoms import symptom
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Reply
+
+
+def _minimum_does_not_fit(reply: Reply, target: Target) -> bool:
+    return bool(len(reply.prompt_ids) + reply.request.params.get("min_tokens", 0) > target.context_length)
+
+
+@symptom("stop-id-outside-kills")
+def _stop_id_outside(reply: Reply, violation: Violation, target: Target) -> bool:
+    return reply.exchange.sender == "errors.stop-id-outside"
+
+
+@symptom("routing-start-kills")
+def _routing_start(reply: Reply, violation: Violation, target: Target) -> bool:
+    return bool(reply.request.params.get("routed_experts_prompt_start", -1) >= len(reply.prompt_ids))
+
+
+@symptom("long-minimum-never-ends")
+def _never_ends(reply: Reply, violation: Violation, target: Target) -> bool:
+    return reply.exchange.status is None and _minimum_does_not_fit(reply, target)
+
+
+@symptom("long-minimum-stops-the-engine")
+def _stops_the_engine(reply: Reply, violation: Violation, target: Target) -> bool:
+    return reply.request.params.get("max_tokens", 0) is None and _minimum_does_not_fit(reply, target)
+
+
+@symptom("long-id-list-kills")
+def _long_id_list(reply: Reply, violation: Violation, target: Target) -> bool:
+    return reply.exchange.sender == "errors.long-id-lists"
+
+
+@symptom("seeded-chunks-kill")
+def _seeded_chunks(reply: Reply, violation: Violation, target: Target) -> bool:
+    return reply.exchange.sender == "errors.seeded-chunks" and not target.has("split_seeded_prompts")

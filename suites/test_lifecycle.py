@@ -1,0 +1,121 @@
+"""`lifecycle.`: aborts, pauses, sleep and reloads lose nothing, and leave nothing stale."""
+
+from dataclasses import replace
+
+from vllm_conformance.harness.clause import Case, Phase, clause
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.fresh_start import expecting_a_fresh_start
+from vllm_conformance.rules.interruptions import (
+    answered_while_paused,
+    expect_aborted,
+    expect_ok,
+    expect_unbroken,
+    held,
+    interrupted,
+    joined,
+    running_both_ways,
+    send_aborted,
+    send_across_a_pause,
+    tokens_until_idle,
+)
+from vllm_conformance.strategies import lifecycle
+from vllm_conformance.target import Feature, Target
+from vllm_conformance.wire import control
+from vllm_conformance.wire.server import Server
+
+ABORTS: list[Feature] = ["streams", "abort"]
+PAUSES: list[Feature] = ["streams", "dev_routes"]
+TOKENS_AFTER = 4
+PAUSES_THAT_KEEP: list[tuple[control.PauseMode, bool]] = [("keep", False), ("keep", True), ("wait", False)]
+
+
+@clause("lifecycle.abort", cases=lifecycle.endless_on_each_route, tokens=100, needs=ABORTS, quiet=True, private=True)
+def test_abort_returns_the_tokens_so_far(server: Server, target: Target, case: Case) -> None:
+    """An aborted request, streamed or not, returns its tokens so far, each with its logprob, and finish reason
+    `abort`."""
+    for request in case:
+        for reply in send_aborted(server, target, request):
+            expect_aborted(reply)
+
+
+@clause(
+    "lifecycle.continue", cases=lifecycle.endless, tokens=100, needs=[*ABORTS, "alternatives"], quiet=True, private=True
+)
+def test_an_aborted_output_can_be_continued(server: Server, target: Target, case: Case) -> None:
+    """An aborted output and its continuation have the tokens and logprobs of an output that was never interrupted."""
+    for partial in send_aborted(server, target, case[0])[-1:]:
+        if partial.only and partial.only.positions and partial.only.finish_reason != "length":
+            so_far = partial.only.token_ids
+            onwards = replace(case[0], prompt=case[0].prompt + so_far).with_params(max_tokens=TOKENS_AFTER)
+            unbroken, rest = server.send([case[0].with_params(max_tokens=len(so_far) + TOKENS_AFTER), onwards])
+            expect_unbroken("after continuing", unbroken, joined(partial, rest) if rest.only else rest, target)
+
+
+@clause("lifecycle.disconnect", cases=lifecycle.endless, needs=["streams", "metrics"], quiet=True, private=True)
+def test_a_dropped_connection_frees_the_request(server: Server, case: Case) -> None:
+    """When its connection is closed, a request stops generating, whether it is streamed or not."""
+    (request,), before = case, server.metrics()
+    with running_both_ways(server, request) as flight:
+        dropped = flight.drop() if flight else []
+    generated = tokens_until_idle(server, before, 2 * len(request.prompt), server.patience.for_batch(case))
+    if generated is None:
+        return  # NA
+    if dropped:
+        expect(*dropped, where="close both connections after a few tokens").at_most(
+            "tokens generated for both", observed=generated, limit=request.params["max_tokens"] - 1
+        )
+
+
+@clause("lifecycle.pause", cases=lifecycle.pausable, tokens=30, needs=PAUSES, phase=Phase.DISRUPTIVE, private=True)
+def test_pause_and_resume_lose_nothing(server: Server, target: Target, case: Case) -> None:
+    """A pause in mode `keep` or `wait` loses nothing of a running request. Under `keep`, a new one has to wait."""
+    unbroken = server.send_alone(case[0])
+    if (early := answered_while_paused(server, case[0].with_params(max_tokens=1))) is not None:
+        expect(early).that("request during a pause", False, expected="to wait", observed="an answer")
+    for mode, clear_cache in PAUSES_THAT_KEEP:
+        if (reply := send_across_a_pause(server, case[0], mode, clear_cache)) is None:
+            return
+        expect_unbroken("across a pause", unbroken, reply, target)
+
+
+@clause("lifecycle.pause-abort", cases=lifecycle.endless, needs=PAUSES, phase=Phase.DISRUPTIVE, private=True)
+def test_a_pause_can_abort(server: Server, case: Case) -> None:
+    """A pause in mode `abort` ends each running request as an abort does, and the server works after the resume."""
+    with running_both_ways(server, case[0]) as flight:
+        if flight is None:
+            return
+        with held(server, control.pause("abort"), control.RESUME) as paused:
+            replies = flight.land()
+    for reply in interrupted(replies, by=paused) if paused else ():
+        expect_aborted(reply)
+    expect_ok(server.send_alone(case[0].with_params(max_tokens=1)))
+
+
+@clause("lifecycle.reset-cache", cases=lifecycle.cached, needs=["dev_routes", "prefix_cache"], phase=Phase.DISRUPTIVE)
+def test_a_reset_empties_the_cache(server: Server, target: Target, case: Case) -> None:
+    """After a reset of the prefix cache, a prompt that was cached is computed anew, and gets the same answer."""
+    with expecting_a_fresh_start("after a cache reset", server, target, case[0]):
+        expect_ok(server.send_alone(control.RESET_CACHE))
+
+
+@clause("lifecycle.sleep", cases=lifecycle.cached, needs=["dev_routes"], phase=Phase.DISRUPTIVE)
+def test_sleep_and_wake(server: Server, target: Target, case: Case) -> None:
+    """A server says that it sleeps. Once awake, it computes a cached prompt anew, and gives the same answer."""
+    with (
+        expecting_a_fresh_start("after sleep", server, target, case[0]),
+        held(server, control.SLEEP, control.WAKE_UP) as asleep,
+    ):
+        state = server.send_alone(control.IS_SLEEPING)
+        if asleep and state.document.get("is_sleeping") is not True:
+            expect(state, asleep).equal("is_sleeping", observed=state.document.get("is_sleeping"), expected=True)
+
+
+@clause("lifecycle.reload-weights", cases=lifecycle.cached, needs=["dev_routes"], phase=Phase.DISRUPTIVE)
+def test_reloading_the_weights(server: Server, target: Target, case: Case) -> None:
+    """After a pause that clears the cache and a reload of the same weights, a cached prompt is computed anew, and gets
+    the same answer."""
+    with (
+        expecting_a_fresh_start("after a weight reload", server, target, case[0]),
+        held(server, control.pause("abort", clear_cache=True), control.RESUME),
+    ):
+        expect_ok(server.send_alone(control.RELOAD_WEIGHTS))

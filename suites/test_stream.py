@@ -1,0 +1,92 @@
+"""`stream.`: a streamed answer is the same answer, in pieces."""
+
+from vllm_conformance.harness.clause import Case, clause
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.streams import (
+    expect_joined_equals_whole,
+    expect_no_error,
+    expect_scored,
+    send_both_ways,
+    send_streamed,
+    two_token_characters,
+)
+from vllm_conformance.strategies import streams
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Usage
+from vllm_conformance.wire.server import Server
+from vllm_conformance.wire.stream import DONE
+
+
+@clause("stream.same-answer", cases=streams.endings_and_free_text, tokens=60, needs=["streams"])
+def test_chunks_add_up_to_the_whole(server: Server, target: Target, case: Case) -> None:
+    """The chunks, joined, have the tokens, logprobs, text and finish reason of the answer that is not streamed."""
+    expect_joined_equals_whole(send_both_ways(server, case), target)
+
+
+@clause("stream.one-finish", cases=streams.endings, tokens=20, needs=["streams"])
+def test_exactly_one_finish(server: Server, case: Case) -> None:
+    """Exactly one chunk of a choice has a finish reason: its last."""
+    for reply, stream in send_streamed(server, case):
+        for pieces in stream.pieces.values() if expect_no_error(reply) else ():
+            finishing = [nth for nth, piece in enumerate(pieces) if piece.get("finish_reason")]
+            expect(reply).equal("chunks with a finish reason", observed=finishing, expected=[len(pieces) - 1])
+
+
+@clause("stream.done", cases=streams.one_a_route, tokens=10, needs=["streams"])
+def test_done_ends_the_stream(server: Server, case: Case) -> None:
+    """A stream ends with one whole `[DONE]` event."""
+    for reply, stream in send_streamed(server, case):
+        places = [nth for nth, event in enumerate(stream.events) if event == DONE]
+        if expect(reply).equal("text after the last whole event", observed=repr(stream.leftover), expected="''"):
+            expect(reply).equal("events that are [DONE]", observed=places, expected=[len(stream.events) - 1])
+
+
+@clause("stream.usage", cases=streams.one_a_route, tokens=10, needs=["streams"])
+def test_usage_comes_last(server: Server, case: Case) -> None:
+    """With `include_usage`, the last chunk has no choice, and counts the prompt and the tokens streamed."""
+    for reply, stream in send_streamed(server, case, usage=True):
+        if reply.only and reply.prompt_ids:
+            prompt, generated = len(reply.prompt_ids), len(reply.only.token_ids)
+            if expect(reply).equal(
+                "usage", observed=reply.usage, expected=Usage(prompt, generated, prompt + generated)
+            ):
+                last = stream.chunks[-1]
+                alone = bool(last.get("usage")) and not last["choices"]
+                expect(reply).that("last chunk", alone, expected="usage and no choice", observed=last)
+
+
+@clause("stream.choices", cases=streams.ragged_choices, tokens=30, needs=["streams", "n", "sampling"])
+def test_every_choice_is_streamed(server: Server, case: Case) -> None:
+    """With `n` above 1, every choice is streamed to its own end, with a logprob for each token."""
+    for reply, _ in send_streamed(server, case):
+        params = reply.request.params
+        if not expect_no_error(reply):
+            continue
+        expect(reply).equal("streamed choices", observed=reply.indexes, expected=list(range(params["n"])))
+        for choice in filter(expect_scored, reply.completions):
+            stopped = choice.token_ids[-1:] == params["stop_token_ids"]
+            due = "stop" if stopped else "length" if len(choice.token_ids) == params["max_tokens"] else "more tokens"
+            expect(choice).equal("finish reason", observed=choice.finish_reason, expected=due)
+
+
+@clause("stream.split-characters", cases=streams.rare_characters, needs=["streams", "chat", "tokenize", "logit_bias"])
+def test_a_split_character_loses_nothing(server: Server, target: Target, case: Case) -> None:
+    """A character that is split across tokens arrives whole in chat's text, and each token keeps its id and logprob."""
+    for character, *ids in two_token_characters(server.send(case))[:1]:
+        for whole, streamed in send_both_ways(server, [streams.spelling(target, *ids)]):
+            if whole.only and whole.only.token_ids == ids and whole.only.text == character:
+                expect_joined_equals_whole([(whole, streamed)], target)
+
+
+@clause("stream.prompt-logprobs", cases=streams.scored_prompts, needs=["streams"], private=True)
+def test_prompt_logprobs_are_not_dropped(server: Server, case: Case) -> None:
+    """A streamed request for prompt logprobs gets them or is refused."""
+    for reply in server.send([request.streamed() for request in case]):
+        refused = reply.exchange.status == 400 or bool(reply.stream and reply.stream.errors)
+        observed = f"{reply.answer} with {len(reply.prompt_logprobs or ())}"
+        expect(reply).that(
+            "streamed prompt logprobs",
+            refused or bool(reply.prompt_positions),
+            expected=f"{len(reply.prompt_ids)}, or a refusal",
+            observed=observed,
+        )
