@@ -21,6 +21,14 @@ models:
       preemption:
         flags: [--num-gpu-blocks-override, "260"]
         requires: [small_cache]
+      rust: &rust
+        frontend: rust
+      router: &router
+        frontend: router
+        requires: [workers]
+      render-server: &render-server
+        render_server: true
+        requires: [render_server]
 
   # 61 GB of weights: one 80 GB GPU, or smaller ones with `-- --tensor-parallel-size N`.
   qwen3-30b-a3b:
@@ -56,6 +64,27 @@ models:
       preemption:
         flags: [--num-gpu-blocks-override, "10"]
         requires: [small_cache]
+      rust: *rust
+      router: *router
+      render-server: *render-server
+
+  smollm2-rust:
+    source: HuggingFaceTB/SmolLM2-135M-Instruct
+    revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+    frontend: rust
+    flags: [--max-model-len, "1024"]
+    requires: [chat]
+    variants:
+      processed: *processed
+
+  smollm2-router:
+    source: HuggingFaceTB/SmolLM2-135M-Instruct
+    revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+    frontend: router
+    flags: [--max-model-len, "1024"]
+    requires: [chat, workers]
+    variants:
+      processed: *processed
 
   # A trained MoE that a CPU can serve: 24 layers, top 8 of 32 experts.
   granite-moe:
@@ -86,6 +115,9 @@ models:
       preemption:
         flags: [--num-gpu-blocks-override, "8"]
         requires: [small_cache]
+      rust: *rust
+      router: *router
+      render-server: *render-server
 
   mini-qwen3-moe:
     miniature: {architecture: qwen3-moe, seed: 0}

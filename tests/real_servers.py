@@ -25,6 +25,9 @@ SERVERS = {
     ),
     "moe": ("mini-qwen3-moe", None, []),
     "vlm": ("smolvlm", None, []),
+    "rust": ("mini-qwen3", "rust", []),
+    "router": ("mini-qwen3", "router", []),
+    "render-server": ("mini-qwen3", "render-server", []),
 }
 """The entry, variant and further flags of each."""
 
@@ -43,6 +46,7 @@ class RealServers(ExitStack):
         super().__init__()
         self._logs = logs
         self._urls = json.loads(os.environ.get("VLLM_CONFORMANCE_TEST_URLS", "{}"))
+        self._companions = {}
         self._latest_other = self.enter_context(ExitStack())
 
     def url(self, name):
@@ -59,7 +63,14 @@ class RealServers(ExitStack):
                 owner.close()
             self._urls[name] = owner.enter_context(server).url
             owner.callback(self._urls.pop, name)
+            self._companions[name] = [f"--worker-url={url}" for url in server.worker_urls]
+            self._companions[name] += [f"--render-url={server.render_url}"] if server.render_url else []
         return self._urls[name]
+
+    def companions(self, name):
+        """The flags that name its workers or render server. For a running one, the URLs' `NAME flags` has them."""
+        self.url(name)
+        return self._companions.get(name) or self._urls.get(f"{name} flags", [])
 
     def run_behind(self, fault, folder, whole_suite=False):
         """A run through a proxy with this fault. A rare one gets the nightly profile."""
@@ -68,5 +79,6 @@ class RealServers(ExitStack):
             words += ["--only", fault.clause, "--workers", 0]
         if whole_suite or fault.with_model or fault.clause in _NEEDING_FACTS:
             words += ["--model", SERVERS[fault.server][0]]
+        words += self.companions(fault.server)
         with proxy(self.url(fault.server), fault.edit, fault.every_path) as url:
             return finish(start(folder, "--url", url, *words, *(flag.format(url=url) for flag in fault.flags)), folder)

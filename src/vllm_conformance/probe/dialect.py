@@ -10,7 +10,7 @@ from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
 
 
-def probe_dialect(server: Server, vocabulary: Vocabulary, features: Features) -> Dialect:
+def probe_dialect(server: Server, vocabulary: Vocabulary, features: Features, handler: str) -> Dialect:
     """Three replies vote, so that one faulty reply cannot excuse the rest."""
     asked = min(1, features.max_logprobs)
     # At this temperature the sampled token is hardly ever the best one, so a list that is not cut shows its extra.
@@ -28,6 +28,7 @@ def probe_dialect(server: Server, vocabulary: Vocabulary, features: Features) ->
         stop_reason=any("stop_reason" in choice for choice in choices),
         echoes_prompt=any(document.get("prompt_token_ids") for document in documents),
         cuts_alternatives=not any(len(_members([entry], "top_logprobs")) > 1 for entry in entries),
+        flavour="dynamo" if handler == "dynamo" else "vllm",
     )
 
 

@@ -30,7 +30,7 @@ def absent_engine_features(
         "chunked_prefill": _no_chunked_prefill(identity),
         "small_cache": _no_small_cache(identity, may_disrupt),
         "split_seeded_prompts": _no_split_seeded_prompts(identity),
-        "speculation": _no_speculation(identity),
+        "speculation": _no_speculation(identity, replies),
         "routed_experts": _no_routing(identity, replies, model),
     }
     return {feature: reason for feature, reason in reasons.items() if reason}
@@ -48,6 +48,8 @@ def _no_prefix_cache(identity: Identity, replies: Sequence[Reply]) -> str | None
 
 
 def _no_chunked_prefill(identity: Identity) -> str | None:
+    if identity.frontend != "python":
+        return "this frontend does not show the engine's prefill budget"
     if not identity.config:
         return "the server shows its prefill budget only with VLLM_SERVER_DEV_MODE=1"
     chunk = prefill_chunk(identity)
@@ -57,6 +59,8 @@ def _no_chunked_prefill(identity: Identity) -> str | None:
 
 
 def _no_small_cache(identity: Identity, may_disrupt: bool) -> str | None:
+    if identity.handler != "python":
+        return "this frontend does not show the size of the KV cache"
     blocks = identity.cache_number("num_gpu_blocks")
     if not blocks or blocks < 3 or blocks * identity.block_size > 2 * identity.context_length:
         return "the KV cache is too large to fill; set --num-gpu-blocks-override (--variant preemption)"
@@ -70,8 +74,12 @@ def _no_split_seeded_prompts(identity: Identity) -> str | None:
     return "before 0.34, a seeded request whose prefill is cut into chunks kills an engine on a CPU"
 
 
-def _no_speculation(identity: Identity) -> str | None:
-    shown = metrics.counter(identity.metrics, metrics.DRAFT_TOKENS) is not None
+def _no_speculation(identity: Identity, replies: Sequence[Reply]) -> str | None:
+    drafted = metrics.counter(identity.metrics, metrics.DRAFT_TOKENS)
+    shown = drafted is not None
+    if identity.handler == "rust":  # It shows the counter whether or not anything drafts.
+        refusals = (reply.exchange.response.lower() for reply in replies if reply.exchange.status == 400)
+        shown = bool(drafted) or any("speculative" in refusal for refusal in refusals)
     return None if shown else "/metrics shows no speculative decoding (--variant ngram)"
 
 

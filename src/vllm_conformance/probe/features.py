@@ -15,6 +15,7 @@ MOST_LOGPROBS = 20
 MOST_CHOICES = 4
 FEWEST_USEFUL_LOGPROBS = 4
 
+_NO_STOP_STRINGS = ("tokens-only", "not supported", "unsupported")
 _SHORT_SYSTEM = [{"role": "system", "content": "Hi"}]  # It replaces a template's default, which can be long.
 
 
@@ -32,7 +33,9 @@ def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool, 
     base = Request("generate", [word.id], NEUTRAL | {"max_tokens": 1})
     bias = server.send_alone(base.with_params(temperature=0.0, logit_bias={str(word.id): 1.0}))
     if bias.exchange.status in (401, 403, 404):
-        raise ConformanceError(f"The server refuses to generate: {error_message(bias.exchange.response)}")
+        # A router answers the first contact itself, so only now does a worker without the route show.
+        advice = " From vLLM 0.30 on, it needs --enable-scale-out." * (bias.exchange.status != 401)
+        raise ConformanceError(f"The server refuses to generate: {error_message(bias.exchange.response)}{advice}")
     if _refusal(bias, "sampling mask", "sampling_mask", "sampling-mask", "sampling distribution"):
         raise ConformanceError("The clauses need greedy and unfiltered requests, which --return-sampling-mask refuses.")
     speculative = _refusal(bias, "speculative")
@@ -47,14 +50,15 @@ def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool, 
     )
     chat_frame, no_chat = _probe_chat(server, vocabulary)
     max_logprobs = _stated_limit(logprobs, r"max allowed: (\d+)", MOST_LOGPROBS)
-    max_choices = _stated_limit(choices, r"max_num_seqs \((\d+)\)", MOST_CHOICES)
+    one_choice = _refusal(choices, "only n=1", "n must be 1")
+    max_choices = 1 if one_choice else _stated_limit(choices, r"max_num_seqs \((\d+)\)", MOST_CHOICES)
     reasons = {
         "chat": no_chat,
         "sampling": "sampling under speculative decoding kills an engine on a CPU" if server.greedy_only else None,
         "logit_bias": speculative,
         "min_p": _refusal(min_p, "speculative") or (speculative if server.greedy_only else None),
-        "stop_strings": _refusal(stop, "tokens-only") if has_tokenizer else "the server runs without a tokenizer",
-        "n": "the server runs with --max-num-seqs 1" if max_choices < 2 else None,
+        "stop_strings": _refusal(stop, *_NO_STOP_STRINGS) if has_tokenizer else "the server runs without a tokenizer",
+        "n": one_choice or ("the server runs with --max-num-seqs 1" if max_choices < 2 else None),
         "alternatives": f"the server's --max-logprobs is only {max_logprobs}"
         if max_logprobs < FEWEST_USEFUL_LOGPROBS
         else None,

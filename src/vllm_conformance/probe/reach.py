@@ -11,6 +11,8 @@ from vllm_conformance.wire.request import PATHS
 
 _GPU_BLOCK_SIZE = 16
 _CPU_BLOCK_SIZE = 128
+_RUST_OWNER = "vllm-frontend-rs"
+_DYNAMO_OWNER = "nvidia"
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,13 @@ class Identity:
     metrics: str
     config: dict[str, Any]
     """Empty unless the server runs in dev mode. It can hold secrets, so it is never recorded."""
+    handler: str = "python"
+    """What implements generate: `python`, `rust` or `dynamo`."""
+    behind_router: bool = False
+
+    @property
+    def frontend(self) -> str:
+        return "router" if self.behind_router else self.handler
 
     def setting(self, section: str, name: str) -> Any:
         settings = self.config.get(section)
@@ -32,7 +41,8 @@ class Identity:
 
     @property
     def block_size(self) -> int:
-        return self.cache_number("block_size") or _GPU_BLOCK_SIZE
+        # Only Python's handler shows the size. The end of a CPU's block is also the end of a GPU's.
+        return self.cache_number("block_size") or (_GPU_BLOCK_SIZE if self.handler == "python" else _CPU_BLOCK_SIZE)
 
     @property
     def may_be_on_a_cpu(self) -> bool:
@@ -42,16 +52,42 @@ class Identity:
 
 def reach(connection: Connection, has_key: bool, model_source: str | None) -> Identity:
     model = _served_model(connection, has_key, model_source)
-    _check_generate_route(connection)
-    version = connection.ask("/version").json().get("version")
+    versions = connection.ask("/version").json()
+    handler = _handler(model, versions)
+    _check_generate_route(connection, handler)
+    # Dynamo's own version would say nothing of the vLLM in its workers.
+    version = versions.get("version") if handler != "dynamo" else None
     config = connection.ask("/server_info?config_format=json", seconds=60).json().get("vllm_config")
     return Identity(
         served_name=model["id"],
-        context_length=model["max_model_len"],
+        context_length=_context_length(model),
         version=version if isinstance(version, str) else None,
         metrics=connection.ask("/metrics").text,
         config=config if isinstance(config, dict) else {},
+        handler=handler,
+        behind_router=listed_workers(connection) is not None,
     )
+
+
+def listed_workers(connection: Connection) -> list[str] | None:
+    """What vllm-router says is behind it; `None` from anything else. It passes /version on, so that cannot tell."""
+    urls = connection.ask("/list_workers").json().get("urls")
+    return [str(url) for url in urls] if isinstance(urls, list) else None
+
+
+def _handler(card: dict[str, Any], versions: dict[str, Any]) -> str:
+    if card.get("owned_by") == _RUST_OWNER or "rust_frontend_version" in versions:
+        return "rust"
+    return "dynamo" if _is_dynamos(card) else "python"
+
+
+def _is_dynamos(card: dict[str, Any]) -> bool:
+    return card.get("owned_by") == _DYNAMO_OWNER and "max_model_len" not in card
+
+
+def _context_length(card: dict[str, Any]) -> int:
+    length = card.get("context_window" if _is_dynamos(card) else "max_model_len")
+    return length if isinstance(length, int) else 0
 
 
 def _served_model(connection: Connection, has_key: bool, model_source: str | None) -> dict[str, Any]:
@@ -68,24 +104,28 @@ def _served_model(connection: Connection, has_key: bool, model_source: str | Non
         raise ConformanceError(f"{url} is not ready, or is not a vLLM server: GET /v1/models gave {answer}")
     listed = answer.json().get("data")
     cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
-    models = [
-        card
-        for card in cards
-        if isinstance(card.get("id"), str) and isinstance(card.get("max_model_len"), int) and card["max_model_len"] > 0
-    ]
+    models = [card for card in cards if isinstance(card.get("id"), str) and _context_length(card) > 0]
+    if not models and any(map(_is_dynamos, cards)):
+        raise ConformanceError(
+            f"{url} looks like Dynamo, but GET /v1/models gave no context_window. The clauses need a release that does."
+        )
     if not models:
         lacks = "no model with a max_model_len" if answer.status == 200 else f"HTTP {answer.status}"
         raise ConformanceError(f"{url} is not a vLLM server: GET /v1/models gave {lacks}.")
     return next((card for card in models if model_source in (card["id"], card.get("root"))), models[0])
 
 
-def _check_generate_route(connection: Connection) -> None:
+def _check_generate_route(connection: Connection, handler: str) -> None:
     # An empty body costs the engine nothing: a route that is on refuses it with 400.
     answer = connection.ask(PATHS["generate"], {})
     if answer.status in (403, 404, 405, 501):
+        advice = (
+            "Start Dynamo with DYN_VLLM_ENABLE_INFERENCE_V1_GENERATE=1."
+            if handler == "dynamo"
+            else "From vLLM 0.30 on, start the server with --enable-scale-out."
+        )
         raise ConformanceError(
-            f"{connection.url} has {PATHS['generate']} switched off (HTTP {answer.status}). "
-            "From vLLM 0.30 on, start the server with --enable-scale-out."
+            f"{connection.url} has {PATHS['generate']} switched off (HTTP {answer.status}). {advice}"
         )
     if answer.status == 401:
         raise ConformanceError(f"{connection.url} wants another API key for generate. Put it in {API_KEY_VARIABLE}.")

@@ -34,11 +34,13 @@ def survey(
         raise ConformanceError(
             f"The clauses need a --max-model-len of {SHORTEST_CONTEXT}, not {identity.context_length}."
         )
+    if entry and entry.frontend == "rust" and identity.handler != "rust":
+        raise ConformanceError(f"{entry.name} is to be served by the Rust frontend, but another one answers.")
     has_tokenizer = vocabulary.server_has_tokenizer and not identity.setting("model_config", "skip_tokenizer_init")
     features = probe_features(server, vocabulary, has_tokenizer, identity.may_be_on_a_cpu)
     # Where the probes have to force a token, the release may be one that leaks masks.
     server.masks_alone = True
-    server.dialect = probe_dialect(server, vocabulary, features)
+    server.dialect = probe_dialect(server, vocabulary, features, identity.handler)
 
     logprobs = min(5, features.max_logprobs)
     started, tokens_before = time.monotonic(), server.tokens_spent
@@ -49,7 +51,7 @@ def survey(
     )
     mode = detect_mode(server.send(variants))
 
-    frame = features.chat_frame
+    frame = features.chat_frame if identity.handler != "dynamo" else None
     in_frame = {*frame.ids_before, *frame.ids_after} if frame else set()
     # Penalty checks need words that the chat template does not already put in the prompt.
     fresh_words = [word for word in vocabulary.words if word.id not in in_frame]
@@ -82,6 +84,7 @@ def survey(
         output_cap=_output_cap(identity, model),
         prefill_chunk=prefill_chunk(identity),
         cache_blocks=identity.cache_number("num_gpu_blocks"),
+        frontend=identity.frontend,
     )
 
 

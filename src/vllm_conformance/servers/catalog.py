@@ -32,7 +32,9 @@ class ModelEntry:
     tolerance: Mapping[str, float] = field(default_factory=dict)
     miniature: Miniature | None = None
     cpu: bool = False  # a CPU build may serve it, whatever `gpus` says
-    variants: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)  # `flags` and `requires`
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # `flags`, `requires` and the keys below
+    frontend: str = "python"  # or `rust` or `router`
+    render_server: bool = False
 
     def with_variant(self, name: str | None) -> "ModelEntry":
         if name is None:
@@ -40,7 +42,13 @@ class ModelEntry:
         if (variant := self.variants.get(name.strip().lower())) is None:
             known = ", ".join(self.variants) or "none"
             raise ConformanceError(f"The model {self.name} has no variant {name!r}. Its variants: {known}.")
-        return replace(self, flags=self.flags + variant["flags"], requires=self.requires + variant["requires"])
+        return replace(
+            self,
+            flags=self.flags + variant["flags"],
+            requires=self.requires + variant["requires"],
+            frontend=variant.get("frontend", self.frontend),
+            render_server=variant.get("render_server", self.render_server),
+        )
 
     @property
     def on_hub(self) -> bool:
@@ -109,15 +117,18 @@ def _entry(name: str, keys: Mapping[str, Any], directory: Path, built_in: ModelE
         cpu=keys.get("cpu", base.cpu),
         flags=_flags(keys["flags"]) if "flags" in keys else base.flags,
         requires=tuple(keys.get("requires", base.requires)),
+        frontend=keys.get("frontend", base.frontend),
+        render_server=keys.get("render_server", base.render_server),
         tolerance={**base.tolerance, **keys.get("tolerance", {})},
         variants={
             **base.variants,
-            **{
-                variant.lower(): {"flags": _flags(added["flags"]), "requires": tuple(added.get("requires", ()))}
-                for variant, added in keys.get("variants", {}).items()
-            },
+            **{variant.lower(): _variant(added) for variant, added in keys.get("variants", {}).items()},
         },
     )
+
+
+def _variant(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {**keys, "flags": _flags(keys.get("flags", [])), "requires": tuple(keys.get("requires", ()))}
 
 
 def _flags(items: list[str]) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
-"""The arguments and environment of `vllm serve`, as pure functions."""
+"""The arguments and environment of `vllm serve` and `vllm-router`, as pure functions."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -22,11 +23,14 @@ _SECRET = ("api-key", "hf-token")
 _SHORT_NAMES = {
     "tp": "tensor-parallel-size",
     "pp": "pipeline-parallel-size",
+    "dp": "data-parallel-size",
     "dcp": "decode-context-parallel-size",
     "pcp": "prefill-context-parallel-size",
 }
 _CPU_CONTEXT = 2048  # a model's full context seldom fits the small KV cache below
 _CPU_THREADS = 8
+_SHARED_MEMORY = 0.8  # of a GPU, for all the workers on it
+_ROUTER_PATIENCE_SECONDS = 86400  # it starts before its workers, and we judge whether those are stuck
 
 
 def check_flags(flags: Sequence[str]) -> None:
@@ -112,6 +116,36 @@ def serve_environment(
     folders = [installation.executable.parent, inherited.get("PATH", os.defpath), Path(find_uv_bin()).parent]
     search_path = os.pathsep.join(map(str, folders))
     return ours | kept | {"PATH": search_path}
+
+
+def share_gpus(entry: ModelEntry, flags: Sequence[str], gpus: Sequence[str], workers: int) -> list[str] | None:
+    """Each worker's CUDA_VISIBLE_DEVICES, or None if there are too few GPUs for a set each."""
+    sizes = (flag_values(flags, f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
+    each = max(entry.gpus, math.prod(int(size[0]) for size in sizes if size and size[0].isdecimal()), 1)
+    if len(gpus) < each * workers:
+        return None
+    return [",".join(gpus[nth * each : (nth + 1) * each]) for nth in range(workers)]
+
+
+def share_memory(flags: Sequence[str], workers: int) -> list[str]:
+    """The flags that let several workers fit the same GPUs, unless the user has seen to that."""
+    given = flag_values(flags, "gpu-memory-utilization")
+    return [] if given else ["--gpu-memory-utilization", f"{_SHARED_MEMORY / workers:g}"]
+
+
+def router_arguments(worker_urls: Sequence[str], *, port: int, metrics_port: int) -> list[str]:
+    """The words after `vllm-router`: the policy that trainers use, and otherwise its defaults."""
+    return [
+        *("--policy", "consistent_hash", "--worker-urls", *worker_urls),
+        *("--worker-startup-check-interval", "1", "--worker-startup-timeout-secs", str(_ROUTER_PATIENCE_SECONDS)),
+        *("--prometheus-host", HOST, "--prometheus-port", str(metrics_port), "--host", HOST, "--port", str(port)),
+    ]
+
+
+def router_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    """It would send even its loopback requests to a proxy."""
+    kept = {name: value for name, value in inherited.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
+    return kept | {"NO_PROXY": HOST, "no_proxy": HOST, "PYTHONUNBUFFERED": "1"}
 
 
 def flag_values(flags: Sequence[str], name: str) -> list[str]:

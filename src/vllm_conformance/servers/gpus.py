@@ -17,6 +17,12 @@ def gpu_count() -> int:
     return min(present, len(list(takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), names))))
 
 
+def gpu_names() -> list[str]:
+    """Those GPUs, as CUDA_VISIBLE_DEVICES names them."""
+    visible, count = os.environ.get("CUDA_VISIBLE_DEVICES"), gpu_count()
+    return [name.strip() for name in visible.split(",")][:count] if visible else list(map(str, range(count)))
+
+
 def _nvidia_gpus() -> int:
     try:
         listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=30, check=False)

@@ -1,12 +1,11 @@
-"""Starts a vLLM server, and always stops it."""
+"""Starts a vLLM server with the programs that its entry puts around it, and always stops them all."""
 
 import os
-import shlex
-import signal
 import socket
 import textwrap
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -16,20 +15,20 @@ import httpx
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers import command
 from vllm_conformance.servers.catalog import CPU_DEFAULT, ModelEntry
-from vllm_conformance.servers.gpus import gpu_count
+from vllm_conformance.servers.gpus import gpu_count, gpu_names
 from vllm_conformance.servers.hub import download_weights
-from vllm_conformance.servers.install import Installation
+from vllm_conformance.servers.install import Installation, install_router, install_rust_frontend
 from vllm_conformance.servers.model_facts import ModelFacts, model_location
-from vllm_conformance.servers.process import PROGRESS_SECONDS, ProcessGroup, Say
-from vllm_conformance.servers.server_log import ServerLog
+from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
+from vllm_conformance.servers.program import Program
 
 _POLL_SECONDS = 0.25
-_DOOMED_SECONDS = 3  # for the traceback to arrive; the frontend may take far longer to give up
-_SILENT_SECONDS = 1200  # compiling kernels for a large model prints nothing for minutes
+_WORKERS = ("worker-1", "worker-2")
+_PORTS = ("server", *_WORKERS, "router-metrics", "render")
 
 
 class ManagedServer:
-    """A server of our own. `url` and `flags` are set by `start()`; entering it as a context starts it."""
+    """A server of our own. Its URLs and `flags` are set by `start()`; entering it as a context starts it."""
 
     def __init__(
         self,
@@ -50,18 +49,17 @@ class ManagedServer:
         self.flags: list[str] = []
         self.render_url: str | None = None
         self.worker_urls: list[str] = []
-        self._port: int | None = None
+        self._ports: dict[str, int] = {}
         self._facts = facts
         self._extra_flags = list(extra_flags)
         self._given_flags = [*entry.flags, *extra_flags]
         self._say = say
-        self._log: ServerLog | None = None
-        self._process: ProcessGroup | None = None
+        self._programs: list[Program] = []
         keys = command.flag_values(self._given_flags, "api-key")
         self.api_key = keys[0] if keys else os.environ.get("VLLM_API_KEY") or None
 
     def __enter__(self) -> Self:
-        if self._process is None:
+        if not self._programs:
             self.start()
         return self
 
@@ -71,85 +69,137 @@ class ManagedServer:
     def start(self) -> None:
         """Fetch the weights, start the server and return when it is healthy. On any failure it is stopped."""
         try:
-            self._spawn()
-            self._wait_until_healthy()
+            self._programs = self._plan()
+            self._bring_up()
         except BaseException:
             self.stop()
             raise
 
     def stop(self) -> None:
-        """End the server and its engine processes. Safe to call at any time, and more than once."""
-        try:
-            if self._process:
-                self._process.stop()
-        finally:
-            if self._log:
-                self._log.close()
+        """End every program and its engine processes. Safe to call at any time, and more than once."""
+        with ExitStack() as stopping:
+            for program in self._programs:
+                stopping.callback(program.stop)
 
     def restart(self) -> None:
-        """At the same URL."""
+        """At the same URLs."""
         self.stop()
         self.start()
 
     def exit_status(self) -> int | None:
-        """None unless the server has ended; negative if a signal ended it."""
-        return self._process.exit_status() if self._process else None
+        """None unless one of the programs has ended; negative if a signal ended it."""
+        ended = self._first_ended()
+        return ended.exit_status() if ended else None
 
     def last_error(self) -> str:
-        """The lines of the log that best explain a failure."""
-        return self._log.last_error() if self._log else ""
+        """The lines of a log that best explain a failure."""
+        program = self._first_ended() or next(iter(self._programs), None)
+        return program.last_error() if program else ""
 
-    def _spawn(self) -> None:
+    def _first_ended(self) -> Program | None:
+        return next((program for program in self._programs if program.exit_status() is not None), None)
+
+    def _plan(self) -> list[Program]:
+        """Those with an engine come first, since a failure of theirs explains the others'."""
+        routed = self.entry.frontend == "router"
+        cores = _cores() // (len(_WORKERS) if routed else 1)
+        environment = command.serve_environment(self.installation, self.entry, os.environ, cores=cores)
+        frontend = self._rust_environment() if self.entry.frontend == "rust" else {}
+        router = install_router(self._say) if routed else None
+        entry, offline = self._fetch_weights()
+        environment |= {"HF_HUB_OFFLINE": "1"} if offline else {}
+
+        self._ports = self._ports or dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
+        self.url = self._url("server")
+        if router:
+            programs = self._workers(entry, environment)
+            self.worker_urls = [worker.url for worker in programs]
+            programs.append(self._router(router))
+        else:
+            programs = [self._vllm("server", ["serve"], entry, environment | frontend)]
+        self.flags = command.masked(programs[0].words[2:])
+        if entry.render_server:
+            programs.append(self._vllm("render", ["launch", "render"], entry, environment))
+            self.render_url = programs[-1].url
+        return programs
+
+    def _rust_environment(self) -> dict[str, str]:
+        given = os.environ.get("VLLM_RUST_FRONTEND_PATH", "auto")
+        binary = str(install_rust_frontend(self.installation, self._say)) if given == "auto" else given
+        return {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_RUST_FRONTEND_PATH": binary}
+
+    def _fetch_weights(self) -> tuple[ModelEntry, bool]:
+        """The entry at the commit that was fetched, and whether the hub is out of reach."""
         entry = self.entry
-        environment = command.serve_environment(self.installation, entry, os.environ, cores=_cores())
-        if entry.on_hub and command.flag_values(self._given_flags, "load-format") != ["dummy"]:
-            self._say(f"Fetching the weights of {entry.source}")
-            revision = next(iter(command.flag_values(self._given_flags, "revision")), entry.revision)
-            snapshot = download_weights(entry.source, revision, self._say)
-            # Unpinned, the server could gather its files from two commits.
-            entry = replace(entry, revision=snapshot.commit)
-            if snapshot.offline:
-                environment["HF_HUB_OFFLINE"] = "1"
+        if not entry.on_hub or command.flag_values(self._given_flags, "load-format") == ["dummy"]:
+            return entry, False
+        self._say(f"Fetching the weights of {entry.source}")
+        revision = next(iter(command.flag_values(self._given_flags, "revision")), entry.revision)
+        snapshot = download_weights(entry.source, revision, self._say)
+        # Unpinned, the server could gather its files from two commits.
+        return replace(entry, revision=snapshot.commit), snapshot.offline
 
-        port = self._port = self._port or _free_port()
-        location = model_location(entry)
+    def _workers(self, entry: ModelEntry, environment: dict[str, str]) -> list[Program]:
+        if self.installation.cpu:
+            return [self._vllm(role, ["serve"], entry, environment) for role in _WORKERS]
+        if sets := command.share_gpus(entry, self._given_flags, gpu_names(), len(_WORKERS)):
+            return [
+                self._vllm(role, ["serve"], entry, environment | {"CUDA_VISIBLE_DEVICES": gpus})
+                for role, gpus in zip(_WORKERS, sets, strict=True)
+            ]
+        entry = replace(entry, flags=(*entry.flags, *command.share_memory(self._given_flags, len(_WORKERS))))
+        first, second = (self._vllm(role, ["serve"], entry, environment) for role in _WORKERS)
+        # vLLM sizes its KV cache by how the GPU's free memory changes, which a neighbour's start would upset.
+        return [first, replace(second, after=first)]
+
+    def _vllm(self, role: str, subcommand: list[str], entry: ModelEntry, environment: dict[str, str]) -> Program:
+        location, port = model_location(entry), self._ports[role]
         arguments = command.serve_arguments(
             self.installation, entry, self._facts, self._extra_flags, location=location, port=port
         )
-        self.url = f"http://{command.HOST}:{port}"
-        self.flags = command.masked(arguments)
-        self._log = ServerLog(self.log_path, command.secrets(self._given_flags, environment))
-        self._log.write(shlex.join([str(self.installation.executable), "serve", *self.flags]))
-        self._log.latest = "loading Python modules"
-        self._say(f"Starting vLLM {self.installation.version} with {entry.name}; its log is {self.log_path}")
-        self._process = ProcessGroup(
-            [self.installation.executable, "serve", *arguments], env=environment, on_line=self._log.write
-        )
+        name = f"vLLM {self.installation.version}" + f" ({role})" * (role != "server")
+        words = [str(self.installation.executable), *subcommand, *arguments]
+        return Program(name, self._url(role), words, environment, self._log_of(role))
 
-    def _wait_until_healthy(self) -> None:
-        process, log = self._process, self._log
-        assert process and log
+    def _router(self, executable: Path) -> Program:
+        ports = self._ports
+        arguments = command.router_arguments(
+            self.worker_urls, port=ports["server"], metrics_port=ports["router-metrics"]
+        )
+        environment = command.router_environment(os.environ)
+        return Program("vllm-router", self.url, [str(executable), *arguments], environment, self.log_path)
+
+    def _url(self, role: str) -> str:
+        return f"http://{command.HOST}:{self._ports[role]}"
+
+    def _log_of(self, role: str) -> Path:
+        return self.log_path if role == "server" else self.log_path.with_stem(f"{self.log_path.stem}-{role}")
+
+    def _bring_up(self) -> None:
         started = reported = time.monotonic()
+        waiting = list(self._programs)
         with httpx.Client(trust_env=False, timeout=2) as client:
-            while not _healthy(client, self.url):
-                status, now = process.wait(_POLL_SECONDS), time.monotonic()
-                if status is not None:
-                    raise self._failure(_describe_exit(status))
-                if log.doomed_at is not None and now - log.doomed_at > _DOOMED_SECONDS:
-                    raise self._failure("its engine failed")
-                if now - log.written_at > _SILENT_SECONDS:
-                    raise self._failure(f"it has printed nothing for {_SILENT_SECONDS // 60} minutes")
-                if now - reported >= PROGRESS_SECONDS:
+            while waiting:
+                for program in waiting:
+                    if program.process is None and program.after not in waiting:
+                        self._say(f"Starting {program.name} with {self.entry.name}; its log is {program.log_path}")
+                        program.spawn(command.secrets(self._given_flags, os.environ))
+                time.sleep(_POLL_SECONDS)
+                waiting = [each for each in waiting if not (each.process and _healthy(client, each.url))]
+                for program in self._programs:
+                    if reason := program.why_hopeless(healthy=program not in waiting):
+                        raise self._failure(program, reason)
+                if waiting and (log := waiting[0].log) and (now := time.monotonic()) - reported >= PROGRESS_SECONDS:
                     reported = now
                     self._say(f"Still starting after {now - started:.0f} s: {textwrap.shorten(log.latest, 90)}")
         self._say(f"vLLM is ready at {self.url} after {time.monotonic() - started:.0f} s")
 
-    def _failure(self, reason: str) -> ConformanceError:
+    def _failure(self, program: Program, reason: str) -> ConformanceError:
         self.stop()
         return ConformanceError(
-            f"vLLM {self.installation.version} did not start: {reason}.\n"
-            f"{textwrap.indent(self.last_error(), '  ')}\n"
-            f"Its full log is {self.log_path}"
+            f"{program.name} did not start: {reason}.\n"
+            f"{textwrap.indent(program.last_error(), '  ')}\n"
+            f"Its full log is {program.log_path}"
         )
 
 
@@ -173,18 +223,11 @@ def _healthy(client: httpx.Client, url: str) -> bool:
         return False
 
 
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "it was killed, perhaps for lack of memory"
-    return (
-        f"it was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"it exited with status {status}"
-    )
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((command.HOST, 0))
-        return int(probe.getsockname()[1])
+def _free_ports(count: int) -> list[int]:
+    """All are held until the last is found, so they differ."""
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server((command.HOST, 0))) for _ in range(count)]
+        return [int(probe.getsockname()[1]) for probe in probes]
 
 
 def _cores() -> int:

@@ -1,0 +1,50 @@
+"""A router in front of several workers changes nothing but where a request runs."""
+
+from vllm_conformance.harness.clause import Case, clause
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.routers import (
+    each_spoilt,
+    field_names,
+    send_both_ways,
+    send_traced,
+    sessions_on_two_workers,
+    settled_values,
+)
+from vllm_conformance.strategies import routers
+from vllm_conformance.target import Target
+from vllm_conformance.wire.server import Server
+
+_OTHER_POLICY = "the router's --policy is not consistent_hash, or something before it drops the header"
+
+
+@clause("isolation.session-affinity", cases=routers.conversation, tokens=100, needs=["workers"], quiet=True)
+def test_a_session_stays_on_its_worker(server: Server, target: Target, case: Case) -> None:
+    """Every turn with one `x-session-id` runs on the same worker, while another session runs on another."""
+    for session, opening, home in sessions_on_two_workers(server, target, case[0]):
+        for turn in case[1:]:
+            reply, worker = send_traced(server, target, turn, session)
+            if worker:
+                expect(reply, opening, cause=_OTHER_POLICY).equal("worker", observed=worker, expected=home)
+
+
+@clause("shape.router-fields", cases=routers.forced_with_every_field, tokens=100, needs=["workers"])
+def test_a_reply_loses_no_field(server: Server, target: Target, case: Case) -> None:
+    """A reply through the router has every field of a worker's own, with the same tokens, text, ending and usage."""
+    for routed, direct in send_both_ways(server, target, case):
+        if routed.exchange.status == direct.exchange.status == 200:
+            lost = sorted(field_names(direct) - field_names(routed))
+            if expect(routed, direct).equal("fields lost in the router", observed=lost, expected=[]):
+                values = settled_values(routed)
+                for name, value in settled_values(direct).items():
+                    expect(routed, direct, where=name).equal("routed value", observed=values[name], expected=value)
+
+
+@clause("shape.router-parameters", cases=routers.with_every_parameter, needs=["workers"], private=True)
+def test_a_request_loses_no_parameter(server: Server, target: Target, case: Case) -> None:
+    """The router drops no parameter: a value of the wrong type that a worker refuses is refused through it too."""
+    names, requests = zip(*each_spoilt(case), strict=True)
+    for name, (routed, direct) in zip(names, send_both_ways(server, target, requests), strict=True):
+        if direct.exchange.status == 400:
+            expect(routed, direct).that(
+                f"{name} through the router", routed.exchange.status != 200, expected="refused", observed=routed.answer
+            )
