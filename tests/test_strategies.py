@@ -1,4 +1,4 @@
-"""Whatever a scenario draws is a valid, harmless request."""
+"""Whatever a scenario draws can be stored and, outside `errors.`, is a valid, harmless request."""
 
 import json
 from dataclasses import asdict
@@ -34,9 +34,11 @@ EXAMPLES = settings(max_examples=15, deadline=None, database=None, suppress_heal
 @given(data=st.data())
 def test_every_request_is_valid_and_can_be_stored(name, data):
     for request in data.draw(STRATEGIES[name](TARGET)):
+        assert Request(**json.loads(json.dumps(asdict(request)))) == request
+        if name.startswith("errors.") or request.route == "other":
+            continue
         body, params = request.body("model"), request.params
         assert first_problem(f"{request.route}-request", body) is None
-        assert Request(**json.loads(json.dumps(asdict(request)))) == request
         assert Request.from_body(PATHS[request.route], body).params == params
         assert len(request.prompt) + params.get("min_tokens", 0) < TARGET.context_length
         assert all(token_id < TARGET.model.vocab_size for token_id in request.prompt)

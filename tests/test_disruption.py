@@ -1,0 +1,50 @@
+"""What a run may do to a server: nothing harmful to a shared one, and a restart of its own."""
+
+import signal
+
+import httpx
+import pytest
+from faults.refusals import ERROR
+from proxy import Raw, proxy
+from runs import VLLM_WITH_ROUTING, finish, start
+
+pytestmark = pytest.mark.live
+
+
+def known_faults(result):
+    return {finding["known_fault"]["id"] for finding in result.report["findings"] if finding["known_fault"]}
+
+
+@pytest.mark.extended
+def test_a_server_of_our_own_is_restarted_after_an_input_kills_it(run):
+    result = run("--vllm", VLLM_WITH_ROUTING, "--model", "mini-qwen3", "--only", "errors")
+    assert result.status == 0, result.output
+    assert known_faults(result) == {"long-minimum-stops-the-engine", "seeded-chunks-kill"}
+    assert result.outcomes["errors.long-id-lists"] == "pass"
+    assert (result.folder / "server.log").read_text().count("Application startup complete") == 2
+
+
+def test_anothers_server_that_dies_is_not_blamed_for_the_inputs_that_follow(run, miniature):
+    def dies_of_a_negative_id(call):
+        call.memory["dead"] = call.memory.get("dead") or min((call.body or {}).get("token_ids") or [0]) < 0
+        return Raw(500, ERROR) if call.memory["dead"] else None
+
+    with proxy(miniature, dies_of_a_negative_id, every_path=True) as url:
+        result = run("--url", url, "--only", "errors.token-ids,errors.parameters")
+    assert (result.status, result.outcomes) == (1, {"errors.token-ids": "fail", "errors.parameters": "not-run"})
+    (finding,) = result.report["findings"]
+    assert -1 in finding["exchanges"][0]["request"]["token_ids"]
+    assert "did not survive errors.token-ids" in result.report["problems"][0]
+
+
+def test_a_run_that_is_stopped_during_a_pause_resumes_the_server(miniature, tmp_path):
+    def stops_the_run_in_the_pause(call):
+        if call.route and call.memory.pop("paused", False):
+            process.send_signal(signal.SIGTERM)
+        call.memory["paused"] = call.path.startswith("/pause")
+
+    with proxy(miniature, stops_the_run_in_the_pause, every_path=True) as url:
+        process = start(tmp_path, "--url", url, "--only", "lifecycle.pause", "--disruptive")
+        result = finish(process, tmp_path)
+    assert (result.status, result.outcomes) == (2, {"lifecycle.pause": "not-run"}), result.output
+    assert httpx.get(f"{miniature}/is_paused", trust_env=False).json() == {"is_paused": False}
