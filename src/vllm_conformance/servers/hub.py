@@ -1,11 +1,14 @@
 """Reaches model files through `hub_worker.py`, so that our own processes stay small and start quickly."""
 
+import atexit
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,7 +53,33 @@ def ask_worker(task: Literal["facts", "download"], model: str, say: Say, **argum
         status = worker.finish(progress)
         if not answer.is_file():
             raise ConformanceError("\n".join([f"Loading {model} ended with status {status}.", *list(worker.tail)[-3:]]))
-        reply = json.loads(answer.read_bytes())
+        return _result(answer.read_bytes())
+
+
+def ask_resident_worker(task: Literal["template"], model: str, **arguments: object) -> dict[str, Any]:
+    """For many small questions about files that are already here: transformers loads only once."""
+    worker = _resident_worker()
+    assert worker.stdin and worker.stdout
+    with contextlib.suppress(BrokenPipeError):
+        worker.stdin.write(json.dumps([task, model, arguments]).encode() + b"\n")
+        worker.stdin.flush()
+    if not (line := worker.stdout.readline()):
+        raise ConformanceError(f"Loading {model} ended with status {worker.wait()}.")
+    return _result(line)
+
+
+@cache
+def _resident_worker() -> subprocess.Popen[bytes]:
+    """However we end, its input closes, and it ends too."""
+    pipe = subprocess.PIPE
+    worker = subprocess.Popen([sys.executable, "-P", _WORKER], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+    atexit.register(worker.communicate)
+    atexit.register(worker.kill)
+    return worker
+
+
+def _result(answer: bytes) -> dict[str, Any]:
+    reply = json.loads(answer)
     if "error" in reply:
         raise ConformanceError(reply["error"])
     return dict(reply["result"])
@@ -59,9 +88,9 @@ def ask_worker(task: Literal["facts", "download"], model: str, say: Say, **argum
 def _cached_bytes(source: str) -> int:
     shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     home = os.environ.get("HF_HOME") or Path(shared, "huggingface")
-    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+    folder = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
     total = 0
-    for blob in (cache / f"models--{source.replace('/', '--')}").glob("blobs/*"):
+    for blob in (folder / f"models--{source.replace('/', '--')}").glob("blobs/*"):
         with contextlib.suppress(OSError):  # renamed as it completed
             total += blob.stat().st_size
     return total

@@ -1,10 +1,13 @@
 """Does the work that needs huggingface_hub or transformers, in a process that soon ends.
 
-Run as a script by `hub.py`: it reads a JSON request from one file and writes the answer to another.
+Run as a script by `hub.py`: it reads a JSON request from one file and writes the answer to another. Given no files,
+it answers one line of its input at a time, for as long as that stays open.
 """
 
 import json
 import sys
+from datetime import datetime, timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +70,14 @@ def _refusal(source: str, revision: str | None, error: Exception) -> ModelError:
     return ModelError(f"Cannot download {model}: {_summary(error)}")
 
 
+def _folder(location: str, revision: str | None, trust_remote_code: bool) -> Path:
+    if Path(location).is_absolute():
+        return Path(location)
+    return Path(download(location, revision, ["*.py"] if trust_remote_code else [])["folder"])
+
+
 def facts(location: str, revision: str | None, texts: list[str], trust_remote_code: bool) -> dict[str, Any]:
-    folder = Path(location)
-    if not folder.is_absolute():
-        folder = Path(download(location, revision, ["*.py"] if trust_remote_code else [])["folder"])
+    folder = _folder(location, revision, trust_remote_code)
     if not (folder / "config.json").is_file():
         raise ModelError(f"{location} is not a model: it has no config.json.")
     if not any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab*", "*.model", "*.tiktoken")):
@@ -101,7 +108,45 @@ def facts(location: str, revision: str | None, texts: list[str], trust_remote_co
         },
         "encoded": [tokenizer.encode(text, add_special_tokens=False) for text in texts],
         "context_length": getattr(text_config, "max_position_embeddings", None),
+        "has_chat_template": bool(_processor_template(folder) or tokenizer.chat_template),
+        "remote_code": trust_remote_code,
     }
+
+
+def _processor_template(folder: Path) -> str | None:
+    path = folder / "chat_template.json"
+    return json.loads(path.read_bytes()).get("chat_template") if path.is_file() else None
+
+
+@cache
+def _tokenizer(location: str, revision: str | None, trust_remote_code: bool) -> tuple[Any, str | None]:
+    from transformers import AutoTokenizer
+
+    folder = _folder(location, revision, trust_remote_code)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code), _processor_template(folder)
+
+
+def template(
+    location: str, revision: str | None, trust_remote_code: bool, messages: list[Any], arguments: dict[str, Any]
+) -> dict[str, Any]:
+    """The texts and ids that the chat template makes of the messages: none if it refuses them."""
+    tokenizer, of_processor = _tokenizer(location, revision, trust_remote_code)
+    # vLLM prefers a processor's template, unless there are tools and the tokenizer has one too.
+    chosen = None if arguments.get("tools") and tokenizer.chat_template else of_processor
+    texts = []
+    for days in (0, -1, 1):  # Some templates write the date, and the server may be in another time zone.
+        clock = (datetime.now() + timedelta(days=days)).strftime
+        try:
+            texts.append(
+                tokenizer.apply_chat_template(
+                    messages, chat_template=chosen, tokenize=False, strftime_now=clock, **arguments
+                )
+            )
+        except ImportError:
+            raise
+        except Exception:  # A template can raise anything.
+            break
+    return {"prompts": {text: tokenizer.encode(text, add_special_tokens=False) for text in dict.fromkeys(texts)}}
 
 
 def _experts(config: Any) -> dict[str, Any] | None:
@@ -131,19 +176,28 @@ def _summary(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def main(request_file: str, answer_file: str) -> None:
+def _answer(request: str) -> str:
+    task, model, arguments = json.loads(request)
+    tasks: dict[str, Any] = {"facts": facts, "download": download, "template": template}
+    try:
+        return json.dumps({"result": tasks[task](model, **arguments)})
+    except ModelError as error:
+        return json.dumps({"error": str(error)})
+    except Exception as error:  # transformers raises nearly every type for a broken folder
+        return json.dumps({"error": f"Cannot load the model {model}: {type(error).__name__}: {_summary(error)}"})
+
+
+def main(files: list[str]) -> None:
     # transformers imports torch whenever it is installed, which costs seconds and 500 MB.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    task, model, arguments = json.loads(Path(request_file).read_bytes())
-    answer: dict[str, Any]
-    try:
-        answer = {"result": facts(model, **arguments) if task == "facts" else download(model, **arguments)}
-    except ModelError as error:
-        answer = {"error": str(error)}
-    except Exception as error:  # transformers raises nearly every type for a broken folder
-        answer = {"error": f"Cannot load the model {model}: {type(error).__name__}: {_summary(error)}"}
-    Path(answer_file).write_text(json.dumps(answer), encoding="utf-8")
+    if files:
+        request, answer = map(Path, files)
+        answer.write_text(_answer(request.read_text(encoding="utf-8")), encoding="utf-8")
+        return
+    answers, sys.stdout = sys.stdout, sys.stderr  # A model's own code may print.
+    for line in sys.stdin:
+        print(_answer(line), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:])

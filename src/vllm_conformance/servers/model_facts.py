@@ -28,6 +28,8 @@ class ModelFacts:
     context_length: int | None = None  # the model's; a server may be given a shorter one
     model_type: str = ""
     experts: dict[str, Any] | None = None  # layers, count, per_token and dense_layers, where the layout is known
+    has_chat_template: bool = False
+    remote_code: bool = False  # whether its own code was trusted
 
 
 def model_location(entry: ModelEntry) -> str:

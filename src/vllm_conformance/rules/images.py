@@ -1,0 +1,82 @@
+"""Where a rendered prompt holds its images, and whether the model saw them."""
+
+import statistics
+from dataclasses import replace
+from typing import Any
+
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.agreement import expect_same_answers
+from vllm_conformance.rules.conditions import cold
+from vllm_conformance.rules.rendering import expect_ids, rendered_for_generate
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.server import Server
+
+
+def _per_image(body: dict[str, Any], member: str) -> list[Any]:
+    return list(((body.get("features") or {}).get(member) or {}).get("image") or ())
+
+
+def spans_in(body: dict[str, Any]) -> list[range]:
+    """`body` is render's reply, or the rest of a generate request that was made of one."""
+    return [range(each["offset"], each["offset"] + each["length"]) for each in _per_image(body, "mm_placeholders")]
+
+
+def hashes_in(body: dict[str, Any]) -> list[str]:
+    return _per_image(body, "mm_hashes")
+
+
+def expect_lined_up(rendered: Reply, images: int, target: Target) -> bool:
+    body, check = rendered.document, expect(rendered)
+    ids, spans = body["token_ids"], spans_in(body)
+    counts = [len(_per_image(body, member)) for member in ("mm_placeholders", "mm_hashes", "kwargs_data")]
+    if not check.equal("placeholders, hashes and tensors", observed=counts, expected=[images] * 3):
+        return False
+    edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(ids)]
+    in_order = edges == sorted(edges) and all(spans)
+    if not check.that("placeholders", in_order, expected=f"in order, within {len(ids)} ids", observed=spans):
+        return False
+    covered = {position for span in spans for position in span}
+    # A span may also hold a model's row and border marks, but the token that stands for pixels is the commonest.
+    pixels, words = statistics.mode(ids[position] for position in covered), {word.id for word in target.words}
+    outside = [position for position, each in enumerate(ids) if each == pixels and position not in covered]
+    swallowed = [position for position in sorted(covered) if ids[position] in words]
+    return check.equal("image tokens outside the placeholders", observed=outside, expected=[]) and check.equal(
+        "words inside the placeholders", observed=swallowed, expected=[]
+    )
+
+
+def expect_as_on_chat(server: Server, target: Target, chat: Request) -> None:
+    """Neither answer may come from blocks that the other left in the cache."""
+    if generate := rendered_for_generate(server, cold(chat)):
+        whole, in_steps = server.send([cold(chat), generate])
+        if whole.readable and in_steps.readable:
+            expect_ids(whole, generate.prompt, in_steps)
+            expect_same_answers("with images", [(whole, in_steps)], target)
+
+
+def filling_a_block(generate: Request, target: Target) -> Request:
+    """Only whole KV blocks are cached, so words go after the last image until its last block is whole."""
+    end = max((span.stop for span in spans_in(generate.extra)), default=0)
+    missing = max(end + -end % target.block_size + 1 - len(generate.prompt), 0)
+    if len(generate.prompt) + missing + generate.params.get("max_tokens", 0) > target.context_length:
+        return generate
+    ids = generate.prompt
+    return replace(generate, prompt=[*ids[:end], *(word.id for word in target.filler[:missing]), *ids[end:]])
+
+
+def widest_gap(first: Completion, second: Completion) -> float | None:
+    """The most that one token's score differs, while both have the same context. An unlisted token is at most the
+    lowest listed."""
+    gaps = []
+    for ours, theirs in zip(first.positions, second.positions, strict=False):
+        one, other = ours.by_token, theirs.by_token
+        if one and other:
+            gaps += [value - other.get(token, min(other.values())) for token, value in one.items()]
+            gaps += [value - one.get(token, min(one.values())) for token, value in other.items()]
+        else:
+            gaps += [abs(a - b) for a, b in zip(ours.best_first, theirs.best_first, strict=False)]
+        if ours.own.token_id != theirs.own.token_id:
+            break
+    return max(gaps, default=None)

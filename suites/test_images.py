@@ -1,0 +1,63 @@
+"""`render.` with images: render makes their features, and generate takes them, turn after turn."""
+
+from dataclasses import replace
+
+from vllm_conformance.harness.clause import Case, clause
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.conditions import cold, send_warm
+from vllm_conformance.rules.images import (
+    expect_as_on_chat,
+    expect_lined_up,
+    filling_a_block,
+    hashes_in,
+    widest_gap,
+)
+from vllm_conformance.rules.rendering import rendered_for_generate, usable
+from vllm_conformance.strategies import images
+from vllm_conformance.target import Target
+from vllm_conformance.wire.rendering import to_render
+from vllm_conformance.wire.server import Server
+
+
+@clause("render.image-placeholders", cases=images.pictures_among_words, tokens=2, needs=["images"], private=True)
+def test_placeholders_line_up(server: Server, target: Target, case: Case) -> None:
+    """Render gives each image, in order, its tensors, a hash that only that image has, and a placeholder that covers
+    its tokens and none of the text."""
+    seen: dict[str, str] = {}
+    for chat, reply in zip(case, server.send([to_render(each) for each in case]), strict=True):
+        pictures = images.pictures_in(chat)
+        if usable(reply) and expect_lined_up(reply, len(pictures), target):
+            for picture, digest in zip(pictures, hashes_in(reply.document), strict=True):
+                seen.setdefault(picture, digest)
+                owners = [each for each in seen if seen[each] == digest]
+                expect(reply).that("image hash", owners == [picture], expected="one for each image", observed=digest)
+
+
+@clause("render.image-generate", cases=images.questions, tokens=10, needs=["images", "alternatives"])
+def test_generate_takes_rendered_images(server: Server, target: Target, case: Case) -> None:
+    """With render's ids and features, generate gives chat's greedy ids and logprobs, up to a near-tie."""
+    expect_as_on_chat(server, target, case[0])
+
+
+@clause("render.image-caches", cases=images.questions, tokens=10, needs=["images", "alternatives"], quiet=True)
+def test_another_image_changes_the_logprobs(server: Server, target: Target, case: Case) -> None:
+    """The same ids with another image get other logprobs, even while the first image is in the server's caches."""
+    salt = cold(case[0]).cache_salt
+    rendered = (rendered_for_generate(server, replace(chat, cache_salt=salt)) for chat in case)
+    if len(both := [filling_a_block(each, target) for each in rendered if each]) < 2:
+        return
+    first = server.send_alone(both[0]).only
+    if target.has("prefix_cache") and not send_warm(server, both[:1], after=both[0]):
+        return
+    second = server.send_alone(both[1]).only
+    if first and second and (gap := widest_gap(first, second)) is not None:
+        check = expect(second, first, cause="the image is ignored, or a cache serves another image's work")
+        check.at_least("change in logprobs with another image", observed=gap, limit=target.tolerance.token)
+
+
+@clause("render.image-second-turn", cases=images.questions, tokens=10, needs=["images", "alternatives"])
+def test_a_second_turn_with_a_second_image(server: Server, target: Target, case: Case) -> None:
+    """After an answer and a second image, render and generate still give what chat gives for the whole conversation."""
+    first, second = case
+    answer = {"role": "assistant", "content": "Grey."}
+    expect_as_on_chat(server, target, replace(second, messages=[*first.messages, answer, *second.messages]))
