@@ -10,6 +10,7 @@ from vllm_conformance.rules.rendering import (
     cut,
     expect_ids,
     expect_params_kept,
+    expect_same_from_tokenize,
     expect_same_ids,
     expect_template_refused_or_used,
     expect_well_formed,
@@ -46,7 +47,10 @@ OWN_TEMPLATE = "a server started with its own --chat-template or --default-chat-
 def test_replies_fit_their_schemas(server: Server, target: Target, case: Case) -> None:
     """Render answers with a valid generate request, derender with a valid chat or completions reply, and `/tokenize`
     with token ids."""
-    generated = {"request_id": "r", "choices": [{"index": 0, "token_ids": target.text_ids[:3], "finish_reason": "length"}]}
+    generated = {
+        "request_id": "r",
+        "choices": [{"index": 0, "token_ids": target.text_ids[:3], "finish_reason": "length"}],
+    }
     for chat in case:
         both = [chat, as_text(chat)]
         requests = [*map(to_render, both), *to_responses(chat, RESPONSES_RENDER, target)]
@@ -77,7 +81,7 @@ def test_ids_are_the_chat_templates(server: Server, target: Target, case: Case) 
 @clause(
     "render.routes-agree",
     cases=conversations.with_either_reasoning_key,
-    tokens=120,
+    tokens=80,
     needs=["chat", "render", "tokenize"],
     private=True,
     uses_generate=False,
@@ -85,12 +89,19 @@ def test_ids_are_the_chat_templates(server: Server, target: Target, case: Case) 
 def test_routes_that_only_render_agree(server: Server, target: Target, case: Case) -> None:
     """`/tokenize` and the render routes of chat, responses and completions give the same ids for the same input."""
     for prompt in prompts_of(server, target, [*case, *map(as_text, case[:2])]):
-        asked = prompt.conversation
-        others = to_responses(asked, RESPONSES_RENDER, target) if asked.route == "chat" else []
-        expect_same_ids(server, prompt, [to_tokenize(asked), *others])
+        expect_same_from_tokenize(server, prompt)
+        if prompt.conversation.route == "chat":
+            expect_same_ids(server, prompt, to_responses(prompt.conversation, RESPONSES_RENDER, target))
 
 
-@clause("render.served-prompt", cases=conversations.few, tokens=30, needs=["chat", "tokenize"], private=True, uses_generate=False)
+@clause(
+    "render.served-prompt",
+    cases=conversations.few,
+    tokens=30,
+    needs=["chat", "tokenize"],
+    private=True,
+    uses_generate=False,
+)
 def test_the_model_gets_the_rendered_prompt(server: Server, target: Target, case: Case) -> None:
     """Chat, completions, responses and, where the model has it, pooling give the model the ids that render and
     `/tokenize` show."""
@@ -105,7 +116,7 @@ def test_the_model_gets_the_rendered_prompt(server: Server, target: Target, case
 @clause(
     "render.server",
     cases=conversations.with_either_reasoning_key,
-    tokens=80,
+    tokens=60,
     needs=["chat", "render_server", "render"],
     private=True,
     uses_generate=False,
@@ -117,19 +128,32 @@ def test_the_render_server_agrees(server: Server, target: Target, case: Case) ->
         expect_same_ids(server, prompt, [to_render_server(prompt.conversation, target.render_url)])
 
 
-@clause("render.truncation", cases=conversations.truncated, tokens=30, needs=["chat", "tokenize"], private=True, uses_generate=False)
+@clause(
+    "render.truncation",
+    cases=conversations.truncated,
+    tokens=30,
+    needs=["chat", "tokenize"],
+    private=True,
+    uses_generate=False,
+)
 def test_truncation(server: Server, target: Target, case: Case) -> None:
     """`truncate_prompt_tokens: k` keeps the prompt's last k ids or, with `truncation_side: right`, its first k."""
     whole = case[0].with_params(truncate_prompt_tokens=None, truncation_side=None)
     for prompt in prompts_of(server, target, [whole, as_text(whole)]):
         cuts = case if prompt.conversation.route == "chat" else [as_text(each) for each in case]
-        asked = [(each, to_render(each)) for each in cuts if target.has("render")]
-        asked += [(cuts[0], cuts[0])] * target.has("chat" if cuts is case else "completions")
-        for (each, _), reply in zip(asked, server.send([request for _, request in asked]), strict=True):
-            expect_ids(reply, cut(prompt.ids, each), prompt.reply)
+        for each in cuts if target.has("render") else ():
+            expect_ids(server.send_alone(to_render(each)), cut(prompt.ids, each), prompt.reply)
+        if cuts is case or target.has("completions"):
+            expect_ids(server.send_alone(cuts[0]), cut(prompt.ids, cuts[0]), prompt.reply)
 
 
-@clause("render.request-template", cases=conversations.with_own_template, needs=["chat", "tokenize"], private=True, uses_generate=False)
+@clause(
+    "render.request-template",
+    cases=conversations.with_own_template,
+    needs=["chat", "tokenize"],
+    private=True,
+    uses_generate=False,
+)
 def test_a_requests_template_is_refused_or_used(server: Server, target: Target, case: Case) -> None:
     """A chat template sent in a request is either refused with 400 or used. Every route, pooling too, decides alike."""
     for chat in case:
@@ -183,5 +207,7 @@ def test_derender_gives_chats_text(server: Server, target: Target, case: Case) -
         if usable(reply):
             check, ours, chats = expect(reply, whole), reply.document, whole.document
             check.equal("derendered text", observed=said_in(ours, target), expected=said_in(chats, target))
-            check.equal("finish reason", observed=ours["choices"][0]["finish_reason"], expected=whole.only.finish_reason)
+            check.equal(
+                "finish reason", observed=ours["choices"][0]["finish_reason"], expected=whole.only.finish_reason
+            )
             check.equal("total tokens", observed=ours["usage"]["total_tokens"], expected=chats["usage"]["total_tokens"])

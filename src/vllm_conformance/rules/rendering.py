@@ -1,8 +1,8 @@
 """Asks each route for a conversation's token ids, and holds the answers against each other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from os.path import commonprefix
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 from vllm_conformance.harness.expect import expect, shown
@@ -13,8 +13,6 @@ from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import error_message
 from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
-
-SUBJECT = "prompt ids"
 
 # No feature stands for these: a release or frontend may have their siblings without them.
 _OPTIONAL = (rendering.RESPONSES_RENDER, rendering.COMPLETIONS_RENDER, rendering.COMPLETIONS_DERENDER)
@@ -38,7 +36,7 @@ def ask(server: Server, requests: Sequence[Request]) -> list[Reply]:
         server.send_alone(request.with_extra(tool_choice="none"))
         if reply.exchange.status != 200 and "tool-call-parser" in reply.exchange.response
         else reply
-        for request, reply in zip(requests, server.send(requests), strict=True)
+        for request, reply in zip(requests, server.send(requests) if requests else [], strict=True)
     ]
 
 
@@ -69,7 +67,9 @@ def to_plainest_route(conversation: Request, target: Target) -> Request:
 def prompts_of(server: Server, target: Target, conversations: Sequence[Request]) -> list[Prompt]:
     """Of those that the template takes and the context holds. `render.template` judges the refusals."""
     replies = ask(server, [to_plainest_route(each, target) for each in conversations])
-    answered = ((each, reply) for each, reply in zip(conversations, replies, strict=True) if not refused(reply))
+    pairs = list(zip(conversations, replies, strict=True))
+    # No template refuses everything, so then the refusals are the finding.
+    answered = [(each, reply) for each, reply in pairs if not refused(reply)] or pairs
     prompts = (Prompt(each, reply, rendering.prompt_ids_in(reply) or []) for each, reply in answered if usable(reply))
     return [prompt for prompt in prompts if fits(prompt.ids, target)]
 
@@ -86,16 +86,15 @@ def fits(ids: list[int], target: Target) -> bool:
 def to_responses(conversation: Request, path: str, target: Target) -> list[Request]:
     """Nothing, if that API has no one way to say the same."""
     params = conversation.params
-    if "chat_template_kwargs" in params and not target.is_at_least("0.30"):
+    if "chat_template_kwargs" in params and not target.is_at_least("0.22"):
         return []
     # There, reasoning is an item of its own, and which message it joins has changed between releases.
     thinking_aloud = any(
         message["content"] and (message.keys() & {"reasoning", "reasoning_content", "tool_calls"})
         for message in conversation.messages
     )
-    if not target.has("responses") or params.keys() & _RESPONSES_LACK or (thinking_aloud and not target.is_at_least("0.30")):
-        return []
-    return [rendering.to_responses(conversation, path)]
+    sayable = not params.keys() & _RESPONSES_LACK and (target.is_at_least("0.30") or not thinking_aloud)
+    return [rendering.to_responses(conversation, path)] if sayable and target.has("responses") else []
 
 
 def expect_ids(reply: Reply, ids: list[int], *evidence: Reply, cause: str | None = None) -> None:
@@ -107,14 +106,26 @@ def expect_ids(reply: Reply, ids: list[int], *evidence: Reply, cause: str | None
         count = rendering.prompt_length_in(reply)
         expect(reply, *evidence).equal("number of prompt tokens", observed=count, expected=len(ids))
         return
-    start = 0 if observed == ids else len(commonprefix([observed, ids]))
+    start = next((nth for nth, (ours, theirs) in enumerate(zip_longest(observed, ids)) if ours != theirs), 0)
     where = f"{len(observed)} ids against {len(ids)}, shown from position {start}"
-    expect(reply, *evidence, where=where, cause=cause).equal(SUBJECT, observed=observed[start:], expected=ids[start:])
+    expect(reply, *evidence, where=where, cause=cause).equal("prompt ids", observed=observed[start:], expected=ids[start:])
 
 
 def expect_same_ids(server: Server, prompt: Prompt, requests: Sequence[Request]) -> None:
     for reply in ask(server, requests):
         expect_ids(reply, prompt.ids, prompt.reply)
+
+
+def expect_same_from_tokenize(server: Server, prompt: Prompt) -> None:
+    """A difference comes with render's ids for the conversation without its reasoning, which may explain it."""
+    asked = prompt.conversation
+    reply, evidence = server.send_alone(rendering.to_tokenize(asked)), [prompt.reply]
+    if reply.document.get("tokens") != prompt.ids and any("reasoning_content" in each for each in asked.messages):
+        messages = [
+            {key: value for key, value in each.items() if key != "reasoning_content"} for each in asked.messages
+        ]
+        evidence += ask(server, [rendering.to_render(replace(asked, messages=messages))])
+    expect_ids(reply, prompt.ids, *evidence)
 
 
 def cut(ids: list[int], request: Request) -> list[int]:

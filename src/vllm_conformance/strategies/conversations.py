@@ -40,7 +40,10 @@ def _tool_round(draw: st.DrawFn, thought: Message) -> list[Message]:
     function = {"name": "f", "arguments": json.dumps({"x": draw(_texts)}, separators=(",", ":"))}
     calls = [{"id": each, "type": "function", "function": function} for each in ids]
     results = [{"role": "tool", "tool_call_id": each, "content": draw(st.just("7") | _texts)} for each in ids]
-    return [{"role": "assistant", "content": draw(st.sampled_from([None, "", "So"])), "tool_calls": calls} | thought, *results]
+    return [
+        {"role": "assistant", "content": draw(st.sampled_from([None, "", "So"])), "tool_calls": calls} | thought,
+        *results,
+    ]
 
 
 @st.composite
