@@ -6,6 +6,7 @@ from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import expect
 from vllm_conformance.rules.agreement import expect_same_answers
 from vllm_conformance.rules.rendering import (
+    as_completions,
     ask,
     cut,
     expect_ids,
@@ -177,7 +178,7 @@ def test_a_requests_template_is_refused_or_used(server: Server, target: Target, 
 def test_render_keeps_every_sampling_parameter(server: Server, target: Target, case: Case) -> None:
     """Render keeps every sampling parameter and the cache salt. It may leave a key out only if generate then does the
     same."""
-    texts = [replace(as_text(chat), params=chat.params, cache_salt=chat.cache_salt) for chat in case]
+    texts = [as_completions(chat, target) for chat in case]
     for request, reply in zip(case + texts, server.send([to_render(each) for each in case + texts]), strict=True):
         if usable(reply):
             expect_params_kept(request, reply, target)

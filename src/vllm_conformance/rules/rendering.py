@@ -108,7 +108,9 @@ def expect_ids(reply: Reply, ids: list[int], *evidence: Reply, cause: str | None
         return
     start = next((nth for nth, (ours, theirs) in enumerate(zip_longest(observed, ids)) if ours != theirs), 0)
     where = f"{len(observed)} ids against {len(ids)}, shown from position {start}"
-    expect(reply, *evidence, where=where, cause=cause).equal("prompt ids", observed=observed[start:], expected=ids[start:])
+    expect(reply, *evidence, where=where, cause=cause).equal(
+        "prompt ids", observed=observed[start:], expected=ids[start:]
+    )
 
 
 def expect_same_ids(server: Server, prompt: Prompt, requests: Sequence[Request]) -> None:
@@ -142,6 +144,12 @@ def expect_template_refused_or_used(reply: Reply, ids: list[int]) -> None:
     else:
         said_why = reply.exchange.status == 400 and "template" in error_message(reply.exchange.response).lower()
         expect(reply).that("answer", said_why, expected="HTTP 400 that names the template", observed=reply.answer)
+
+
+def as_completions(chat: Request, target: Target) -> Request:
+    """With the same sampling parameters, but for one that older releases take on chat alone."""
+    text = replace(rendering.as_text(chat), params=chat.params, cache_salt=chat.cache_salt)
+    return text if target.is_at_least("0.30") else text.with_params(bad_words=None)
 
 
 def expect_params_kept(request: Request, rendered: Reply, target: Target) -> None:

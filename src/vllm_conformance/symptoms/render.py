@@ -28,3 +28,8 @@ def _reasoning_content_ignored(reply: Reply, violation: Violation, target: Targe
     under_the_old_key = any("reasoning_content" in each and "reasoning" not in each for each in messages)
     thoughtless = target.dialect.read(violation.exchanges[-1]).document.get("token_ids")
     return under_the_old_key and reply.document.get("tokens") == thoughtless
+
+
+@symptom("responses-pad-tools")
+def _tools_padded(reply: Reply, violation: Violation, target: Target) -> bool:
+    return any('"strict": null' in str(each.get("message")) for each in reply.document["input_messages"])
