@@ -149,7 +149,7 @@ def expect_template_refused_or_used(reply: Reply, ids: list[int]) -> None:
 def as_completions(chat: Request, target: Target) -> Request:
     """With the same sampling parameters, but for one that older releases take on chat alone."""
     text = replace(rendering.as_text(chat), params=chat.params, cache_salt=chat.cache_salt)
-    return text if target.is_at_least("0.30") else text.with_params(bad_words=None)
+    return text if target.is_at_least("0.26") else text.with_params(bad_words=None)
 
 
 def expect_params_kept(request: Request, rendered: Reply, target: Target) -> None:
