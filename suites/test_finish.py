@@ -18,7 +18,7 @@ from vllm_conformance.wire.completion import Completion, completions_of
 from vllm_conformance.wire.server import Server
 
 
-@clause("finish.length")
+@clause("finish.length", uses_generate=False)
 def test_length_exactly_when_due(completions: list[Completion], target: Target) -> None:
     """An output never exceeds `max_tokens`. With no cause to stop it reaches that length, and then, and only then, its
     finish reason is `length`."""

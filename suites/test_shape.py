@@ -11,7 +11,7 @@ from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
 
-@clause("shape.accepted")
+@clause("shape.accepted", uses_generate=False)
 def test_valid_requests_are_accepted(exchanges: list[Reply]) -> None:
     """A valid request is answered with HTTP 200."""
     for reply in exchanges:
@@ -19,7 +19,7 @@ def test_valid_requests_are_accepted(exchanges: list[Reply]) -> None:
             expect_accepted(reply)
 
 
-@clause("shape.schema")
+@clause("shape.schema", uses_generate=False)
 def test_replies_fit_their_schema(exchanges: list[Reply]) -> None:
     """Every reply is strict JSON that fits the schema of its route and dialect. Token ids are non-negative integers."""
     for reply in exchanges:
@@ -29,7 +29,7 @@ def test_replies_fit_their_schema(exchanges: list[Reply]) -> None:
             expect(reply).equal("choices with token ids", observed=len(reply.completions), expected=len(reply.indexes))
 
 
-@clause("shape.vocabulary", needs=["model_facts"])
+@clause("shape.vocabulary", needs=["model_facts"], uses_generate=False)
 def test_ids_are_in_the_vocabulary(completions: list[Completion], target: Target) -> None:
     """Every generated id, and every alternative's id, lies inside the model's vocabulary."""
     assert target.model
@@ -39,7 +39,7 @@ def test_ids_are_in_the_vocabulary(completions: list[Completion], target: Target
             expect(completion).at_most("highest token id", observed=max(ids), limit=target.model.vocab_size - 1)
 
 
-@clause("shape.choices")
+@clause("shape.choices", uses_generate=False)
 def test_n_choices(replies: list[Reply]) -> None:
     """A request for `n` samples gets `n` choices, with the indexes 0 to n - 1."""
     for reply in replies:
@@ -47,7 +47,7 @@ def test_n_choices(replies: list[Reply]) -> None:
         expect(reply).equal("choice indexes", observed=sorted(reply.indexes), expected=expected)
 
 
-@clause("shape.usage")
+@clause("shape.usage", uses_generate=False)
 def test_usage_counts_the_tokens(replies: list[Reply], target: Target) -> None:
     """Where the dialect has usage, it counts the prompt once and the tokens returned, summed over the choices."""
     for reply in replies:
@@ -57,10 +57,10 @@ def test_usage_counts_the_tokens(replies: list[Reply], target: Target) -> None:
             expect(reply).equal("usage", observed=reply.usage, expected=Usage(prompt, generated, prompt + generated))
 
 
-@clause("shape.prompt-ids")
+@clause("shape.prompt-ids", uses_generate=False)
 def test_prompt_ids_come_back(replies: list[Reply], target: Target) -> None:
     """Where the dialect returns the prompt's ids on request, they are there, and are the ids that were sent."""
-    for reply in replies:
+    for reply in (each for each in replies if each.request.asks_for_ids):
         if reply.request.route == "chat":
             expect(reply).that("prompt ids", bool(reply.echoed_prompt), expected="some", observed=reply.echoed_prompt)
         elif target.dialect.has_prompt_ids(reply.request.route):

@@ -2,7 +2,7 @@
 
 from vllm_conformance.harness.clause import Case, traffic
 from vllm_conformance.rules.distribution import ENOUGH_INFORMATION, pools
-from vllm_conformance.strategies import batches, draws, scores
+from vllm_conformance.strategies import batches, chats, draws, scores
 from vllm_conformance.target import Target
 from vllm_conformance.wire.server import Server
 
@@ -56,6 +56,13 @@ def test_masked(server: Server, case: Case) -> None:
     """Requests with `allowed_token_ids`, each alone, since some releases let a mask leak."""
     for request in case:
         server.send_alone(request)
+
+
+@traffic("chat-alone", cases=chats.counted, tokens=100, uses_generate=False)
+def test_chat_alone(server: Server, target: Target, case: Case) -> None:
+    """Chats, for a server that can take none of the other traffic."""
+    if not target.has("generate"):
+        server.send(case)
 
 
 @traffic("fixed-texts", cases=scores.fixed_texts)

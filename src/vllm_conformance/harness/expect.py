@@ -50,6 +50,7 @@ class Ledger:
     failures: int = 0
     spoiled_senders: set[str] = field(default_factory=set)
     tried_routes: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def condition_met(self) -> bool:
@@ -116,6 +117,12 @@ class Expectation:
 def expect(*about: Reply | Completion, where: str = "", cause: str | None = None) -> Expectation:
     """Call it only where the rule's condition is met: one check that holds makes the clause a pass."""
     return Expectation(about, where, cause)
+
+
+def note(text: str) -> None:
+    """Tells the user something that is no fault of the server. It is no check, and the same text is shown once."""
+    if text not in (notes := _ledger.get().notes):
+        notes.append(text)
 
 
 def left_unjudged(route: str) -> None:

@@ -51,6 +51,7 @@ class Judgement:
     findings: list[Finding] = field(default_factory=list)
     spoiled_senders: list[str] = field(default_factory=list)
     cut_short: str | None = None
+    notes: list[str] = field(default_factory=list)
 
     def to_text(self) -> str:
         return json.dumps(asdict(self))
@@ -59,7 +60,7 @@ class Judgement:
     def from_text(cls, text: str) -> Self:
         data = json.loads(text)
         findings = [finding_from_json(finding) for finding in data["findings"]]
-        return cls(ClauseResult(**data["result"]), findings, data["spoiled_senders"], data["cut_short"])
+        return cls(ClauseResult(**data["result"]), findings, data["spoiled_senders"], data["cut_short"], data["notes"])
 
 
 class Judge:
@@ -146,7 +147,7 @@ class Judge:
         seconds = round(time.monotonic() - started, 3)
         reason = next((difference(finding) for finding in findings if finding.outcome == outcome), cut_short)
         result = ClauseResult(clause.id, clause.rule, outcome, reason, dict(ledger.checks), seconds=seconds)
-        return Judgement(result, findings, sorted(ledger.spoiled_senders), cut_short)
+        return Judgement(result, findings, sorted(ledger.spoiled_senders), cut_short, ledger.notes)
 
     def _run(
         self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any], ledger: Ledger

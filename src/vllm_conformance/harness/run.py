@@ -17,7 +17,8 @@ from vllm_conformance.harness.tally import Tally
 from vllm_conformance.probe.chat import probe_chat
 from vllm_conformance.probe.control import probe_control
 from vllm_conformance.probe.frontend import probe_frontend
-from vllm_conformance.probe.reach import reach
+from vllm_conformance.probe.megatron import UNVERIFIED, Megatron, megatron_target, recognise_megatron
+from vllm_conformance.probe.reach import Identity, reach
 from vllm_conformance.probe.rendering import probe_rendering
 from vllm_conformance.probe.survey import survey
 from vllm_conformance.probe.vocabulary import probe_vocabulary, texts_to_encode
@@ -67,24 +68,57 @@ class Run:
             url = base_url(options.url)
             self.tally.entry = self._resolve() if options.model else None
         with closing(Connection(url, api_key)) as connection:
-            identity = reach(connection, api_key is not None, self.tally.entry.source if self.tally.entry else None)
+            found = self._identify(connection, api_key is not None)
             if options.url is not None:
                 model = self._model_facts(self.tally.entry) if self.tally.entry else None
-            vocabulary = probe_vocabulary(connection, identity.served_name, model)
-            folder = self._open_folder()
-            self._say(f"Probing vLLM {identity.version or '(no version)'} at {url}, serving {identity.served_name}")
-            recorder, patience = Recorder(folder.exchanges, "probe"), Patience(options.timeout or _PROBE_SECONDS)
-            server = Server(connection, recorder, identity.served_name, Dialect(), patience, "probe", "probe")
-            may_disrupt = options.disruptive or options.url is None
-            target = self._with_surroundings(survey(server, identity, vocabulary, self.tally.entry, model, may_disrupt))
-            target = probe_control(server, target, may_disrupt, has_key=api_key is not None)
-            target = probe_rendering(server, probe_chat(server, probe_frontend(server, target)))
+            if isinstance(found, Megatron):
+                target = self._probe_megatron(connection, found, model)
+            else:
+                target = self._probe_vllm(connection, found, model, api_key is not None)
+        folder = self._open_folder()
         absent = target.absent | absent_features(model, options.reference)
         self.tally.target = replace(target, seed=options.seed, absent=absent)
         folder.write_json(folder.target, asdict(self.tally.target))
         self._say(f"Running {len(self.tally.clauses)} clauses, profile {options.profile}, seed {options.seed}")
         deadline = time.time() + 60 * options.budget if options.budget else None
         return Briefing(str(folder.path), api_key, options.seed, PROFILES[options.profile], deadline, options.timeout)
+
+    def _identify(self, connection: Connection, has_key: bool) -> Identity | Megatron:
+        try:
+            return reach(connection, has_key, self.tally.entry.source if self.tally.entry else None)
+        except ConformanceError:
+            if self.options.url is not None and (found := recognise_megatron(connection, self._probe_seconds)):
+                return found
+            raise
+
+    def _probe_vllm(
+        self, connection: Connection, identity: Identity, model: ModelFacts | None, has_key: bool
+    ) -> Target:
+        vocabulary = probe_vocabulary(connection, identity.served_name, model)
+        server = self._probing_server(connection, identity.served_name, Dialect())
+        self._say(
+            f"Probing vLLM {identity.version or '(no version)'} at {connection.url}, serving {identity.served_name}"
+        )
+        may_disrupt = self.options.disruptive or self.options.url is None
+        target = self._with_surroundings(survey(server, identity, vocabulary, self.tally.entry, model, may_disrupt))
+        target = probe_control(server, target, may_disrupt, has_key=has_key)
+        target = probe_rendering(server, probe_frontend(server, target), self.tally.server_flags or ())
+        return probe_chat(server, target)
+
+    def _probe_megatron(self, connection: Connection, found: Megatron, model: ModelFacts | None) -> Target:
+        target = self._with_surroundings(megatron_target(connection, found, model, self._probe_seconds))
+        server = self._probing_server(connection, target.served_name, target.dialect)
+        self._say(f"Probing Megatron at {connection.url}")
+        self.tally.notes.append(UNVERIFIED)
+        return probe_chat(server, probe_rendering(server, target))
+
+    @property
+    def _probe_seconds(self) -> float:
+        return self.options.timeout or _PROBE_SECONDS
+
+    def _probing_server(self, connection: Connection, served_name: str, dialect: Dialect) -> Server:
+        recorder = Recorder(self._open_folder().exchanges, "probe")
+        return Server(connection, recorder, served_name, dialect, Patience(self._probe_seconds), "probe", "probe")
 
     def _with_surroundings(self, target: Target) -> Target:
         entry, companions = self.tally.entry, self._managed or self.options

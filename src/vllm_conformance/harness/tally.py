@@ -24,6 +24,7 @@ class Tally:
     target: Target | None = None
     server_flags: list[str] | None = None
     problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     judgements: dict[str, Judgement] = field(default_factory=dict)
     started: float = field(default_factory=time.time)
 
@@ -50,6 +51,7 @@ class Tally:
             clauses=[point_to_findings(self._result(each), findings, spoiled) for each in self.clauses],
             findings=findings,
             problems=list(dict.fromkeys([*problems, *self.problems, *self._missing_requirements().values()])),
+            notes=[*self.notes, *(f"{each.result.id}: {text}" for each in judgements for text in each.notes)],
         )
 
     def _result(self, clause: Clause) -> ClauseResult:
@@ -59,7 +61,8 @@ class Tally:
         return replace(self.judgements[clause.id].result, required=required)
 
     def _missing_requirements(self) -> dict[str, str]:
-        if not (self.entry and self.target):
+        # An entry's requirements are those of a vLLM that serves it.
+        if not (self.entry and self.target) or self.target.dialect.is_megatron:
             return {}
         absent, entry = self.target.absent, self.entry
         return {name: f"{entry.name} requires {name}: {absent[name]}" for name in entry.requires if name in absent}

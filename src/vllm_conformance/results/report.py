@@ -81,6 +81,8 @@ class Report:
     coverage: dict[str, Any] = field(default_factory=dict)
     drift: list[str] = field(default_factory=list)
     reference: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What a user should know, though it does not bear on the verdict."""
 
     @property
     def outcomes(self) -> Counter[Outcome]:

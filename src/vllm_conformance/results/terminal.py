@@ -40,6 +40,7 @@ def last_screen(report: Report, folder: Path) -> list[str]:
         lines.append(f"Drift:    fields that no schema lists: {', '.join(report.drift)}")
     if report.coverage:
         lines.append(f"Covered:  {report.coverage['summary']}")
+    lines += [f"Note:     {text}" for text in report.notes]
     lines.append(f"Results:  {folder}")
     lines += [f"Problem:  {problem}" for problem in report.problems]
     counts = ", ".join(f"{count} {outcome}" for outcome, count in report.outcomes.most_common())
@@ -60,6 +61,8 @@ def _unchecked(report: Report) -> list[str]:
 
 
 def _server(server: dict[str, Any]) -> list[str]:
+    if server.get("frontend") == "megatron":
+        return [f"Server:   Megatron at {server['url']}, with replies of the shape {server['dialect']['flavour']}"]
     mode = server["logprobs_mode"]
     return [
         f"Server:   vLLM {server['version'] or '(no version)'} at {server['url']}, serving {server['served_name']}",

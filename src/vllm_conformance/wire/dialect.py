@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from vllm_conformance.wire import strict_json
+from vllm_conformance.wire import megatron, strict_json
 from vllm_conformance.wire.completion import Completion, Position, Reply, Score, Usage
 from vllm_conformance.wire.exchange import Exchange
-from vllm_conformance.wire.request import Request, Route
+from vllm_conformance.wire.request import PATHS, Request, Route
 from vllm_conformance.wire.schemas import SchemaProblem, first_problem, unknown_fields
 from vllm_conformance.wire.stream import Stream
 
@@ -27,11 +27,20 @@ class Dialect:
     flavour: str = "vllm"
     """Or the name of a server that imitates vLLM with shapes of its own."""
 
+    @property
+    def is_megatron(self) -> bool:
+        return self.flavour in megatron.SCHEMAS
+
+    @property
+    def outdated(self) -> str | None:
+        """The likely cause of a finding that a later shape has mended."""
+        return "this Megatron predates Megatron-LM PR 5276" if self.flavour == megatron.BEFORE_5276 else None
+
     def has_usage(self, route: Route) -> bool:
         return self.usage or route != "generate"
 
     def has_stop_reason(self, route: Route) -> bool:
-        return self.stop_reason or route != "generate"
+        return self.stop_reason if route == "generate" else not self.is_megatron
 
     def has_prompt_ids(self, route: Route) -> bool:
         return self.echoes_prompt or route != "generate"
@@ -46,15 +55,21 @@ class Dialect:
 
     def schema(self, route: Route, kind: str = "response") -> str:
         """`kind` is `response` or `chunk`."""
+        if route == "chat" and kind == "response" and self.is_megatron:
+            return megatron.SCHEMAS[self.flavour]
         if route == "generate" and self.flavour == "dynamo":
             return "dynamo-generate-response"
         return f"generate-{kind}-{self.entries}" if route == "generate" else f"{route}-{kind}"
 
     def body(self, request: Request, model: str) -> dict[str, Any]:
-        return request.body(model)
+        body = request.body(model)
+        return megatron.own_request(body) if self.is_megatron and request.route == "chat" else body
 
     def read(self, exchange: Exchange) -> Reply:
-        request = Request.from_body(exchange.path, exchange.request)
+        translated = self.is_megatron and exchange.path == PATHS["chat"]
+        request = Request.from_body(
+            exchange.path, megatron.vllm_request(exchange.request) if translated else exchange.request
+        )
         if exchange.status != 200 or request.route == "other":
             return Reply(exchange, request)
         try:
@@ -66,7 +81,10 @@ class Dialect:
         if problem := next(filter(None, (first_problem(schema, part) for part in parts)), None):
             return Reply(exchange, request, problem)
         unknown = frozenset(path for part in parts for path in unknown_fields(schema, part))
-        return replace(_reply(exchange, request, stream.joined() if stream else parts[0], unknown), stream=stream)
+        document = stream.joined() if stream else parts[0]
+        return replace(
+            _reply(exchange, request, megatron.vllm_reply(document) if translated else document, unknown), stream=stream
+        )
 
 
 def _reply(exchange: Exchange, request: Request, document: dict[str, Any], unknown: frozenset[str]) -> Reply:

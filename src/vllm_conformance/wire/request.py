@@ -22,7 +22,8 @@ NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p"
 _SCORE_EDITS = ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "structured_outputs")
 _IDS_NOT_TEXT = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 _TRANSPORT = ("stream", "stream_options", "request_id")
-_NOT_SAMPLING = {"model", "prompt", "messages", "cache_salt", *_IDS_NOT_TEXT, *_TRANSPORT}
+_MEGATRON = ("return_tokenized_data", "prevent_retokenization", "return_raw_text")
+_NOT_SAMPLING = {"model", "prompt", "messages", "cache_salt", *_IDS_NOT_TEXT, *_TRANSPORT, *_MEGATRON}
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Request:
         if (route := ROUTES.get(path)) is None:
             return cls.to(path, body)
         salt = body.get("cache_salt")
-        extra = {name: body[name] for name in (*_TRANSPORT, "features") if name in body}
+        extra = {name: body[name] for name in (*_TRANSPORT, *_MEGATRON, "features") if name in body}
         extra |= {"return_token_ids": None} if not body.get("return_token_ids") else {}
         if route == "generate":
             return cls(route, body.get("token_ids", []), body.get("sampling_params", {}), [], salt, extra)
