@@ -1,4 +1,4 @@
-"""`chat.`: a trainer that talks through chat gets the tokens that it asks for, and can follow them from turn to turn."""
+"""`chat.`: a trainer gets the tokens that it asks for, and can follow them from turn to turn."""
 
 from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import expect
@@ -106,7 +106,7 @@ def test_reasoning_of_earlier_turns(server: Server, target: Target, case: Case) 
     uses_generate=False,
 )
 def test_reasoning_within_a_tool_loop(server: Server, target: Target, case: Case) -> None:
-    """Reasoning that the template keeps reaches the prompt, whether it is sent as `reasoning` or `reasoning_content`."""
+    """Reasoning that the template keeps reaches the prompt, whether sent as `reasoning` or as `reasoning_content`."""
     for reply in server.send(case):
         expect_reasoning_as_templated(reply, target)
 

@@ -90,9 +90,7 @@ def expect_extension(earlier: Reply, later: Reply, target: Target) -> None:
         where=f"from position {kept}: {later.echoed_prompt[kept : kept + 4]} for {tokens[kept : kept + 4]}",
     )
     if check.at_least("tokens kept from the earlier turn", observed=kept, limit=due) and kept < len(tokens):
-        note(
-            f"The next turn's prompt does not extend this turn's tokens: {_why_not(earlier, later, kept)}. {_FOR_TRAINERS}"
-        )
+        note(f"A turn's prompt does not extend the turn before: {_why_not(earlier, later, kept)}. {_FOR_TRAINERS}")
 
 
 def _why_not(earlier: Reply, later: Reply, kept: int) -> str:
