@@ -9,12 +9,13 @@ from vllm_conformance.rules.images import (
     expect_as_on_chat,
     expect_lined_up,
     filling_a_block,
-    hashes_in,
     widest_gap,
+    with_image,
 )
-from vllm_conformance.rules.rendering import rendered_for_generate, usable
+from vllm_conformance.rules.rendering import usable
 from vllm_conformance.strategies import images
 from vllm_conformance.target import Target
+from vllm_conformance.wire.placeholders import per_image
 from vllm_conformance.wire.rendering import to_render
 from vllm_conformance.wire.server import Server
 
@@ -22,12 +23,12 @@ from vllm_conformance.wire.server import Server
 @clause("render.image-placeholders", cases=images.pictures_among_words, tokens=2, needs=["images"], private=True)
 def test_placeholders_line_up(server: Server, target: Target, case: Case) -> None:
     """Render gives each image, in order, its tensors, a hash that only that image has, and a placeholder that covers
-    its tokens and none of the text."""
+    its tokens and none of the text. One that also holds a model's own marks says which tokens are pixels."""
     seen: dict[str, str] = {}
     for chat, reply in zip(case, server.send([to_render(each) for each in case]), strict=True):
         pictures = images.pictures_in(chat)
         if usable(reply) and expect_lined_up(reply, len(pictures), target):
-            for picture, digest in zip(pictures, hashes_in(reply.document), strict=True):
+            for picture, digest in zip(pictures, per_image(reply.document, "mm_hashes"), strict=True):
                 seen.setdefault(picture, digest)
                 owners = [each for each in seen if seen[each] == digest]
                 expect(reply).that("image hash", owners == [picture], expected="one for each image", observed=digest)
@@ -43,7 +44,7 @@ def test_generate_takes_rendered_images(server: Server, target: Target, case: Ca
 def test_another_image_changes_the_logprobs(server: Server, target: Target, case: Case) -> None:
     """The same ids with another image get other logprobs, even while the first image is in the server's caches."""
     salt = cold(case[0]).cache_salt
-    rendered = (rendered_for_generate(server, replace(chat, cache_salt=salt)) for chat in case)
+    rendered = (with_image(server, replace(chat, cache_salt=salt)) for chat in case)
     if len(both := [filling_a_block(each, target) for each in rendered if each]) < 2:
         return
     first = server.send_alone(both[0]).only

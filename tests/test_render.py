@@ -13,6 +13,7 @@ from vllm_conformance.rules.rendering import expect_params_kept
 from vllm_conformance.strategies.images import png
 from vllm_conformance.wire.connection import Answer
 from vllm_conformance.wire.exchange import Exchange
+from vllm_conformance.wire.placeholders import safe_features
 from vllm_conformance.wire.rendering import RENDER
 from vllm_conformance.wire.request import Request
 
@@ -44,7 +45,8 @@ def test_a_real_render_server_agrees(servers, miniature, run):
 def test_images_pass_on_smolvlm(miniature, run):
     clauses = [*IMAGE_CLAUSES, "render.template"]
     result = run("--url", miniature, "--model", "smolvlm", "--only", ",".join(clauses), "--workers", 0)
-    assert result.outcomes == dict.fromkeys(clauses, "pass"), result.output
+    assert result.outcomes.pop("render.image-placeholders") in ("pass", "known"), result.output
+    assert result.outcomes.items() >= dict.fromkeys(clauses[1:], "pass").items(), result.output
 
 
 @pytest.mark.parametrize(
@@ -97,3 +99,17 @@ def test_a_servers_own_template_is_not_held_to_the_models(flags, comparable):
 def test_a_picture_has_every_pixel():
     pixels = zlib.decompressobj().decompress(png((1, 2, 3), 5, 8).partition(b"IDAT")[2])
     assert (len(pixels), pixels[:4]) == (8 * (1 + 3 * 5), bytes([0, 1, 2, 3]))
+
+
+@pytest.mark.parametrize(
+    ("ids", "mask", "sent"),
+    [
+        ([1, 9, 9, 9, 9, 9], {}, {"offset": 1, "length": 5}),
+        ([1, 8, 9, 9, 9, 8], {}, {"offset": 2, "length": 3}),
+        ([1, 8, 9, 9, 9, 8], {"is_embed": None}, {"offset": 1, "length": 5, "is_embed": None}),
+        ([1, 9, 9, 8, 9, 9], {}, None),
+    ],
+)
+def test_a_placeholder_that_would_kill_the_engine_is_not_sent(ids, mask, sent):
+    features = {"mm_placeholders": {"image": [{"offset": 1, "length": 5} | mask]}}
+    assert safe_features({"token_ids": ids, "features": features}) == (sent and {"mm_placeholders": {"image": [sent]}})

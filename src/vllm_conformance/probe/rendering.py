@@ -1,12 +1,15 @@
 """Which routes turn a conversation into token ids. None of these probes reaches the engine."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.strategies.images import picture, showing
 from vllm_conformance.target import Target
 from vllm_conformance.wire import rendering
 from vllm_conformance.wire.connection import error_message
+from vllm_conformance.wire.placeholders import safe_features, spans_in
+from vllm_conformance.wire.schemas import first_problem
 from vllm_conformance.wire.server import Server
 
 _IMAGE_SECONDS = 120
@@ -68,6 +71,16 @@ def _no_images(server: Server, target: Target) -> str | None:
     # Unrecorded, since the reply holds megabytes of pixels.
     body = showing(picture(), picture(), "Go").body(target.served_name)
     answer = server.connection.ask(rendering.RENDER, body, _IMAGE_SECONDS)
+    if answer.status == 200 and _would_kill(answer.json()):
+        return "before 0.35, render does not say which of this model's image tokens are pixels, and generate dies of it"
     message = error_message(answer.text) if answer.status != 200 else ""
     advice = next((advice for cause, advice in _IMAGE_REFUSALS.items() if cause in message.lower()), None)
     return None if advice is None else f"the server says: {message}{advice}"
+
+
+def _would_kill(rendered: dict[str, Any]) -> bool:
+    """A malformed reply is left to the clauses."""
+    if first_problem("render-response", rendered):
+        return False
+    inside = all(span.stop <= len(rendered["token_ids"]) for span in spans_in(rendered))
+    return inside and safe_features(rendered) is None

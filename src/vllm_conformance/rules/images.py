@@ -1,36 +1,31 @@
 """Where a rendered prompt holds its images, and whether the model saw them."""
 
-import statistics
 from dataclasses import replace
-from typing import Any
 
 from vllm_conformance.harness.expect import expect
 from vllm_conformance.rules.agreement import expect_same_answers
 from vllm_conformance.rules.conditions import cold
-from vllm_conformance.rules.rendering import expect_ids, rendered_for_generate
+from vllm_conformance.rules.rendering import ask, expect_ids, usable
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.placeholders import per_image, pixel_positions, safe_features, spans_in, unmasked
+from vllm_conformance.wire.rendering import to_generate, to_render
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
 
-def _per_image(body: dict[str, Any], member: str) -> list[Any]:
-    return list(((body.get("features") or {}).get(member) or {}).get("image") or ())
-
-
-def spans_in(body: dict[str, Any]) -> list[range]:
-    """`body` is render's reply, or the rest of a generate request that was made of one."""
-    return [range(each["offset"], each["offset"] + each["length"]) for each in _per_image(body, "mm_placeholders")]
-
-
-def hashes_in(body: dict[str, Any]) -> list[str]:
-    return _per_image(body, "mm_hashes")
+def with_image(server: Server, chat: Request) -> Request | None:
+    """What it renders to, unless that would kill the engine. `render.image-placeholders` reports that."""
+    (reply,) = ask(server, [to_render(chat)])
+    if not usable(reply) or (features := safe_features(reply.document)) is None:
+        return None
+    return to_generate(reply).with_extra(features=features or None)
 
 
 def expect_lined_up(rendered: Reply, images: int, target: Target) -> bool:
     body, check = rendered.document, expect(rendered)
     ids, spans = body["token_ids"], spans_in(body)
-    counts = [len(_per_image(body, member)) for member in ("mm_placeholders", "mm_hashes", "kwargs_data")]
+    counts = [len(per_image(body, member)) for member in ("mm_placeholders", "mm_hashes", "kwargs_data")]
     if not check.equal("placeholders, hashes and tensors", observed=counts, expected=[images] * 3):
         return False
     edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(ids)]
@@ -38,10 +33,10 @@ def expect_lined_up(rendered: Reply, images: int, target: Target) -> bool:
     if not check.that("placeholders", in_order, expected=f"in order, within {len(ids)} ids", observed=spans):
         return False
     covered = {position for span in spans for position in span}
-    # A span may also hold a model's row and border marks, but the token that stands for pixels is the commonest.
-    pixels, words = statistics.mode(ids[position] for position in covered), {word.id for word in target.words}
+    pixels, words = ids[pixel_positions(ids, spans[0])[0]], {word.id for word in target.words}
     outside = [position for position, each in enumerate(ids) if each == pixels and position not in covered]
     swallowed = [position for position in sorted(covered) if ids[position] in words]
+    check.equal("placeholders with marks and no is_embed", observed=unmasked(body), expected=[])
     return check.equal("image tokens outside the placeholders", observed=outside, expected=[]) and check.equal(
         "words inside the placeholders", observed=swallowed, expected=[]
     )
@@ -49,7 +44,7 @@ def expect_lined_up(rendered: Reply, images: int, target: Target) -> bool:
 
 def expect_as_on_chat(server: Server, target: Target, chat: Request) -> None:
     """Neither answer may come from blocks that the other left in the cache."""
-    if generate := rendered_for_generate(server, cold(chat)):
+    if generate := with_image(server, cold(chat)):
         whole, in_steps = server.send([cold(chat), generate])
         if whole.readable and in_steps.readable:
             expect_ids(whole, generate.prompt, in_steps)

@@ -4,6 +4,7 @@ from vllm_conformance.harness.expect import Violation
 from vllm_conformance.symptoms import symptom
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.placeholders import per_image
 
 
 @symptom("render-drops-max-tokens-16")
@@ -33,3 +34,8 @@ def _reasoning_content_ignored(reply: Reply, violation: Violation, target: Targe
 @symptom("responses-pad-tools")
 def _tools_padded(reply: Reply, violation: Violation, target: Target) -> bool:
     return any('"strict": null' in str(each.get("message")) for each in reply.document["input_messages"])
+
+
+@symptom("render-omits-is-embed")
+def _no_placeholder_has_a_mask(reply: Reply, violation: Violation, target: Target) -> bool:
+    return all(each.keys() == {"offset", "length"} for each in per_image(reply.document, "mm_placeholders"))
