@@ -1,7 +1,8 @@
-"""A router in front of several workers changes nothing but where a request runs."""
+"""Every frontend takes the same requests, and a router changes nothing but where they run."""
 
 from vllm_conformance.harness.clause import Case, clause
 from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.endings import expect_accepted
 from vllm_conformance.rules.routers import (
     each_spoilt,
     field_names,
@@ -11,10 +12,19 @@ from vllm_conformance.rules.routers import (
     settled_values,
 )
 from vllm_conformance.strategies import routers
+from vllm_conformance.strategies.sampling import awkward_forms
 from vllm_conformance.target import Target
 from vllm_conformance.wire.server import Server
 
 _OTHER_POLICY = "the router's --policy is not consistent_hash, or something before it drops the header"
+
+
+@clause("shape.parameter-forms", cases=awkward_forms, private=True)
+def test_parameters_as_trainers_write_them(server: Server, case: Case) -> None:
+    """`top_k: -1` is accepted, and so is `logit_bias` with its ids as strings, unless speculation rules that out."""
+    for reply in server.send(case):
+        if "logit_bias" not in reply.request.params or "speculative" not in reply.answer.lower():
+            expect_accepted(reply)
 
 
 @clause("isolation.session-affinity", cases=routers.conversation, tokens=100, needs=["workers"], quiet=True)

@@ -140,10 +140,7 @@ def test_prompt_logprobs(replies: list[Reply], target: Target) -> None:
         if not expect(reply).equal("number of prompt logprobs", observed=count, expected=len(reply.prompt_ids)):
             continue
         own_ids = [item[0].token_id if item else None for item in items or ()]
-        if not expect(reply).equal(
-            "tokens of the prompt logprobs", observed=own_ids, expected=[None, *reply.prompt_ids[1:]]
-        ):
-            continue
+        expect(reply).equal("tokens of the prompt logprobs", observed=own_ids, expected=[None, *reply.prompt_ids[1:]])
         for index, position in enumerate(reply.prompt_positions, start=1):
             check, values = expect(reply, where=f"prompt position {index}"), position.best_first
             # The prompt's own token is listed in addition only when it is not among the best.

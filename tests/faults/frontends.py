@@ -1,6 +1,13 @@
-"""Faults of a router. The proxy stands before the real vllm-router."""
+"""Faults of a frontend. For a router's, the proxy stands before the real vllm-router."""
+
+from proxy import Raw
 
 from faults.registry import breaks
+
+
+@breaks("shape.parameter-forms", kind=9)
+def top_k_is_unsigned(call):
+    return Raw(400) if call.params.get("top_k", 0) < 0 else None
 
 
 @breaks("isolation.session-affinity", kind=13, server="router")

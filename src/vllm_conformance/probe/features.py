@@ -55,7 +55,8 @@ def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool, 
     reasons = {
         "chat": no_chat,
         "sampling": "sampling under speculative decoding kills an engine on a CPU" if server.greedy_only else None,
-        "logit_bias": speculative,
+        # shape.parameter-forms reports a frontend that cannot parse it.
+        "logit_bias": speculative or _refusal(bias, "expected u32"),
         "min_p": _refusal(min_p, "speculative") or (speculative if server.greedy_only else None),
         "stop_strings": _refusal(stop, *_NO_STOP_STRINGS) if has_tokenizer else "the server runs without a tokenizer",
         "n": one_choice or ("the server runs with --max-num-seqs 1" if max_choices < 2 else None),

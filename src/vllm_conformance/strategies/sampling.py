@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from vllm_conformance.strategies.tokens import words
 from vllm_conformance.target import Target, Word
-from vllm_conformance.wire.request import NEUTRAL, Route
+from vllm_conformance.wire.request import NEUTRAL, Request, Route
 
 GREEDY: dict[str, Any] = NEUTRAL | {"temperature": 0.0}
 
@@ -106,3 +106,12 @@ def sampling_params(
         params["detokenize"] = True
     spelled_out = NEUTRAL if draw(st.booleans()) else {}
     return spelled_out | params | {"max_tokens": max_tokens}
+
+
+@st.composite
+def awkward_forms(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Valid JSON that a typed parser may not expect: a negative count, and ids as the keys of an object."""
+    (word,) = draw(words(target, 1))
+    forms: list[dict[str, Any]] = [{"top_k": -1}, {"logit_bias": {str(word.id): 1.0}}]
+    plain = [target.saying(route, [word]).with_params(**GREEDY, max_tokens=1) for route in target.routes]
+    return [request.with_params(**form) for request in plain for form in forms]

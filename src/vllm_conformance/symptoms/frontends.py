@@ -1,0 +1,59 @@
+"""The symptoms of `fixtures/known_faults/frontends.yaml`."""
+
+from vllm_conformance.harness.expect import Violation
+from vllm_conformance.rules.endings import token_limit
+from vllm_conformance.symptoms import symptom
+from vllm_conformance.target import Target
+from vllm_conformance.wire.completion import Position, Reply
+
+
+def _positions(reply: Reply) -> list[Position]:
+    return [position for completion in reply.completions for position in completion.positions]
+
+
+@symptom("negative-top-k-refused")
+def _negative_top_k_refused(reply: Reply, violation: Violation, target: Target) -> bool:
+    return reply.request.params.get("top_k") == -1 and "integer `-1`, expected u32" in reply.answer
+
+
+@symptom("logit-bias-refused")
+def _logit_bias_refused(reply: Reply, violation: Violation, target: Target) -> bool:
+    return any(f'string "{key}", expected u32' in reply.answer for key in reply.request.params.get("logit_bias", ()))
+
+
+@symptom("stop-strings-ignored")
+@symptom("last-stop-string-ignored")
+def _stop_strings_ignored(reply: Reply, violation: Violation, target: Target) -> bool:
+    ran_on = [
+        each.finish_reason == "length" and len(each.token_ids) == token_limit(each, target)
+        for each in reply.completions
+    ]
+    return bool(reply.request.stop_strings) and not reply.request.params.get("stop_token_ids") and ran_on == [True]
+
+
+@symptom("tied-rank-repeated")
+def _tied_rank_repeated(reply: Reply, violation: Violation, target: Target) -> bool:
+    return all(map(_ranked_but_for_a_tie, _positions(reply)))
+
+
+def _ranked_but_for_a_tie(position: Position) -> bool:
+    """The sampled token has the last rank among its equals, and leaves its own place in the list empty."""
+    own, others = position.own, position.alternatives[1:]
+    first = 1 + sum(other.logprob > own.logprob for other in others)
+    last = 1 + sum(other.logprob >= own.logprob for other in others)
+    ranks = [other.rank for other in others]
+    places = range(1, len(others) + 2)
+    return (own.rank or 0) >= last and any(
+        ranks == [place for place in places if place != empty] for empty in range(first, last + 1)
+    )
+
+
+@symptom("prompt-logprobs-unordered")
+def _prompt_logprobs_unordered(reply: Reply, violation: Violation, target: Target) -> bool:
+    return bool(reply.prompt_positions) and violation.observed[0] is None
+
+
+@symptom("sampled-token-not-first")
+@symptom("alternatives-unordered")
+def _alternatives_unordered(reply: Reply, violation: Violation, target: Target) -> bool:
+    return all((each.by_token or {}).get(each.own.token_id or 0) == each.own.logprob for each in _positions(reply))
