@@ -1,4 +1,4 @@
-"""Behaves like `vllm serve` as a process: it logs its arguments, has a stubborn child and answers /health."""
+"""Behaves like `vllm` or its router as a process: it logs its arguments, has a stubborn child and answers /health."""
 
 import os
 import signal
@@ -18,9 +18,10 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the child inherits this
 engine = subprocess.Popen(["sleep", "600"])
 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 print("pids", os.getpid(), engine.pid)
+print("gpus", os.environ.get("CUDA_VISIBLE_DEVICES"), "rust", os.environ.get("VLLM_RUST_FRONTEND_PATH"))
 print("arguments", sys.argv, os.environ.get("VLLM_API_KEY"))
 
-if "--crash" in sys.argv:
+if "--crash" in sys.argv or ("--crash-render" in sys.argv and "render" in sys.argv):
     sys.exit("ValueError: no room for the KV cache")
 if "--lose-engine" in sys.argv:
     print("(EngineCore pid=1) ERROR 01-02 03:04:05 [core.py:1] EngineCore failed to start.")

@@ -24,13 +24,15 @@ FACTS = ModelFacts(8, 8, 0, [0], [0], "bfloat16", False, {}, [])
 
 
 @pytest.fixture
-def managed(tmp_path):
+def managed(tmp_path, monkeypatch):
     executable = tmp_path / "vllm"
     executable.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{Path(__file__).with_name("stand_in_vllm.py")}" "$@"')
     executable.chmod(0o755)
-    installation = Installation(Path(sys.executable), executable, "0.32.0", cpu=True)
+    monkeypatch.setattr(launch, "install_router", lambda say: executable)
+    monkeypatch.setattr(launch, "install_rust_frontend", lambda installation, say: Path("/cached/vllm-rs"))
 
-    def managed(*flags, **entry_keys):
+    def managed(*flags, on_cpu=True, **entry_keys):
+        installation = Installation(Path(sys.executable), executable, "0.32.0", cpu=on_cpu)
         entry = replace(ModelEntry("m", str(tmp_path)), **entry_keys)
         return ManagedServer(installation, entry, FACTS, flags, tmp_path / "server.log", print)
 
@@ -38,7 +40,11 @@ def managed(tmp_path):
 
 
 def logged_pids(server):
-    return [int(pid) for pid in re.search(r"pids (\d+) (\d+)", server.log_path.read_text()).groups()]
+    return [int(pid) for pids in re.findall(r"pids (\d+) (\d+)", all_logs(server)) for pid in pids]
+
+
+def all_logs(server):
+    return "".join(path.read_text() for path in sorted(server.log_path.parent.glob("server*.log")))
 
 
 def ends(pid):
@@ -57,6 +63,41 @@ def test_it_serves_and_then_ends_with_its_children(managed):
         assert server.exit_status() is None
     server.stop()
     assert all(map(ends, logged_pids(server)))
+
+
+def test_a_router_its_workers_and_a_render_server_restart_and_end_together(managed):
+    with managed(frontend="router", render_server=True) as server:
+        urls = [server.url, *server.worker_urls, server.render_url]
+        worker = logged_pids(server)[4]
+        os.kill(worker, signal.SIGKILL)
+        assert ends(worker) and server.exit_status() == -signal.SIGKILL
+        server.restart()
+        assert [server.url, *server.worker_urls, server.render_url] == urls and server.exit_status() is None
+        assert [httpx.get(f"{url}/health", trust_env=False).status_code for url in set(urls)] == [200] * 4
+    assert len(logged_pids(server)) == 16 and all(map(ends, logged_pids(server)))
+    assert "--prometheus-host 127.0.0.1" in server.log_path.read_text()
+
+
+def test_one_failed_program_stops_the_others(managed):
+    server = managed("--crash-render", render_server=True)
+    with pytest.raises(ConformanceError, match=r"(?s)\(render\) did not start.*server-render\.log"):
+        server.start()
+    assert all(map(ends, logged_pids(server)))
+
+
+def test_the_rust_frontend_gets_its_binary(managed, monkeypatch):
+    monkeypatch.delenv("VLLM_RUST_FRONTEND_PATH", raising=False)
+    with managed(frontend="rust") as server:
+        assert "rust /cached/vllm-rs" in all_logs(server)
+
+
+@pytest.mark.parametrize(("gpus", "sets"), [("4567", ["4,5", "6,7"]), ("456", ["None", "None"])])
+def test_workers_get_their_own_gpus_or_a_share(managed, monkeypatch, gpus, sets):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(launch, "gpu_names", lambda: list(gpus))
+    with managed("-tp", "2", frontend="router", on_cpu=False) as server:
+        assert re.findall(r"gpus (\S+) rust", all_logs(server))[:2] == sets
+    assert ("--gpu-memory-utilization" in server.flags) == (len(gpus) < 4)
 
 
 def test_a_death_is_noticed(managed):

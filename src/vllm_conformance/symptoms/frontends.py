@@ -43,7 +43,9 @@ def _ranked_but_for_a_tie(position: Position) -> bool:
     last = 1 + sum(other.logprob >= own.logprob for other in others)
     ranks = [other.rank for other in others]
     places = range(1, len(others) + 2)
-    return (own.rank or 0) >= last and any(
+    # If it is the list's worst, more of its equals may lie beyond the end.
+    counts_its_equals = own.rank == last or (last == len(places) and (own.rank or 0) > last)
+    return counts_its_equals and any(
         ranks == [place for place in places if place != empty] for empty in range(first, last + 1)
     )
 
