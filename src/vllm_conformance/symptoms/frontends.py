@@ -59,3 +59,11 @@ def _prompt_logprobs_unordered(reply: Reply, violation: Violation, target: Targe
 @symptom("alternatives-unordered")
 def _alternatives_unordered(reply: Reply, violation: Violation, target: Target) -> bool:
     return all((each.by_token or {}).get(each.own.token_id or 0) == each.own.logprob for each in _positions(reply))
+
+
+@symptom("neighbours-alternatives-listed")
+@symptom("neighbours-alternatives-streamed")
+def _too_many_alternatives(reply: Reply, violation: Violation, target: Target) -> bool:
+    fewest = max(reply.request.params["logprobs"], 1)
+    counts = [len(position.alternatives) for position in _positions(reply)]
+    return bool(counts) and min(counts) >= fewest and max(counts) > fewest
