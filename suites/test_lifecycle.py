@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_conformance.harness.clause import Case, Phase, clause
-from vllm_conformance.harness.expect import expect
+from vllm_conformance.harness.expect import expect, not_applicable
 from vllm_conformance.rules.fresh_start import expecting_a_fresh_start
 from vllm_conformance.rules.interruptions import (
     answered_while_paused,
@@ -59,8 +59,8 @@ def test_a_dropped_connection_frees_the_request(server: Server, case: Case) -> N
         dropped = flight.drop() if flight else []
     generated = tokens_until_idle(server, before, 2 * len(request.prompt), server.patience.for_batch(case))
     if generated is None:
-        return  # NA
-    if dropped:
+        not_applicable("other users' requests hide ours in /metrics")
+    elif dropped:
         expect(*dropped, where="close both connections after a few tokens").at_most(
             "tokens generated for both", observed=generated, limit=request.params["max_tokens"] - 1
         )

@@ -81,4 +81,5 @@ class RealServers(ExitStack):
             words += ["--model", SERVERS[fault.server][0]]
         words += self.companions(fault.server)
         with proxy(self.url(fault.server), fault.edit, fault.every_path) as url:
-            return finish(start(folder, "--url", url, *words, *(flag.format(url=url) for flag in fault.flags)), folder)
+            words += [flag.format(url=url) for flag in fault.flags]
+            return finish(start(folder, "--url", url, *words, env=fault.environment), folder)

@@ -27,6 +27,10 @@ class Finished:
     def outcomes(self):
         return {clause["id"]: clause["outcome"] for clause in self.report["clauses"]}
 
+    @property
+    def known_faults(self):
+        return {finding["known_fault"]["id"] for finding in self.report["findings"] if finding["known_fault"]}
+
     def having(self, outcome):
         return {clause for clause, found in self.outcomes.items() if found == outcome}
 

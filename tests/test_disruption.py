@@ -11,15 +11,11 @@ from runs import VLLM_WITH_ROUTING, finish, start
 pytestmark = pytest.mark.live
 
 
-def known_faults(result):
-    return {finding["known_fault"]["id"] for finding in result.report["findings"] if finding["known_fault"]}
-
-
 @pytest.mark.extended
 def test_a_server_of_our_own_is_restarted_after_an_input_kills_it(run):
     result = run("--vllm", VLLM_WITH_ROUTING, "--model", "mini-qwen3", "--only", "errors")
     assert result.status == 0, result.output
-    assert known_faults(result) == {"long-minimum-stops-the-engine", "seeded-chunks-kill"}
+    assert result.known_faults == {"long-minimum-stops-the-engine", "seeded-chunks-kill"}
     assert result.outcomes["errors.long-id-lists"] == "pass"
     assert (result.folder / "server.log").read_text().count("Application startup complete") == 2
 

@@ -17,16 +17,12 @@ DYNAMO = Dialect("0.21", usage=False, stop_reason=False, echoes_prompt=False, fl
 SHORT = ("--workers", 0, "--seed", 0, "--reference", "off")
 
 
-def known_faults(result):
-    return {finding["known_fault"]["id"] for finding in result.report["findings"] if finding["known_fault"]}
-
-
 @pytest.mark.live
 @pytest.mark.server("rust")
 def test_the_rust_frontend_has_only_known_faults(run, miniature):
     result = run("--url", miniature, "--model", "mini-qwen3", "--variant", "rust", "--seed", 0)
     assert (result.status, result.report["server"]["frontend"]) == (0, "rust"), result.output
-    assert known_faults(result) >= {"negative-top-k-refused", "logit-bias-refused", "prompt-logprobs-unordered"}
+    assert result.known_faults >= {"negative-top-k-refused", "logit-bias-refused", "prompt-logprobs-unordered"}
 
 
 @pytest.mark.live
@@ -80,7 +76,7 @@ def test_a_stand_in_for_dynamo_is_judged_on_generate_alone(run, miniature):
         result = run("--url", url, "--model", "mini-qwen3", "--only", only, *SHORT)
     assert (result.status, result.report["server"]["frontend"]) == (0, "dynamo"), result.output
     assert result.having("pass") == {"finish.stop-id", "logprobs.labels", "errors.unknown-model"}
-    assert "negative-top-k-refused" in known_faults(result)
+    assert "negative-top-k-refused" in result.known_faults
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The whole suite on healthy real servers: it must raise no false alarm, and check what it says it does."""
 
 import json
+import re
 import subprocess
 import sys
 from functools import partial
@@ -14,33 +15,38 @@ from gpu_noise import gpu_noise
 from proxy import proxy
 from runs import VLLM
 
-from vllm_conformance.harness.clause import all_clauses
+from vllm_conformance.harness.clause import Phase, all_clauses
 from vllm_conformance.resources import DATA_ROOT, SCHEMAS
 
 pytestmark = pytest.mark.live
 
 CLAUSES = all_clauses()
 EVERY_CLAUSE = {clause.id for clause in CLAUSES}
-UPSTREAM_FAULTS = {
-    "logprobs.chosen-ids",
-    "logprobs.chosen-ids-alone",
-    "finish.min-tokens-alone",
-    "isolation.chosen-ids",
+LETHAL = {clause.id for clause in CLAUSES if clause.phase == Phase.LETHAL}
+ALL_BUT_LETHAL = ("--disruptive", "--only", ",".join(sorted(EVERY_CLAUSE - LETHAL)))  # other tests share the server
+AVOIDABLE_FAULTS = {"logprobs.chosen-ids", "logprobs.chosen-ids-alone", "finish.min-tokens-alone"}
+UPSTREAM_FAULTS = AVOIDABLE_FAULTS | {
+    *("isolation.chosen-ids", "stream.prompt-logprobs"),
+    *("render.sampling-params", "render.derender", "render.routes-agree"),
 }
+OLDER_FAULTS = {"isolation.allowed-ids", "stream.choices", "lifecycle.abort", "lifecycle.pause-abort"}
+NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key")
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 
 
 def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS):
     """`lacking` names the features that this server does not have. Every other clause must pass."""
-    not_applicable = {clause.id for clause in CLAUSES if set(clause.needs) & set(lacking)}
+    selected = set(result.outcomes)
+    not_applicable = {clause.id for clause in CLAUSES if set(clause.needs) & {*lacking, *NEVER_HERE}} & selected
     assert (result.status, result.report["verdict"]) == (0, "pass"), result.output
+    assert selected >= EVERY_CLAUSE - LETHAL
     assert result.having("not-applicable") == not_applicable
-    assert result.having("pass") >= EVERY_CLAUSE - known - not_applicable
+    assert result.having("pass") >= selected - known - not_applicable
 
 
 def test_a_trained_model_on_a_server_that_the_run_starts_and_stops(run):
     result = run("--vllm", VLLM, "--model", "smollm2")
-    assert_healthy(result, *PLAIN_DENSE, "chunked_prefill")
+    assert_healthy(result, *PLAIN_DENSE, "chunked_prefill", "reasoning", "reasoning_parser")
     report = result.report
     jsonschema.validate(report, json.loads((SCHEMAS / "report.schema.json").read_bytes()))
     assert report["server"]["logprobs_mode"] == "raw_logprobs"
@@ -58,7 +64,7 @@ def test_a_trained_model_on_a_server_that_the_run_starts_and_stops(run):
 
 def test_plain_pytest_gives_the_same_run_folder(run, miniature):
     command = [sys.executable, "-m", "pytest", "suites", "-n", "4"]
-    result = run("--url", miniature, "--model", "mini-qwen3", "--disruptive", command=command, cwd=DATA_ROOT)
+    result = run("--url", miniature, "--model", "mini-qwen3", *ALL_BUT_LETHAL, command=command, cwd=DATA_ROOT)
     assert_healthy(result, *PLAIN_DENSE)
 
 
@@ -70,22 +76,38 @@ def test_one_suite_file_still_gets_its_traffic(run, miniature):
 
 def test_gpu_like_noise_raises_no_alarm(run, miniature):
     with proxy(miniature, gpu_noise) as url:
-        result = run("--url", url, "--model", "mini-qwen3", "--disruptive")
+        result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL)
     assert_healthy(result, *PLAIN_DENSE)
     assert result.report["server"]["tolerance"]["noise"] > 0.01
 
 
-def test_without_a_model_the_clauses_that_need_one_name_the_flag(run, miniature):
-    result = run("--url", f"{miniature}/v1", "--disruptive")
-    assert_healthy(result, *PLAIN_DENSE, "model_facts", "reference")
+def test_a_bare_url_run_is_safe_on_a_shared_server_and_names_the_flags_that_check_more(run, miniature):
+    calls = []
+    with proxy(miniature, calls.append, every_path=True) as url:
+        result = run("--url", f"{url}/v1")
+    lacking = ("model_facts", "reference", "chat_template", "reasoning", "disruption", "chosen_ids")
+    assert_healthy(result, *PLAIN_DENSE, *lacking)
     assert "give --model" in result.output
+    assert "give --disruptive" in result.output
+
+    assert [call.path for call in calls if re.search("pause|resume|sleep|wake|reset|rpc", call.path)] == ["/is_paused"]
+    own_ids = [call.body["request_id"] for call in calls if call.route and "request_id" in call.body]
+    probe, *aborts = [call.body["request_ids"] for call in calls if "abort" in call.path]
+    assert len(probe) == 1
+    assert aborts
+    assert all(ids and all(any(own in each for own in own_ids) for each in ids) for ids in aborts)
+    for params in (call.asked for call in calls):
+        assert len(params.get("allowed_token_ids") or params.get("logit_bias") or ()) <= 1024
+        assert "logprob_token_ids" not in params
+        assert params.get("min_tokens", 0) < 256
+        assert not (params.get("min_tokens") and max(params.get("stop_token_ids") or [0]) >= 1664)
 
 
 @pytest.mark.server("processed")
 @pytest.mark.parametrize("fault", [lambda call: None, partial(gpu_noise, processed=True)], ids=["exact", "noisy"])
 def test_processed_logprobs_are_detected_and_judged_as_such(run, miniature, fault):
     with proxy(miniature, fault) as url:
-        result = run("--url", url, "--model", "mini-qwen3", "--disruptive")
+        result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL)
     assert_healthy(result, *PLAIN_DENSE)
     assert result.report["server"]["logprobs_mode"] == "processed_logprobs"
 
@@ -107,7 +129,7 @@ def test_clauses_with_an_upstream_fault_pass_once_the_request_avoids_it(run, min
             call.params["logprob_token_ids"] += [0]
             call.params["logprobs"] = len(call.params["logprob_token_ids"])
 
-    only = ",".join(UPSTREAM_FAULTS - {"isolation.chosen-ids"})
+    only = ",".join(AVOIDABLE_FAULTS)
     with proxy(miniature, avoids_the_upstream_faults) as url:
         result = run("--url", url, "--only", only, "--disruptive", "--strict")
     assert (result.status, set(result.outcomes.values())) == (0, {"pass"}), result.output
@@ -177,8 +199,9 @@ def test_a_required_feature_that_is_absent_makes_the_run_incomplete(run, miniatu
 @pytest.mark.server("moe")
 def test_routing_and_its_replay_even_under_noise(run, miniature):
     with proxy(miniature, gpu_noise) as url:
-        result = run("--url", url, "--model", "mini-qwen3-moe", "--disruptive")
-    assert_healthy(result, "small_cache", "speculation", known=UPSTREAM_FAULTS | {"isolation.allowed-ids"})
+        result = run("--url", url, "--model", "mini-qwen3-moe", *ALL_BUT_LETHAL)
+    assert_healthy(result, "small_cache", "speculation", known=UPSTREAM_FAULTS | OLDER_FAULTS)
+    assert "aborted-stream-unfinished" in result.known_faults
     reference = result.report["reference"]
     assert reference["rollouts_replayed"]["mean_abs_diff"] < reference["rollouts"]["mean_abs_diff"]
     assert min(reference["routing_overlap_by_layer"].values()) > 0.95
@@ -186,11 +209,11 @@ def test_routing_and_its_replay_even_under_noise(run, miniature):
 
 @pytest.mark.server("preemption")
 def test_a_server_that_preempts(run, miniature):
-    result = run("--url", miniature, "--model", "mini-qwen3", "--variant", "preemption", "--disruptive")
+    result = run("--url", miniature, "--model", "mini-qwen3", "--variant", "preemption", *ALL_BUT_LETHAL)
     assert_healthy(result, "routed_experts", "speculation")
 
 
 @pytest.mark.server("ngram")
 def test_a_server_that_speculates(run, miniature):
     result = run("--url", miniature, "--model", "mini-qwen3", "--variant", "ngram")
-    assert_healthy(result, "routed_experts", "small_cache", "sampling", "logit_bias", "min_p", "chosen_ids")
+    assert_healthy(result, "routed_experts", "small_cache", "sampling", "logit_bias", "min_p", "chosen_ids", "disruption")

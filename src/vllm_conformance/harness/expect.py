@@ -51,6 +51,7 @@ class Ledger:
     spoiled_senders: set[str] = field(default_factory=set)
     tried_routes: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    obstacle: str | None = None
 
     @property
     def condition_met(self) -> bool:
@@ -123,6 +124,11 @@ def note(text: str) -> None:
     """Tells the user something that is no fault of the server. It is no check, and the same text is shown once."""
     if text not in (notes := _ledger.get().notes):
         notes.append(text)
+
+
+def not_applicable(reason: str) -> None:
+    """Something that is no fault keeps this case from being judged. It is the outcome if no other case is."""
+    _ledger.get().obstacle = reason
 
 
 def left_unjudged(route: str) -> None:

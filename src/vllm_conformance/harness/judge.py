@@ -142,6 +142,8 @@ class Judge:
             outcome = "fail"
         elif findings:
             outcome = "known"
+        elif ledger.obstacle and not (cut_short or ledger.checks):
+            return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", ledger.obstacle))
         elif cut_short or (clause.judges and not ledger.condition_met):
             outcome = "not-run"
         seconds = round(time.monotonic() - started, 3)
