@@ -6,6 +6,8 @@ import random
 from proxy import pieces_of
 
 from vllm_conformance.wire.completion import MASKED
+from vllm_conformance.wire.request import NEUTRAL
+from vllm_conformance.wire.schemas import first_problem
 
 SPREAD = 0.04
 
@@ -45,7 +47,9 @@ def gpu_noise(call, processed=False):
         and not call.params.get("allowed_token_ids")
         and not call.params.get("logit_bias")
     )
-    if greedy and not processed:
+    sampling = {name: value for name, value in call.params.items() if name in (*NEUTRAL, "n")}
+    as_generate = {"token_ids": [0], "sampling_params": sampling}
+    if greedy and not processed and first_problem("generate-request", as_generate) is None:  # a bad one must stay bad
         call.params.update(temperature=SPREAD / 2, top_k=0, top_p=1.0, min_p=0.0)
     plain = greedy and not any(call.asked.get(name) for name in ("presence_penalty", "frequency_penalty"))
     plain = plain and call.asked.get("repetition_penalty", 1) == 1
