@@ -1,6 +1,7 @@
 """`errors.`: a bad request is refused at once, with a reason, and the server goes on answering."""
 
 from vllm_conformance.harness.clause import Case, Phase, clause
+from vllm_conformance.harness.expect import note
 from vllm_conformance.rules.conditions import cold
 from vllm_conformance.rules.endings import expect_accepted
 from vllm_conformance.rules.refusals import expect_refused, expect_survived
@@ -12,6 +13,8 @@ from vllm_conformance.wire.server import Server
 @clause("errors.token-ids", cases=invalid.token_ids, tokens=60, phase=Phase.INVALID, private=True)
 def test_bad_token_ids(server: Server, target: Target, case: Case) -> None:
     """A prompt with a negative, fractional or out-of-vocabulary id is refused."""
+    if not invalid.may_send_ids_outside(target):
+        note("Ids beyond the vocabulary were not sent: they can kill a server without a tokenizer. Give --disruptive.")
     expect_refused(server, target, case)
 
 

@@ -23,6 +23,12 @@ def _first_id_outside(target: Target) -> int:
     return max(model.vocab_size, model.tokenizer_size) if model else _BEYOND_ANY_VOCABULARY
 
 
+def may_send_ids_outside(target: Target) -> bool:
+    """Without a tokenizer, as under --tokens-only, older releases hand any id to the model, and that kills it."""
+    has_tokenizer = target.has("tokenize") and target.has("stop_strings")
+    return has_tokenizer or target.is_at_least("0.35") or target.has("disruption")
+
+
 def _both_ways(target: Target, requests: list[Request]) -> list[Request]:
     return requests + [request.streamed() for request in requests if target.has("streams")]
 
@@ -36,12 +42,10 @@ def token_ids(draw: st.DrawFn, target: Target) -> list[Request]:
     """One bad id in each prompt: negative, fractional, just outside the vocabulary, and far outside."""
     text = draw(real_text(target, 1, 6))
     place = draw(st.integers(0, len(text)))
-    bad: list[Any] = [
-        -draw(st.integers(1, 2**40)),
-        text[0] + draw(st.sampled_from([0.5, 0.001, 0.999])),
-        _first_id_outside(target) + draw(st.integers(0, 1000)),
-        2**32 + draw(st.integers(0, 1000)),  # A cast to 32 bits would make it valid.
-    ]
+    bad: list[Any] = [-draw(st.integers(1, 2**40)), text[0] + draw(st.sampled_from([0.5, 0.001, 0.999]))]
+    if may_send_ids_outside(target):
+        # A cast to 32 bits would make the second valid.
+        bad += [first + draw(st.integers(0, 1000)) for first in (_first_id_outside(target), 2**32)]
     return _both_ways(target, [replace(harmless(target), prompt=[*text[:place], each, *text[place:]]) for each in bad])
 
 
