@@ -23,7 +23,8 @@ def expect_refused(server: Server, target: Target, requests: Sequence[Request]) 
             server.send_alone(harmless(target))
         (reply,) = server.begin([request]).land(REFUSAL_SECONDS)
         settled = _is_refusal(reply) and nth < len(requests) - 1
-        if (settled or _expect_alive(server, target, reply)) and reply.exchange.status not in BUSY_STATUSES:
+        alive = settled or _expect_alive(server, target, reply, may_be_busy=_is_refusal(reply))
+        if alive and reply.exchange.status not in BUSY_STATUSES:
             _expect_refusal(reply)
 
 
@@ -40,11 +41,14 @@ def expect_survived(
         (judge or _expect_answer)(reply)
 
 
-def _expect_alive(server: Server, target: Target, culprit: Reply) -> bool:
+def _expect_alive(server: Server, target: Target, culprit: Reply, may_be_busy: bool = False) -> bool:
     try:
         afterwards = server.send_alone(harmless(target))
         ailment = None if afterwards.exchange.status == 200 else afterwards.answer
     except ServerLostError as error:
+        # Other users can fill a healthy server's queue. That ends the run, but it is no fault of a refused request.
+        if may_be_busy and server.connection.ask("/health").status == 200:
+            raise
         ailment = str(error)
     if ailment:
         server.killed = True
