@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_conformance.harness.clause import Case, Phase, clause
-from vllm_conformance.harness.expect import expect, not_applicable
+from vllm_conformance.harness.expect import expect, left_unjudged, not_applicable
 from vllm_conformance.rules.fresh_start import expecting_a_fresh_start
 from vllm_conformance.rules.interruptions import (
     answered_while_paused,
@@ -34,7 +34,9 @@ def test_abort_returns_the_tokens_so_far(server: Server, target: Target, case: C
     """An aborted request, streamed or not, returns its tokens so far, each with its logprob, and finish reason
     `abort`."""
     for request in case:
-        for reply in send_aborted(server, target, request):
+        if not (replies := send_aborted(server, target, request)):
+            left_unjudged(request.route)
+        for reply in replies:
             expect_aborted(reply)
 
 
@@ -59,7 +61,7 @@ def test_a_dropped_connection_frees_the_request(server: Server, case: Case) -> N
         dropped = flight.drop() if flight else []
     generated = tokens_until_idle(server, before, 2 * len(request.prompt), server.patience.for_batch(case))
     if generated is None:
-        not_applicable("other users' requests hide ours in /metrics")
+        not_applicable("other users' requests hide ours in /metrics, or that page does not count them")
     elif dropped:
         expect(*dropped, where="close both connections after a few tokens").at_most(
             "tokens generated for both", observed=generated, limit=request.params["max_tokens"] - 1

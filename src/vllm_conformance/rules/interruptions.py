@@ -1,5 +1,6 @@
 """Interrupts requests while they run, with evidence that they were still running."""
 
+import math
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ _ABORT_AGAIN_SECONDS = 0.25
 _MOST_REPEATS = 8
 _PAUSED_SECONDS = 0.5
 _CHUNKS_IN_TRANSIT_SECONDS = 0.1
+_STILL_GENERATING_SECONDS = 1.0
 _GRACE_SECONDS = 0.5
 """An interruption may come too late for a request that ends this soon after it."""
 
@@ -128,13 +130,21 @@ def expect_ok(reply: Reply) -> bool:
 
 
 def tokens_until_idle(server: Server, before: str, prompt_tokens: int, seconds: float) -> float | None:
-    """How many tokens were generated since the metrics `before`; `None` if other users' tokens may be among them."""
+    """How many tokens were generated since the metrics `before`: infinitely many if they still come after `seconds`.
+
+    `None` if other users' tokens may be among them, or ours are not, as behind a load balancer.
+    """
     deadline = time.monotonic() + seconds
     while metrics.counter(now := server.metrics(), metrics.RUNNING) and time.monotonic() < deadline:
         if metrics.rise(before, now, metrics.PROMPT_TOKENS) > prompt_tokens:
             break
         time.sleep(0.1)
+    generated = metrics.rise(before, now, metrics.GENERATED_TOKENS)
+    if metrics.counter(now, metrics.RUNNING):
+        time.sleep(_STILL_GENERATING_SECONDS)
+        now = server.metrics()
+        generated = math.inf if metrics.rise(before, now, metrics.GENERATED_TOKENS) > generated else generated
     shared = (
         metrics.counter(before, metrics.RUNNING) or metrics.rise(before, now, metrics.PROMPT_TOKENS) > prompt_tokens
     )
-    return None if shared else metrics.rise(before, now, metrics.GENERATED_TOKENS)
+    return None if shared or generated <= 0 else generated

@@ -32,7 +32,10 @@ def endless(target: Target) -> st.SearchStrategy[list[Request]]:
 @st.composite
 def endless_on_each_route(draw: st.DrawFn, target: Target) -> list[Request]:
     (request,) = draw(endless(target))
-    return [target.saying(route, draw(words(target, 2))).with_params(**request.params) for route in target.routes]
+    said = [target.saying(route, draw(words(target, 2))).with_params(**request.params) for route in target.routes]
+    # A template's frame can be long, and before 0.32 chat refuses a `max_tokens` that does not fit beside it.
+    limit = min(request.params["max_tokens"], *(target.context_length - len(each.prompt) for each in said))
+    return [each.with_params(max_tokens=limit) for each in said]
 
 
 def pausable(target: Target) -> st.SearchStrategy[list[Request]]:
