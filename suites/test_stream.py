@@ -1,7 +1,7 @@
 """`stream.`: a streamed answer is the same answer, in pieces."""
 
 from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
+from vllm_conformance.harness.expect import expect, not_applicable
 from vllm_conformance.rules.streams import (
     expect_joined_equals_whole,
     expect_no_error,
@@ -72,7 +72,11 @@ def test_every_choice_is_streamed(server: Server, case: Case) -> None:
 @clause("stream.split-characters", cases=streams.rare_characters, needs=["streams", "chat", "tokenize", "logit_bias"])
 def test_a_split_character_loses_nothing(server: Server, target: Target, case: Case) -> None:
     """A character that is split across tokens arrives whole in chat's text, and each token keeps its id and logprob."""
-    for character, *ids in two_token_characters(server.send(case))[:1]:
+    tokenized = server.send(case)
+    split = two_token_characters(tokenized)
+    if not split and all(reply.document.get("tokens") for reply in tokenized):
+        not_applicable("the tokenizer splits none of the rare characters in two")
+    for character, *ids in split[:1]:
         for whole, streamed in send_both_ways(server, [streams.spelling(target, *ids)]):
             if whole.only and whole.only.token_ids == ids and whole.only.text == character:
                 expect_joined_equals_whole([(whole, streamed)], target)
