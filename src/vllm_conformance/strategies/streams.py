@@ -8,7 +8,7 @@ from vllm_conformance.strategies.tokens import real_text, words
 from vllm_conformance.target import OVERWHELMING_BIAS, Target
 from vllm_conformance.wire.request import NEUTRAL, Request
 
-# Two bytes each in UTF-8, and too rare for most vocabularies to hold whole. The last two are unassigned, for the largest.
+# Two bytes each in UTF-8, and too rare for most vocabularies to hold whole. The last two are unassigned.
 _RARE_CHARACTERS = "\u04a9\u01c5\u0223\u07cb\u0496\u0182\u0378\u07fb"
 ANCHOR = "a"
 """Goes before such a character, since some tokenizers mark the start of a text."""
