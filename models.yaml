@@ -100,8 +100,8 @@ models:
     source: HuggingFaceTB/SmolVLM-256M-Instruct
     revision: d039ab0d4b9311b617e8ffec1d06c8464364aeb3
     gpus: 0
-    flags: [--max-model-len, "1024"]
-    requires: [chat]
+    flags: [--max-model-len, "1024", --mm-processor-kwargs, '{"do_image_splitting": false}']
+    requires: [chat, images]
 
   # Random weights built from a seed: vLLM's Qwen3 code with nothing to download.
   mini-qwen3:
