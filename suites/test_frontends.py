@@ -6,9 +6,9 @@ from vllm_conformance.rules.endings import expect_accepted
 from vllm_conformance.rules.routers import (
     each_spoilt,
     field_names,
+    open_sessions,
     send_both_ways,
     send_traced,
-    sessions_on_two_workers,
     settled_values,
 )
 from vllm_conformance.strategies import routers
@@ -30,10 +30,12 @@ def test_parameters_as_trainers_write_them(server: Server, case: Case) -> None:
 @clause("isolation.session-affinity", cases=routers.conversation, tokens=100, needs=["workers"], quiet=True)
 def test_a_session_stays_on_its_worker(server: Server, target: Target, case: Case) -> None:
     """Every turn with one `x-session-id` runs on the same worker, while another session runs on another."""
-    for session, opening, home in sessions_on_two_workers(server, target, case[0]):
+    sessions = open_sessions(server, target, case[0])
+    for session, opening, home in sessions:
         for turn in case[1:]:
             reply, worker = send_traced(server, target, turn, session)
-            if worker:
+            # Staying shows nothing if every session goes to one worker, but moving does.
+            if worker and (len(sessions) > 1 or worker != home):
                 expect(reply, opening, cause=_OTHER_POLICY).equal("worker", observed=worker, expected=home)
 
 

@@ -60,5 +60,5 @@ def test_another_image_changes_the_logprobs(server: Server, target: Target, case
 def test_a_second_turn_with_a_second_image(server: Server, target: Target, case: Case) -> None:
     """After an answer and a second image, render and generate still give what chat gives for the whole conversation."""
     first, second = case
-    answer = {"role": "assistant", "content": "Grey."}
+    answer = {"role": "assistant", "content": "Ok."}  # A model would repeat a colour, whatever it is shown.
     expect_as_on_chat(server, target, replace(second, messages=[*first.messages, answer, *second.messages]))

@@ -112,7 +112,7 @@ def test_sleep_and_wake(server: Server, target: Target, case: Case) -> None:
             expect(state, asleep).equal("is_sleeping", observed=state.document.get("is_sleeping"), expected=True)
 
 
-@clause("lifecycle.reload-weights", cases=lifecycle.cached, needs=["dev_routes"], phase=Phase.DISRUPTIVE)
+@clause("lifecycle.reload-weights", cases=lifecycle.cached, needs=["dev_routes"], phase=Phase.DISRUPTIVE, private=True)
 def test_reloading_the_weights(server: Server, target: Target, case: Case) -> None:
     """After a pause that clears the cache and a reload of the same weights, a cached prompt is computed anew, and gets
     the same answer."""

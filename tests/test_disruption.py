@@ -13,10 +13,10 @@ pytestmark = pytest.mark.live
 
 @pytest.mark.extended
 def test_a_server_of_our_own_is_restarted_after_an_input_kills_it(run):
-    result = run("--vllm", VLLM_WITH_ROUTING, "--model", "mini-qwen3", "--only", "errors")
+    result = run("--vllm", VLLM_WITH_ROUTING, "--model", "mini-qwen3-moe", "--only", "errors,lifecycle.reload-weights")
     assert result.status == 0, result.output
-    assert result.known_faults == {"long-minimum-stops-the-engine", "seeded-chunks-kill"}
-    assert result.outcomes["errors.long-id-lists"] == "pass"
+    assert result.known_faults == {"long-minimum-stops-the-engine", "seeded-chunks-kill", "reload-spoils-experts"}
+    assert result.outcomes["errors.long-id-lists"] == result.outcomes["errors.routing-start"] == "pass"
     assert (result.folder / "server.log").read_text().count("Application startup complete") == 2
 
 

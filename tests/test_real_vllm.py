@@ -24,6 +24,7 @@ CLAUSES = all_clauses()
 EVERY_CLAUSE = {clause.id for clause in CLAUSES}
 LETHAL = {clause.id for clause in CLAUSES if clause.phase == Phase.LETHAL}
 ALL_BUT_LETHAL = ("--disruptive", "--only", ",".join(sorted(EVERY_CLAUSE - LETHAL)))  # other tests share the server
+SPOILS_AN_MOE = {"lifecycle.reload-weights"}
 AVOIDABLE_FAULTS = {"logprobs.chosen-ids", "logprobs.chosen-ids-alone", "finish.min-tokens-alone"}
 UPSTREAM_FAULTS = AVOIDABLE_FAULTS | {
     *("isolation.chosen-ids", "stream.prompt-logprobs"),
@@ -39,7 +40,7 @@ def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS):
     selected = set(result.outcomes)
     not_applicable = {clause.id for clause in CLAUSES if set(clause.needs) & {*lacking, *NEVER_HERE}} & selected
     assert (result.status, result.report["verdict"]) == (0, "pass"), result.output
-    assert selected >= EVERY_CLAUSE - LETHAL
+    assert selected >= EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE
     assert result.having("not-applicable") == not_applicable
     assert result.having("pass") >= selected - known - not_applicable
 
@@ -199,7 +200,8 @@ def test_a_required_feature_that_is_absent_makes_the_run_incomplete(run, miniatu
 @pytest.mark.server("moe")
 def test_routing_and_its_replay_even_under_noise(run, miniature):
     with proxy(miniature, gpu_noise) as url:
-        result = run("--url", url, "--model", "mini-qwen3-moe", *ALL_BUT_LETHAL)
+        only = ",".join(EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE)
+        result = run("--url", url, "--model", "mini-qwen3-moe", "--disruptive", "--only", only)
     assert_healthy(result, "small_cache", "speculation", known=UPSTREAM_FAULTS | OLDER_FAULTS)
     assert "aborted-stream-unfinished" in result.known_faults
     reference = result.report["reference"]
@@ -216,4 +218,6 @@ def test_a_server_that_preempts(run, miniature):
 @pytest.mark.server("ngram")
 def test_a_server_that_speculates(run, miniature):
     result = run("--url", miniature, "--model", "mini-qwen3", "--variant", "ngram")
-    assert_healthy(result, "routed_experts", "small_cache", "sampling", "logit_bias", "min_p", "chosen_ids", "disruption")
+    assert_healthy(
+        result, "routed_experts", "small_cache", "sampling", "logit_bias", "min_p", "chosen_ids", "disruption"
+    )

@@ -133,6 +133,8 @@ class Target:
     model_location: str | None = None
     """The Hugging Face id or folder of `--model`."""
     model_revision: str | None = None
+    on_a_cpu: bool = False
+    """True only if the server says so."""
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent

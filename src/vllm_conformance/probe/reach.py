@@ -45,9 +45,12 @@ class Identity:
         return self.cache_number("block_size") or (_GPU_BLOCK_SIZE if self.handler == "python" else _CPU_BLOCK_SIZE)
 
     @property
+    def device(self) -> Any:
+        return self.setting("device_config", "device_type") or self.setting("device_config", "device")
+
+    @property
     def may_be_on_a_cpu(self) -> bool:
-        device = self.setting("device_config", "device_type") or self.setting("device_config", "device")
-        return bool(device == "cpu" if device else self.cache_number("block_size") in (None, _CPU_BLOCK_SIZE))
+        return bool(self.device == "cpu" if self.device else self.cache_number("block_size") in (None, _CPU_BLOCK_SIZE))
 
 
 def reach(connection: Connection, has_key: bool, model_source: str | None) -> Identity:

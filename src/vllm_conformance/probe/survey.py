@@ -85,6 +85,7 @@ def survey(
         prefill_chunk=prefill_chunk(identity),
         cache_blocks=identity.cache_number("num_gpu_blocks"),
         frontend=identity.frontend,
+        on_a_cpu=identity.device == "cpu",
     )
 
 

@@ -4,17 +4,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vllm_conformance.harness.expect import expect
+from vllm_conformance.rules.agreement import expect_close, prompt_comparison
 from vllm_conformance.rules.conditions import send_warm
 from vllm_conformance.rules.interruptions import expect_unbroken
+from vllm_conformance.rules.rescoring import scoring_request
 from vllm_conformance.target import Target
 from vllm_conformance.wire import metrics
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
+_TEXT_TOKENS = 40
+
 
 @contextmanager
 def expecting_a_fresh_start(subject: str, server: Server, target: Target, request: Request) -> Iterator[None]:
     """Where the server has a prefix cache, nothing is judged unless the request was seen to hit it beforehand."""
+    # Of an MoE's few greedy tokens hardly any count, so a text is scored as well.
+    text = [] if target.tolerance.single_tokens_count else [scoring_request(target.text_ids[:_TEXT_TOKENS], 0)]
+    scored_earlier = server.send(text)
     earlier = server.send_alone(request)
     caches = target.has("prefix_cache")
     was_cached = caches and bool(send_warm(server, [request.with_params(max_tokens=1)], request))
@@ -24,7 +31,9 @@ def expecting_a_fresh_start(subject: str, server: Server, target: Target, reques
     after = server.metrics()
     if caches and not was_cached:
         return
-    expect_unbroken(subject, earlier, later, target)
+    rescored = map(prompt_comparison, server.send(text), scored_earlier)
+    if expect_close(f"scores of a text {subject}", list(rescored), target.tolerance):
+        expect_unbroken(subject, earlier, later, target)
     only_ours = metrics.rise(before, after, metrics.CACHE_QUERIES) == len(request.prompt)
     counted = metrics.rise(before, after, metrics.CACHE_HITS) if only_ours else None
     if caches and (hits := counted if later.cached_tokens is None else later.cached_tokens) is not None:

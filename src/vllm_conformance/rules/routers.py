@@ -39,16 +39,16 @@ def _prompt_tokens(server: Server, target: Target) -> dict[str, float]:
     return {worker: count for worker in pages if (count := metrics.counter(pages[worker], _PROMPT_TOKENS)) is not None}
 
 
-def sessions_on_two_workers(server: Server, target: Target, opening: Request) -> list[tuple[str, Reply, str]]:
-    """Two sessions, each with its first reply and worker. None if all reach one worker: staying there shows nothing."""
+def open_sessions(server: Server, target: Target, opening: Request) -> list[tuple[str, Reply, str]]:
+    """Two sessions on different workers, each with its first reply and worker. Only one if all reach the same."""
     by_worker: dict[str, tuple[str, Reply, str]] = {}
     for session in (secrets.token_hex(8) for _ in range(_MOST_SESSIONS)):
         reply, worker = send_traced(server, target, opening, session)
         if worker:
             by_worker[worker] = (session, reply, worker)
         if len(by_worker) == 2:
-            return list(by_worker.values())
-    return []
+            break
+    return list(by_worker.values())
 
 
 def send_both_ways(server: Server, target: Target, requests: Sequence[Request]) -> list[tuple[Reply, Reply]]:

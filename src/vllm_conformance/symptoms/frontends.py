@@ -66,4 +66,11 @@ def _alternatives_unordered(reply: Reply, violation: Violation, target: Target) 
 def _too_many_alternatives(reply: Reply, violation: Violation, target: Target) -> bool:
     fewest = max(reply.request.params["logprobs"], 1)
     counts = [len(position.alternatives) for position in _positions(reply)]
-    return bool(counts) and min(counts) >= fewest and max(counts) > fewest
+    cuts = reply.request.route == "generate" and not target.is_at_least("0.33")
+    return bool(counts) and not cuts and min(counts) >= fewest and max(counts) > fewest
+
+
+@symptom("both-reasoning-names-refused")
+def _both_names_refused(reply: Reply, violation: Violation, target: Target) -> bool:
+    both = any({"reasoning", "reasoning_content"} <= turn.keys() for turn in reply.exchange.request.get("messages", ()))
+    return both and reply.exchange.status == 400 and "Failed to deserialize" in reply.answer

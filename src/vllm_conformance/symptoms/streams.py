@@ -19,3 +19,8 @@ def _unfinished(reply: Reply, violation: Violation, target: Target) -> bool:
 @symptom("streamed-prompt-logprobs-dropped")
 def _prompt_logprobs_dropped(reply: Reply, violation: Violation, target: Target) -> bool:
     return reply.only is not None and reply.prompt_logprobs is None
+
+
+@symptom("reload-spoils-experts")
+def _experts_spoilt(reply: Reply, violation: Violation, target: Target) -> bool:
+    return target.on_a_cpu and target.model is not None and target.model.moe
