@@ -1,10 +1,15 @@
 """The symptoms of `fixtures/known_faults/frontends.yaml`."""
 
+from dataclasses import replace
+
 from vllm_conformance.harness.expect import Violation
 from vllm_conformance.rules.endings import token_limit
+from vllm_conformance.rules.template import ChatTemplate
 from vllm_conformance.symptoms import symptom
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Position, Reply
+from vllm_conformance.wire.rendering import as_parts, prompt_ids_in
+from vllm_conformance.wire.request import PATHS, Request
 
 
 def _positions(reply: Reply) -> list[Position]:
@@ -74,3 +79,19 @@ def _too_many_alternatives(reply: Reply, violation: Violation, target: Target) -
 def _both_names_refused(reply: Reply, violation: Violation, target: Target) -> bool:
     both = any({"reasoning", "reasoning_content"} <= turn.keys() for turn in reply.exchange.request.get("messages", ()))
     return both and reply.exchange.status == 400 and "Failed to deserialize" in reply.answer
+
+
+@symptom("special-token-spacing-refused")
+def _spacing_refused(reply: Reply, violation: Violation, target: Target) -> bool:
+    return reply.exchange.status == 400 and "spaces_between_special_tokens is not supported" in reply.answer
+
+
+@symptom("text-parts-run-together")
+def _parts_run_together(reply: Reply, violation: Violation, target: Target) -> bool:
+    """The ids must be the template's for the same conversation with its parts run together."""
+    chat = Request.from_body(PATHS["chat"], reply.exchange.request)
+    if not target.has("chat_template") or all(len(as_parts(turn["content"] or "")) < 2 for turn in chat.messages):
+        return False
+    texts = ("".join(part["text"] for part in as_parts(turn["content"] or "")) for turn in chat.messages)
+    joined = [turn | {"content": text} for turn, text in zip(chat.messages, texts, strict=True)]
+    return prompt_ids_in(reply) in ChatTemplate(target).prompts(replace(chat, messages=joined), {})
