@@ -4,10 +4,14 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+import msgspec
+
+from vllm_conformance.results.changes import Changes
+from vllm_conformance.results.changes import Verdict as Verdict
+
 FORMAT = 1
 
 Outcome = Literal["pass", "fail", "known", "not-applicable", "not-run"]
-Verdict = Literal["pass", "fail", "incomplete"]
 
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 2}
 
@@ -52,6 +56,11 @@ class Finding:
     def outcome(self) -> Outcome:
         return "known" if self.known_fault else "fail"
 
+    @property
+    def key(self) -> str:
+        """What names this fault from one run to the next."""
+        return self.known_fault.id if self.known_fault else self.subject
+
 
 @dataclass
 class ClauseResult:
@@ -65,6 +74,58 @@ class ClauseResult:
     """The clauses whose findings explain this outcome."""
     required: bool = False
     seconds: float = 0.0
+    faults: dict[str, list[str]] = field(default_factory=dict)
+    """What it found, each by `Finding.key`, with the paths that showed it."""
+    excused: str | None = None
+    """Why its faults do not count: a waiver, or the baseline."""
+
+    @property
+    def checked(self) -> bool:
+        return self.outcome in ("pass", "fail", "known")
+
+
+@dataclass(frozen=True)
+class Breach:
+    """An assumption of a client that the server breaks."""
+
+    assumption: str
+    observed: str
+    breaks: Literal["raises", "silent"]
+    effect: str
+    clause: str | None = None
+    """The clause that shows it, unless the client's own call does."""
+
+    def __str__(self) -> str:
+        harm = "It raises" if self.breaks == "raises" else "It goes on silently with wrong data"
+        return f"{self.assumption}: {self.observed}. {harm}: {self.effect}"
+
+
+@dataclass
+class ClientResult:
+    name: str
+    version: str
+    named: bool
+    """Only a client that was asked for bears on the verdict."""
+    status: Literal["works", "broken", "unchecked"] = "works"
+    held: list[str] = field(default_factory=list)
+    breaches: list[Breach] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Waiver:
+    reason: str
+    expires: str
+    """The last day on which it holds, as YYYY-MM-DD."""
+    fault: str | None = None
+    clause: str | None = None
+    subject: str | None = None
+    status: Literal["applied", "expired", "unneeded", "unchecked"] = "unchecked"
+
+    @property
+    def accepts(self) -> str:
+        return " / ".join(filter(None, [self.fault, self.clause, self.subject]))
 
 
 @dataclass
@@ -83,6 +144,10 @@ class Report:
     reference: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """What a user should know, though it does not bear on the verdict."""
+    clients: list[ClientResult] = field(default_factory=list)
+    waivers: list[Waiver] = field(default_factory=list)
+    changes: Changes | None = None
+    """Since the baseline, if there is one."""
 
     @property
     def outcomes(self) -> Counter[Outcome]:
@@ -90,6 +155,12 @@ class Report:
 
     def fails(self, outcome: Outcome) -> bool:
         return outcome == "fail" or (outcome == "known" and self.strict)
+
+    def is_red(self, clause: ClauseResult) -> bool:
+        return self.fails(clause.outcome) and not clause.excused
+
+    def findings_of(self, clause_id: str) -> list[Finding]:
+        return [finding for finding in self.findings if clause_id in (finding.clause, *finding.also_breaks)]
 
     def leaves_a_gap(self, clause: ClauseResult) -> bool:
         return clause.outcome == "not-run" or (clause.outcome == "not-applicable" and clause.required)
@@ -100,11 +171,12 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        if any(self.fails(clause.outcome) for clause in self.clauses):
+        since_baseline = self.changes.verdict if self.changes else "pass"
+        if any(map(self.is_red, self.clauses)) or since_baseline == "fail":
             return "fail"
         if self.problems or self.checked_nothing or any(map(self.leaves_a_gap, self.clauses)):
             return "incomplete"
-        return "pass"
+        return since_baseline
 
     def to_json(self) -> dict[str, Any]:
         document = {"format": FORMAT, "verdict": self.verdict} | asdict(self)
@@ -113,14 +185,17 @@ class Report:
 
 
 def finding_from_json(data: dict[str, Any]) -> Finding:
-    fields = {name: value for name, value in data.items() if name != "outcome"}
-    fields["exchanges"] = [Evidence(**evidence) for evidence in data["exchanges"]]
-    fields["known_fault"] = data["known_fault"] and KnownFault(**data["known_fault"])
-    return Finding(**fields)
+    return msgspec.convert(data, Finding)
 
 
 def report_from_json(data: dict[str, Any]) -> Report:
-    fields = {name: value for name, value in data.items() if name not in ("format", "verdict")}
-    fields["clauses"] = [ClauseResult(**clause) for clause in data["clauses"]]
-    fields["findings"] = [finding_from_json(finding) for finding in data["findings"]]
-    return Report(**fields)
+    """Raises `ValueError` for what does not fit. Fields that a later release added are ignored."""
+    if missing := {"clauses", "findings"} - data.keys():
+        raise ValueError(f"it has no {' and no '.join(sorted(missing))}")
+    report = msgspec.convert(data, Report)
+    for clause in report.clauses:
+        if clause.outcome in ("fail", "known") and not clause.faults:  # Older reports lack the field.
+            findings = report.findings_of(clause.id)
+            clause.faults = {each.key: [shown.path for shown in each.exchanges] for each in findings}
+            clause.faults = clause.faults or {clause.reason or clause.outcome: []}
+    return report
