@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+
 from vllm_conformance.errors import ConformanceError
 
 # A probe may be refused without fault, shrinking repeats failures on purpose, and only its sender judges a private one.
@@ -51,11 +53,13 @@ class Recorder:
             file.write(json.dumps(vars(exchange)) + "\n")
 
 
-def read_exchanges(folder: Path) -> Iterator[Exchange]:
+def read_exchanges(folder: Path, containing: str = "") -> Iterator[Exchange]:
+    """`containing` skips, without parsing them, the lines that lack that text."""
     for path in sorted(folder.glob("*.jsonl")):
         with path.open(encoding="ascii") as file:
             try:
                 # A killed process can leave its last line unfinished.
-                yield from (Exchange(**json.loads(line)) for line in file if line.endswith("\n"))
+                lines = (line for line in file if containing in line and line.endswith("\n"))
+                yield from (msgspec.convert(json.loads(line), Exchange) for line in lines)
             except (ValueError, TypeError) as error:
                 raise ConformanceError(f"{path} is damaged ({error}).") from error

@@ -116,6 +116,14 @@ class Request:
         return body
 
     @classmethod
+    def verbatim(cls, path: str, body: Mapping[str, Any]) -> Self:
+        """A request that is sent as this very body. The model's name is added if it has none."""
+        request = cls.from_body(path, body)
+        made = request.body("")
+        differing = {name: body.get(name) for name in (*made, *body) if made.get(name) != body.get(name)}
+        return request.with_extra(**{name: value for name, value in differing.items() if name != "model" or value})
+
+    @classmethod
     def from_body(cls, path: str, body: Mapping[str, Any]) -> Self:
         if (route := ROUTES.get(path)) is None:
             return cls.to(path, body)
