@@ -56,7 +56,7 @@ def test_experts_are_possible(completions: list[Completion], target: Target) -> 
         expect(completion).that("experts", expected is None, expected=expected, observed=observed)
 
 
-@clause("routing.varies", needs=["routed_experts"])
+@clause("routing.varies", needs=["routed_experts"], pooled=True)
 def test_every_layer_varies(completions: list[Completion], target: Target) -> None:
     """Over the whole run, no MoE layer sends every token to the same experts."""
     sound = [(each, routing) for each, routing in shaped(completions, target) if not misfit(routing, target)]

@@ -173,7 +173,7 @@ def test_omitted_fields_hide_nothing(server: Server, target: Target, case: Case)
             expect(first, others[-1]).equal("token ids", observed=tokens_of(first), expected=tokens_of(others[-1]))
 
 
-@clause("sampling.distribution", needs=["alternatives", "sampling"])
+@clause("sampling.distribution", needs=["alternatives", "sampling"], pooled=True)
 def test_draws_follow_the_distribution(completions: list[Completion], target: Target) -> None:
     """Pooled over the run, sampled tokens follow the distribution that the listed logprobs, the temperature and the
     filters define. A right sampler fails this in fewer than 1 run in 5,000."""

@@ -1,5 +1,7 @@
 """Traffic for the reply rules. It has no outcome of its own, and runs whenever a reply rule is selected."""
 
+from hypothesis import strategies as st
+
 from vllm_conformance.harness.clause import Case, traffic
 from vllm_conformance.rules.distribution import ENOUGH_INFORMATION, pools
 from vllm_conformance.strategies import batches, chats, draws, scores
@@ -80,4 +82,10 @@ def test_shaped_samples(server: Server, case: Case) -> None:
 @traffic("seeded-samples", cases=draws.samples_with_seeds, tokens=40, quiet=True, only_for="sampling.distribution")
 def test_seeded_samples(server: Server, case: Case) -> None:
     """Samples with seeds. They wait for a quiet server, where nothing preempts them."""
+    server.send(case)
+
+
+@traffic("recalled", cases=lambda target: st.just([]), quiet=True, uses_generate=False)
+def test_recalled(server: Server, case: Case) -> None:
+    """The requests on which a reply rule failed in an earlier run. It has no cases of its own."""
     server.send(case)

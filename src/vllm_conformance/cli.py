@@ -4,20 +4,36 @@ import argparse
 import io
 import os
 import shutil
+import signal
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
+from vllm_conformance.clients.contract import resolve_clients, shipped
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.harness.clause import all_clauses
-from vllm_conformance.harness.options import RunOptions, add_model_options, add_run_options
+from vllm_conformance.harness.clause import all_clauses, client_clause
+from vllm_conformance.harness.options import (
+    RunOptions,
+    add_check_options,
+    add_client_option,
+    add_model_options,
+    add_run_options,
+    add_server_options,
+)
 from vllm_conformance.harness.score import score_run
 from vllm_conformance.harness.session import DEFAULT_WORKERS, run_suites
+from vllm_conformance.jobs.bisect import bisect
+from vllm_conformance.jobs.replay import replaying
+from vllm_conformance.jobs.upgrade import upgrade
+from vllm_conformance.results.folder import RunFolder, new_folder
 from vllm_conformance.results.report import EXIT_STATUS
-from vllm_conformance.results.terminal import last_screen
+from vllm_conformance.results.terminal import changes_screen, last_screen, upgrade_screen
 from vllm_conformance.results.text import printable
+from vllm_conformance.signoff.conclude import diff
+from vllm_conformance.signoff.stored_run import StoredRun
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Model output can hold characters that the terminal's encoding lacks.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that child runs are ended too
     try:
         status: int = arguments.command(arguments)
         print(end="", flush=True)
@@ -36,10 +53,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("error: Interrupted.", file=sys.stderr)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        print(printable(f"error: {error}"), file=sys.stderr)
     except Exception as error:
         print(printable(f"error: vllm-conformance crashed ({type(error).__name__}: {error})"), file=sys.stderr)
     else:
         return status
+    finally:
+        signal.signal(signal.SIGTERM, terminate)
     return EXIT_STATUS["incomplete"]
 
 
@@ -48,30 +69,60 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=metadata.version("vllm-conformance"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    run = commands.add_parser(
-        "run",
-        help="check a server",
-        description="Check a running server (--url), or install and start one (--vllm).",
-        epilog="Words after -- go to `vllm serve`. Exit status: 0 pass, 1 fail, 2 incomplete or misuse.",
-        allow_abbrev=False,
-    )
-    add_run_options(run.add_argument)
-    run.add_argument("--strict", action="store_true", help="also fail on catalogued upstream faults")
-    run.add_argument("--workers", metavar="N", type=_count, default=DEFAULT_WORKERS, help="processes that send (4)")
-    run.set_defaults(command=_run)
+    def command(handler: Callable[[argparse.Namespace], int], summary: str, serves: bool = False) -> Callable[..., Any]:
+        epilog = "Words after -- go to `vllm serve`. " * serves + "Exit status: 0 pass, 1 fail, 2 incomplete or misuse."
+        own = commands.add_parser(
+            handler.__name__.lstrip("_"), help=summary, description=handler.__doc__, epilog=epilog, allow_abbrev=False
+        )
+        own.set_defaults(command=handler)
+        return own.add_argument
 
-    score = commands.add_parser(
-        "score",
-        help="compare a stored run with transformers",
-        description="Make a run's reference pass later, or on another machine, and update its report.",
-        allow_abbrev=False,
-    )
-    score.add_argument("run", metavar="RUN", type=Path, help="a run folder")
-    add_model_options(score.add_argument)
-    score.set_defaults(command=_score)
+    add = command(_run, "check a server", serves=True)
+    add_run_options(add)
+    _add_verdict_options(add)
 
-    commands.add_parser("clauses", help="list the clauses and their rules").set_defaults(command=_clauses)
+    add = command(_score, "compare a stored run with transformers")
+    add("run", metavar="RUN", type=Path, help="a run folder")
+    add_model_options(add)
+
+    add = command(_upgrade, "check two servers, and say what changed", serves=True)
+    add("--from", dest="before", metavar="SPEC|URL", required=True, help="the vLLM that you have")
+    add("--to", dest="after", metavar="SPEC|URL", required=True, help="the one that you want")
+    add_check_options(add)
+    _add_verdict_options(add)
+
+    add = command(_diff, "say what changed between two stored runs")
+    add("before", metavar="RUN", type=Path, help="the earlier run folder")
+    add("after", metavar="RUN", type=Path, help="the later one")
+    add_client_option(add)
+    add("--out", metavar="DIR", type=Path, help="a new folder for the result as JSON, HTML and Markdown")
+
+    add = command(_replay, "rerun a finding's stored case")
+    add("run", metavar="RUN", type=Path, help="a run folder")
+    add("clause", metavar="CLAUSE", nargs="?", help="default: every one that has a finding")
+    add_server_options(add)
+    add("--disruptive", action="store_true", help="also rerun what can harm the server's other users")
+    _add_rerun_options(add)
+
+    add = command(_bisect, "find the first release on which a clause fails", serves=True)
+    add("run", metavar="RUN", type=Path, help="a run folder, for the clause's stored case and the model")
+    add("clause", metavar="CLAUSE")
+    add("--good", metavar="SPEC", required=True, help="a release on which it passes")
+    add("--bad", metavar="SPEC", required=True, help="a release of the same package on which it fails")
+    _add_rerun_options(add)
+
+    command(_clauses, "list the clauses and their rules")
     return parser
+
+
+def _add_verdict_options(add: Callable[..., Any]) -> None:
+    add("--strict", action="store_true", help="also fail on catalogued upstream faults")
+    add("--workers", metavar="N", type=_count, default=DEFAULT_WORKERS, help="processes that send (4)")
+
+
+def _add_rerun_options(add: Callable[..., Any]) -> None:
+    add_model_options(add)
+    add("--out", metavar="DIR", type=Path, help="a new or empty folder for the results (default: under ./runs)")
 
 
 def _count(text: str) -> int:
@@ -80,12 +131,25 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _options(arguments: argparse.Namespace) -> RunOptions:
+    """A command that takes only some of a run's options leaves the others at their defaults."""
+    defaults = argparse.ArgumentParser()
+    add_run_options(defaults.add_argument)
+    whole = argparse.Namespace(**vars(defaults.parse_args([])) | vars(arguments))
+    return RunOptions.from_arguments(whole, strict=getattr(whole, "strict", False), server_flags=whole.server_flags)
+
+
+def _progress(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
 def _run(arguments: argparse.Namespace) -> int:
-    options = RunOptions.from_arguments(arguments, strict=arguments.strict, server_flags=arguments.server_flags)
-    return run_suites(options, arguments.workers)
+    """Check a running server (--url), or install and start one (--vllm)."""
+    return run_suites(_options(arguments), arguments.workers)
 
 
 def _score(arguments: argparse.Namespace) -> int:
+    """Make a run's reference pass later, or on another machine, and update its report."""
     report = score_run(
         arguments.run, arguments.model, arguments.models, arguments.reference, arguments.reference_dtype, print
     )
@@ -93,8 +157,45 @@ def _score(arguments: argparse.Namespace) -> int:
     return EXIT_STATUS[report.verdict]
 
 
+def _upgrade(arguments: argparse.Namespace) -> int:
+    """Check two servers one after the other, on the same cases. A regression, lost coverage or a newly broken client
+    fails it."""
+    run = upgrade(arguments.before, arguments.after, _options(arguments), arguments.workers, _progress)
+    print("\n".join(upgrade_screen(run.report, run.folder.path.parent)))
+    return EXIT_STATUS[run.report.verdict]
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    """Compare two run folders. A regression, lost coverage or a newly broken client fails it."""
+    clients = resolve_clients(arguments.client, [clause.id for clause in all_clauses()]) if arguments.client else []
+    changes = diff(StoredRun.open(arguments.before), StoredRun.open(arguments.after), clients)
+    if arguments.out:
+        RunFolder(new_folder(arguments.out)).write_changes(changes)
+    print("\n".join(changes_screen(changes)))
+    return EXIT_STATUS[changes.verdict]
+
+
+def _replay(arguments: argparse.Namespace) -> int:
+    """Send a finding's stored case to any server. It fails if the fault recurs, be it a known one."""
+    if arguments.url is None and arguments.vllm is None:
+        raise ConformanceError("Give --url for a running server, or --vllm for a release to install and start.")
+    return run_suites(replaying(StoredRun.open(arguments.run), arguments.clause, _options(arguments)), workers=0)
+
+
+def _bisect(arguments: argparse.Namespace) -> int:
+    """Install and start releases between two, to find the first on which a clause's stored case fails."""
+    run = StoredRun.open(arguments.run)
+    found = bisect(run, arguments.clause, arguments.good, arguments.bad, _options(arguments), _progress)
+    lines = [f"First bad release: {found.bad}", f"Last good release: {found.good}", f"  {found.symptom}"]
+    if found.skipped:
+        lines.append(f"It may have begun in one that was skipped: {', '.join(found.skipped)}")
+    print("\n".join(map(printable, lines)))
+    return 0
+
+
 def _clauses(arguments: argparse.Namespace) -> int:
-    clauses = all_clauses()
+    """List the clauses and their rules."""
+    clauses = [*all_clauses(), *map(client_clause, shipped())]
     width = max(len(clause.id) for clause in clauses) + 2
     columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     for clause in clauses:

@@ -8,7 +8,9 @@ from typing import Any
 
 import pytest
 
+from vllm_conformance.clients.contract import shipped
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.harness.clause import client_clause
 from vllm_conformance.harness.controller import CONTROLLER, OPTIONS, Controller
 from vllm_conformance.harness.items import BRIEFING_KEY, JUDGE, JUDGEMENT_PROPERTY, clause_of, plan
 from vllm_conformance.harness.judge import Briefing, Judge
@@ -16,11 +18,12 @@ from vllm_conformance.harness.options import RunOptions, add_run_options
 from vllm_conformance.reference.reference import Reference
 from vllm_conformance.resources import SUITES
 from vllm_conformance.results.text import explanation, printable
+from vllm_conformance.signoff.stored_run import Contracts
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Reply, completions_of
 from vllm_conformance.wire.server import Server
 
-_ALWAYS_COLLECTED = [SUITES / f"test_{name}.py" for name in ("traffic", "shape", "routing")]  # traffic and guards
+_ALWAYS_COLLECTED = [SUITES / f"test_{name}.py" for name in ("traffic", "shape", "routing", "client")]
 _ADDED_FILES = pytest.StashKey[list[Path]]()
 
 
@@ -66,6 +69,29 @@ def _options_from_pytest(config: pytest.Config) -> RunOptions:
         pytest.exit(str(error), returncode=2)
 
 
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Each contract is a clause. They all run in the controlling process."""
+    if "contract" not in metafunc.fixturenames or not metafunc.definition.path.is_relative_to(SUITES):
+        return
+    config = metafunc.config
+    contracts = (
+        Contracts([] if _orders(config) else shipped(), [])
+        if CONTROLLER not in config.stash
+        else config.stash[CONTROLLER].inputs.contracts
+    )
+    declared = {
+        each.name: (each, client_clause(each, each in contracts.named))
+        for each in (*contracts.named, *contracts.others)
+    }
+    metafunc.parametrize(
+        "contract",
+        [
+            pytest.param(each, id=name, marks=pytest.mark.clause(declared=clause))
+            for name, (each, clause) in declared.items()
+        ],
+    )
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
     collected = list(items)
@@ -75,7 +101,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items[:] = [by_id[nodeid] for nodeid in orders["nodeids"]]
     elif CONTROLLER in config.stash:
         asked_for = [item for item in items if item.path not in config.stash[_ADDED_FILES]]
-        items[:] = plan(collected, asked_for, config.stash[OPTIONS].only)
+        items[:] = plan(collected, asked_for, config.stash[CONTROLLER].inputs.only)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

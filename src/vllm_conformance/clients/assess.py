@@ -1,7 +1,8 @@
 """Whether a run bears out a contract. It reads only the run folder, so it also works long after the run."""
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from vllm_conformance.clients.contract import CALL_HEADER, Call, Contract, Reliance
@@ -20,9 +21,33 @@ _SHAPING = (
 )
 
 
-def assess(contract: Contract, named: bool, folder: RunFolder, report: Report, target: Target) -> ClientResult:
+def assess(
+    contracts: Sequence[Contract], named: Collection[str], folder: RunFolder, report: Report, target: Target
+) -> list[ClientResult]:
+    by_call: dict[str | None, list[Reply]] = defaultdict(list)
+    for exchange in read_exchanges(folder.exchanges, containing=CALL_HEADER) if contracts else ():
+        if exchange.status is not None:
+            by_call[exchange.headers.get(CALL_HEADER)].append(target.dialect.read(exchange))
+
+    def replies_to(call: Call, result: ClientResult) -> list[Reply]:
+        if call.mark in by_call or not result.named or call.status != 200 or call.path not in ROUTES:
+            return by_call.get(call.mark, [])
+        if stand_ins := list(itertools.islice(_like_replies(call, folder, target), _MOST_STAND_INS)):
+            result.notes.append(f"The run did not send its {call.path} request, so replies to similar ones were read.")
+        return stand_ins
+
+    return [_assess(each, each.name in named, replies_to, report, target) for each in contracts]
+
+
+def _assess(
+    contract: Contract,
+    named: bool,
+    replies_to: Callable[[Call, ClientResult], list[Reply]],
+    report: Report,
+    target: Target,
+) -> ClientResult:
     result = ClientResult(contract.name, contract.version, named, notes=list(contract.notes))
-    whole = [_assess_call(call, _replies_to(call, folder, target, result), result) for call in contract.calls]
+    whole = [_assess_call(call, replies_to(call, result), result) for call in contract.calls]
     clauses = {clause.id: clause for clause in report.clauses}
     whole += [_assess_reliance(each, clauses.get(each.clause), contract, result) for each in contract.relies_on]
     if contract.logprobs_mode and target.mode_detected and str(target.mode) != contract.logprobs_mode:
@@ -30,17 +55,6 @@ def assess(contract: Contract, named: bool, folder: RunFolder, report: Report, t
     result.status = "broken" if result.breaches else "works" if all(whole) else "unchecked"
     result.notes = list(dict.fromkeys(result.notes))
     return result
-
-
-def _replies_to(call: Call, folder: RunFolder, target: Target, result: ClientResult) -> list[Reply]:
-    marked = read_exchanges(folder.exchanges, containing=call.mark)
-    own = [each for each in marked if each.headers.get(CALL_HEADER) == call.mark and each.status is not None]
-    if own or call.status != 200 or call.path not in ROUTES:
-        return [target.dialect.read(each) for each in own]
-    stand_ins = list(itertools.islice(_like_replies(call, folder, target), _MOST_STAND_INS))
-    if stand_ins:
-        result.notes.append(f"The run did not send its {call.path} request, so replies to similar ones were read.")
-    return stand_ins
 
 
 def _like_replies(call: Call, folder: RunFolder, target: Target) -> Iterator[Reply]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -101,7 +101,7 @@ def shipped() -> list[Contract]:
     return [load_contract(path) for path in shipped_files().values()]
 
 
-def resolve_clients(names: Sequence[str]) -> list[Contract]:
+def resolve_clients(names: Sequence[str], clause_ids: Collection[str]) -> list[Contract]:
     """Each is a shipped client's name, in any letter case, or a file."""
     contracts: dict[str, Contract] = {}
     for name in names:
@@ -109,6 +109,10 @@ def resolve_clients(names: Sequence[str]) -> list[Contract]:
         if not (path.exists() or path.suffix or "/" in name):
             raise ConformanceError(f"--client {name!r} is no file, and none of: {', '.join(shipped_files())}.")
         contract = load_contract(path)
+        for unknown in (each.clause for each in contract.relies_on if each.clause not in clause_ids):
+            raise ConformanceError(
+                f"{path}: relies_on: {unknown!r} is no clause. `vllm-conformance clauses` lists them."
+            )
         if contracts.setdefault(contract.name, contract) != contract:
             raise ConformanceError(f"{path}: another --client is also named {contract.name}.")
     return list(contracts.values())
@@ -119,7 +123,8 @@ def load_contract(path: Path) -> Contract:
     for nth, call in enumerate(contract.calls):
         if problem := _problem(call):
             raise ConformanceError(f"{path}: calls[{nth}]: {problem}")
-    return replace(contract, name=contract.name.lower())
+    relies_on = [replace(each, clause=each.clause.strip().lower()) for each in contract.relies_on]
+    return replace(contract, name=contract.name.lower(), relies_on=relies_on)
 
 
 def _problem(call: Call) -> str | None:

@@ -65,7 +65,9 @@ def _wrong(read: Read, found: _Found, reply: Reply) -> str | None:
     if read.names_token:
         ids = _token_ids(found, reply)[found.indexes[1] :][:1]
         # A lone {} stands for the id itself, not for its digits.
-        holds &= [value] == [each if read.names_token == "{}" else read.names_token.replace("{}", str(each)) for each in ids]
+        holds &= [value] == [
+            each if read.names_token == "{}" else read.names_token.replace("{}", str(each)) for each in ids
+        ]
     return None if holds else f"it is {_shown(value)}"
 
 

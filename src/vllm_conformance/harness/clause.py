@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from enum import IntEnum
+from functools import cache
 from typing import Any, TypeVar
 
 import pytest
-from hypothesis.strategies import SearchStrategy
+from hypothesis.strategies import SearchStrategy, just
 
+from vllm_conformance.clients.contract import Contract
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.resources import SUITES
 from vllm_conformance.target import Feature, Target
@@ -18,7 +20,7 @@ from vllm_conformance.wire.request import Request
 
 FAMILIES = (
     *("shape", "logprobs", "finish", "sampling", "stream", "isolation"),
-    *("chat", "render", "routing", "reference", "lifecycle", "errors"),
+    *("chat", "render", "routing", "reference", "lifecycle", "errors", "client"),
 )
 
 GUARDS = ("shape.accepted", "shape.schema", "shape.vocabulary", "routing.decodes", "routing.shape", "routing.experts")
@@ -57,6 +59,8 @@ class Clause:
     only_for: str | None = None
     uses_generate: bool = True
     """False if it also runs on a server that has chat alone."""
+    pooled: bool = False
+    """A reply rule that judges the whole recording at once, and no reply by itself."""
 
     @property
     def all_needs(self) -> tuple[Feature, ...]:
@@ -81,6 +85,7 @@ def clause(
     private: bool = False,
     phase: Phase = Phase.PARALLEL,
     uses_generate: bool = True,
+    pooled: bool = False,
 ) -> Callable[[Body], Body]:
     """Marks a test as a clause; its docstring is the rule.
 
@@ -93,7 +98,18 @@ def clause(
     if phase in (Phase.DISRUPTIVE, Phase.LETHAL):
         needs = ["disruption", *needs]
     return lambda body: _marked(
-        body, Clause(clause_id, _rule(body), phase, cases, tokens, tuple(needs), private, uses_generate=uses_generate)
+        body,
+        Clause(
+            clause_id,
+            _rule(body),
+            phase,
+            cases,
+            tokens,
+            tuple(needs),
+            private,
+            uses_generate=uses_generate,
+            pooled=pooled,
+        ),
     )
 
 
@@ -124,6 +140,20 @@ def traffic(
     )
 
 
+def client_clause(contract: Contract, named: bool = True) -> Clause:
+    """One that was not named is traffic, which lets the report say how it fares."""
+    return Clause(
+        contract.clause_id,
+        f"What {contract.name} ({contract.version}) sends is answered, and what it reads and assumes holds.",
+        Phase.QUIET,
+        lambda target: just([call.request(target) for call in contract.calls]),
+        tokens=0,
+        needs=(),
+        private=True,
+        judges=named,
+    )
+
+
 def _rule(body: Callable[..., None]) -> str:
     return " ".join((inspect.getdoc(body) or "").split())
 
@@ -137,19 +167,32 @@ def declared_by(marks: Iterable[Any]) -> Clause | None:
     return next((mark.kwargs["declared"] for mark in marks if mark.name == "clause"), None)
 
 
-def clause_bodies() -> dict[Clause, Callable[..., None]]:
+@cache
+def _declared() -> dict[Clause, Callable[..., None]]:
     members = (member for path in sorted(SUITES.glob("test_*.py")) for member in runpy.run_path(str(path)).values())
     found = ((declared_by(getattr(each, "pytestmark", ())), each) for each in members if inspect.isfunction(each))
-    return {declared: body for declared, body in found if declared and declared.judges}
+    return {declared: body for declared, body in found if declared}
+
+
+def clause_bodies() -> dict[Clause, Callable[..., None]]:
+    return {declared: body for declared, body in _declared().items() if declared.judges}
+
+
+def all_traffic() -> list[Clause]:
+    return [declared for declared in _declared() if not declared.judges]
 
 
 def all_clauses() -> list[Clause]:
     return sorted(clause_bodies(), key=lambda each: each.listing_order)
 
 
+def names_in(only: Iterable[str]) -> set[str]:
+    return {name.strip().lower().rstrip(".") for names in only for name in names.split(",")}
+
+
 def select(clauses: Sequence[Clause], only: Sequence[str]) -> list[Clause]:
     """The clauses that `--only` names, by id or family; all of them when it names none."""
-    wanted = {name.strip().lower().rstrip(".") for names in only for name in names.split(",")}
+    wanted = names_in(only)
     known = {name for each in clauses for name in (each.id, each.family)}
     for name in sorted(wanted - known):
         hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))

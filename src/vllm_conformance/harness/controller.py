@@ -11,6 +11,7 @@ import pytest
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import Clause, Phase
+from vllm_conformance.harness.inputs import Inputs
 from vllm_conformance.harness.items import BRIEFING_KEY, JUDGE, JUDGEMENT_PROPERTY, SELECTED, clause_of
 from vllm_conformance.harness.judge import Briefing, Judge, Judgement
 from vllm_conformance.harness.options import RunOptions
@@ -66,6 +67,7 @@ class Controller:
             return
         self._begun = True
         try:
+            self._run.read_inputs()
             # xdist would collect on its workers only, but the later phases run here.
             items = self._session.perform_collect()
             self._clauses = {item.nodeid: clause for item in items if (clause := clause_of(item))}
@@ -124,6 +126,10 @@ class Controller:
             print(line, file=sys.stdout if self._briefing else sys.stderr, flush=True)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+
+    @property
+    def inputs(self) -> Inputs:
+        return self._run.inputs
 
     @property
     def exit_status(self) -> int:

@@ -36,6 +36,7 @@ class Symptom:
     smallest: Violation
     known_fault: KnownFault | None
     exchange_ids: set[str] = field(default_factory=set)
+    paths: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Ledger:
         known_fault = self.recognise(violation)
         symptom = self.symptoms.setdefault((violation.subject, known_fault), Symptom(violation, known_fault))
         symptom.exchange_ids.add(first.id)
+        symptom.paths.update(exchange.path for exchange in violation.exchanges)
         if violation.size < symptom.smallest.size:
             symptom.smallest = violation
         if known_fault is None:

@@ -22,6 +22,7 @@ def plan(collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Se
     clauses = {item: clause for item in collected if (clause := clause_of(item))}
     selected = select([clause for clause in clauses.values() if clause.judges], only)
     items = [item for item in kept if clauses.get(item) in selected]
+    items += [item for item, each in clauses.items() if each.family == "client" and each.judges and item not in items]
     for item in items:
         item.stash[SELECTED] = True
     if any(clauses[item].cases is None for item in items):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.harness import known_faults
-from vllm_conformance.harness.clause import Clause, Phase
+from vllm_conformance.harness.clause import Case, Clause, Phase
 from vllm_conformance.harness.expect import Ledger, Symptom, recording_into, shown
 from vllm_conformance.harness.scenario import Scenario
 from vllm_conformance.reference.reference import Reference, reference_pass
@@ -20,6 +20,7 @@ from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Outcome, finding_from_json
 from vllm_conformance.results.text import difference
 from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.signoff.stored_run import add_case, read_cases
 from vllm_conformance.target import Target
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.completion import Reply
@@ -43,6 +44,9 @@ class Briefing:
     token_factor: int = 1
     deadline: float | None = None
     timeout: float | None = None
+    recalled_only: list[str] = field(default_factory=list)
+    """The senders that draw no cases of their own."""
+    replaying: bool = False
 
 
 @dataclass
@@ -109,7 +113,7 @@ class Judge:
             patience,
             clause.id,
             purpose,
-            masks_alone=target.masks_alone and not clause.private,
+            masks_alone=(target.leaks_masks if self._briefing.replaying else target.masks_alone) and not clause.private,
             greedy_only=not target.has("sampling") and clause.phase != Phase.INVALID,
             before_sending=self._revive,
             was_killed=partial(setattr, self, "killed_by"),
@@ -149,6 +153,8 @@ class Judge:
         seconds = round(time.monotonic() - started, 3)
         reason = next((difference(finding) for finding in findings if finding.outcome == outcome), cut_short)
         result = ClauseResult(clause.id, clause.rule, outcome, reason, dict(ledger.checks), seconds=seconds)
+        for finding, symptom in zip(findings, ledger.symptoms.values(), strict=True):
+            result.faults[finding.key] = sorted(symptom.paths)
         return Judgement(result, findings, sorted(ledger.spoiled_senders), cut_short, ledger.notes)
 
     def _run(
@@ -161,14 +167,19 @@ class Judge:
                 if clause.cases is None:
                     body(**arguments)
                     return None
-                Scenario(
+                scenario = Scenario(
                     lambda case: body(**arguments | {"case": case}),
                     arguments["server"],
                     ledger,
                     tokens=clause.tokens * briefing.token_factor,
                     must_check=clause.judges,
                     deadline=briefing.deadline,
-                ).run(clause.cases(self.target), f"{briefing.seed}/{clause.id}")
+                    keep=partial(self._keep_case, clause),
+                )
+                scenario.rerun(read_cases(self._folder.recalled, clause.id))
+                exact = clause.id in briefing.recalled_only
+                if not (exact and (briefing.replaying or ledger.condition_met or not clause.judges)):
+                    scenario.run(clause.cases(self.target), f"{briefing.seed}/{clause.id}")
         except ServerLostError as error:
             self._folder.halt(str(error))
             return STOPPED_EARLY
@@ -176,6 +187,10 @@ class Judge:
             log = self._folder.keep_traceback(traceback.format_exc())
             return f"vllm-conformance crashed ({type(error).__name__}: {shown(str(error))}); see {log}"
         return None
+
+    def _keep_case(self, clause: Clause, case: Case) -> None:
+        if case and clause.family != "client":  # A client's calls are made anew from its contract.
+            add_case(self._folder.cases, clause.id, case)
 
     def _finding(self, clause: Clause, symptom: Symptom, ledger: Ledger) -> Finding:
         violation = symptom.smallest

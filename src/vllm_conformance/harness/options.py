@@ -2,7 +2,10 @@
 
 import argparse
 import math
+import re
 import secrets
+import shlex
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +13,7 @@ from typing import Any, Self
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.launch import DEVICES, is_device
+from vllm_conformance.servers.command import masked
 from vllm_conformance.wire.address import base_url
 
 PROFILES = {"quick": 1, "nightly": 20}
@@ -36,6 +40,14 @@ class RunOptions:
     disruptive: bool = False
     strict: bool = False
     server_flags: list[str] = field(default_factory=list)
+    clients: list[str] = field(default_factory=list)
+    waivers: Path | None = None
+    baseline: Path | None = None
+    same_cases: bool = False
+    """Send all the baseline's cases in place of fresh ones."""
+    replay: Path | None = None
+    """A run whose stored cases for the clauses of `only` are all that is sent."""
+    command: str = field(default_factory=lambda: _command_line())
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace, *, strict: bool, server_flags: list[str]) -> Self:
@@ -68,6 +80,9 @@ class RunOptions:
             **{name: getattr(arguments, name) for name in named},
             seed=secrets.randbelow(10**6) if arguments.seed is None else arguments.seed,
             only=arguments.only or [],
+            clients=arguments.client or [],
+            waivers=arguments.waivers,
+            baseline=arguments.baseline,
             render_url=arguments.render_url and base_url(arguments.render_url),
             worker_urls=[base_url(url) for url in arguments.worker_url or ()],
             strict=strict,
@@ -75,13 +90,34 @@ class RunOptions:
         )
 
 
+def _command_line() -> str:
+    program = "pytest" if "pytest" in sys.argv[0] else "vllm-conformance"
+    return re.sub(r"://[^/\s]*@", "://", shlex.join([program, *masked(sys.argv[1:])]))  # a URL may hold a password
+
+
 def add_run_options(add: Callable[..., Any]) -> None:
     """`--strict` is left to the caller, since pytest has a flag of that name."""
+    add_server_options(add)
+    add("--baseline", metavar="RUN", type=Path, help="an earlier run: fail only on what got worse since")
+    add_check_options(add)
+
+
+def add_server_options(add: Callable[..., Any]) -> None:
     add("--url", help="a running server: URL, URL/v1 or host:port; its API key is read from VLLM_API_KEY")
     add("--vllm", metavar="SPEC", help="a vLLM to install and start: version, pip requirement, wheel or environment")
     add("--render-url", metavar="URL", help="with --url: a `vllm launch render` server for the same model")
     add("--worker-url", metavar="URL", action="append", help="with a router's --url: a server behind it; repeat it")
+
+
+def add_client_option(add: Callable[..., Any]) -> None:
+    add("--client", metavar="NAME|FILE", action="append", help="a client that must not break; may be repeated")
+
+
+def add_check_options(add: Callable[..., Any]) -> None:
+    """Those that do not say which server."""
     add_model_options(add)
+    add_client_option(add)
+    add("--waivers", metavar="FILE", type=Path, help="findings that your team accepts")
     add("--variant", metavar="NAME", help="one of the ways to serve the model that its entry names")
     add("--profile", type=str.lower, choices=list(PROFILES), default="quick", help="token budget (default: quick)")
     add("--seed", metavar="N", type=int, help="seed of the drawn cases (default: a fresh one)")

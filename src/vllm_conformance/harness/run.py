@@ -1,5 +1,6 @@
 """One run from start to verdict, as the controlling process sees it. It owns the server and the report."""
 
+import os
 import sys
 import time
 import traceback
@@ -11,13 +12,16 @@ from importlib.util import find_spec
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import Clause, Phase
 from vllm_conformance.harness.coverage import coverage, drift
+from vllm_conformance.harness.inputs import Inputs
 from vllm_conformance.harness.judge import STOPPED_EARLY, Briefing, Judge, Judgement
 from vllm_conformance.harness.options import PROFILES, RunOptions
+from vllm_conformance.harness.recall import Recall, every_case, failing_cases, recall_for_replay
 from vllm_conformance.harness.tally import Tally
 from vllm_conformance.probe.chat import probe_chat
 from vllm_conformance.probe.control import probe_control
 from vllm_conformance.probe.frontend import probe_frontend
 from vllm_conformance.probe.megatron import UNVERIFIED, Megatron, megatron_target, recognise_megatron
+from vllm_conformance.probe.openapi import request_fields
 from vllm_conformance.probe.reach import Identity, reach
 from vllm_conformance.probe.rendering import probe_rendering
 from vllm_conformance.probe.survey import survey
@@ -25,16 +29,21 @@ from vllm_conformance.probe.vocabulary import probe_vocabulary, texts_to_encode
 from vllm_conformance.reference.reference import absent_features
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import Report
-from vllm_conformance.servers.catalog import ModelEntry, load_catalog, resolve_model
-from vllm_conformance.servers.command import check_flags
+from vllm_conformance.servers.catalog import ModelEntry, resolve_model
+from vllm_conformance.servers.command import check_flags, serve_environment
 from vllm_conformance.servers.install import install
 from vllm_conformance.servers.launch import ManagedServer
 from vllm_conformance.servers.model_facts import ModelFacts, load_model_facts, model_location
+from vllm_conformance.servers.offered_flags import listing_flags
+from vllm_conformance.signoff.compare import require_same_model
+from vllm_conformance.signoff.conclude import conclude
+from vllm_conformance.signoff.stored_run import StoredRun, case_digests
+from vllm_conformance.signoff.surface import Surveyor
 from vllm_conformance.target import Target
 from vllm_conformance.wire.address import api_key_from_environment, base_url, is_this_machine
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.dialect import Dialect
-from vllm_conformance.wire.exchange import Recorder, read_exchanges
+from vllm_conformance.wire.exchange import Recorder, count_exchanges
 from vllm_conformance.wire.server import Patience, Server
 
 _PROBE_SECONDS = 120  # A server's first request may compile kernels.
@@ -50,6 +59,12 @@ class Run:
         self._managed: ManagedServer | None = None
         self._scored = False
         self._resources = ExitStack()
+        self._surveyor = Surveyor()
+        self.inputs = Inputs()
+
+    def read_inputs(self) -> None:
+        self.inputs = Inputs.read(self.options)
+        self.tally.waivers = self.inputs.waivers
 
     def start(self, clauses: Sequence[Clause]) -> Briefing:
         """Reaches or starts the server and probes it. Bad input ends the run before there is a folder."""
@@ -59,7 +74,6 @@ class Run:
             raise ConformanceError("No clause is selected.")
         if options.out:
             RunFolder.check_free(options.out)
-        load_catalog(options.models)
         api_key = api_key_from_environment()
         if options.url is None:
             model, self._managed = self._launch()
@@ -75,13 +89,42 @@ class Run:
                 target = self._probe_megatron(connection, found, model)
             else:
                 target = self._probe_vllm(connection, found, model, api_key is not None)
+            self._surveyor.surface.request_fields = request_fields(connection)
         folder = self._open_folder()
         absent = target.absent | absent_features(model, options.reference)
         self.tally.target = replace(target, seed=options.seed, absent=absent)
         folder.write_json(folder.target, asdict(self.tally.target))
+        folder.write_json(folder.contracts, asdict(self.inputs.contracts))
+        recalled_only = self._recall(folder, self.tally.target)
         self._say(f"Running {len(self.tally.clauses)} clauses, profile {options.profile}, seed {options.seed}")
         deadline = time.time() + 60 * options.budget if options.budget else None
-        return Briefing(str(folder.path), api_key, options.seed, PROFILES[options.profile], deadline, options.timeout)
+        return Briefing(
+            str(folder.path),
+            api_key,
+            options.seed,
+            PROFILES[options.profile],
+            deadline,
+            options.timeout,
+            recalled_only,
+            options.replay is not None,
+        )
+
+    def _recall(self, folder: RunFolder, target: Target) -> list[str]:
+        """Lays out the earlier runs' cases, and returns the senders that send no others."""
+        baseline, replayed = self.inputs.baseline, self.inputs.replayed
+        if replayed:
+            return recall_for_replay(folder, target, replayed, self.tally.clauses)
+        recall = Recall(folder, target)
+        if baseline:
+            require_same_model(baseline, target, self.tally.model)
+            recall.add(failing_cases(baseline, baseline.report.findings), baseline.target)
+        if not (baseline and self.options.same_cases):
+            return []
+        recall.add(every_case(baseline), baseline.target)
+        for reason in dict.fromkeys(recall.refused.values()):
+            count = list(recall.refused.values()).count(reason)
+            self.tally.notes.append(f"{count} scenarios drew cases of their own, from the same seed: {reason}.")
+        return sorted(recall.taken - recall.refused.keys())
 
     def _identify(self, connection: Connection, has_key: bool) -> Identity | Megatron:
         try:
@@ -143,7 +186,10 @@ class Run:
         model = model or self._model_facts(self.tally.entry)
         log = self._open_folder().server_log
         managed = ManagedServer(installation, self.tally.entry, model, options.server_flags, log, self._say)
-        self._resources.enter_context(managed)
+        environment = serve_environment(installation, self.tally.entry, os.environ, cores=1)
+        with listing_flags(installation, environment) as offered_flags:
+            self._resources.enter_context(managed)
+            self._surveyor.surface.flags = offered_flags()
         self.tally.server_flags = list(managed.flags)
         return model, managed
 
@@ -216,9 +262,14 @@ class Run:
             return None
         halted = self.folder.halted()
         report = self.tally.report([halted] if halted else [])
-        report.requests = sum(1 for _ in read_exchanges(self.folder.exchanges))
+        report.requests = count_exchanges(self.folder.exchanges)
         if judge:
             report.coverage, report.drift = coverage(judge.replies, judge.target), drift(judge.replies)
             report.reference = judge.reference.summary if judge.reference else {}
-        self.folder.save(report)
+            for reply in judge.replies:
+                self._surveyor.add(reply)
+            self._surveyor.surface.sent += case_digests(self.folder)
+            self.folder.write_json(self.folder.surface, asdict(self._surveyor.surface))
+            conclude(StoredRun(self.folder, report, judge.target), self.inputs.baseline)
+        self.folder.publish(report)
         return report

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -49,11 +49,22 @@ class Scenario:
     tokens: int
     must_check: bool
     deadline: float | None
+    keep: Callable[[Case], None] = lambda case: None
     _failed: dict[str, bool] = field(default_factory=dict)
     _shrinking_since: tuple[int, int, float] | None = None
     _error: Exception | None = None
 
+    def rerun(self, stored: Iterable[Case]) -> None:
+        """Cases from earlier runs. They are not shrunk again, and leave the budget for drawn ones whole."""
+        for case in stored:
+            self._try(case)
+            if self.server.killed or self._out_of_time():
+                break
+        self.server.tokens_spent = 0
+
     def run(self, cases: SearchStrategy[Case], run_seed: str) -> None:
+        if self.server.killed:
+            return
         idle_rounds = 0
         with suppress(_Failed, _Finished):
             for round_number in itertools.count():
@@ -85,9 +96,8 @@ class Scenario:
         if self._failed and not self._wants_more():
             raise _Finished
         failures_before = self.ledger.failures
-        self.ledger.case = case
         try:
-            self.body(case)
+            self._try(case)
         except Exception as error:
             self._error = error
             raise _Finished from error
@@ -98,8 +108,16 @@ class Scenario:
                 self.server.purpose = "shrink"
         return failed
 
+    def _try(self, case: Case) -> None:
+        self.ledger.case = case
+        self.keep(case)
+        self.body(case)
+
+    def _out_of_time(self) -> bool:
+        return self.deadline is not None and time.time() > self.deadline
+
     def _wants_more(self) -> bool:
-        if self.server.killed or (self.deadline is not None and time.time() > self.deadline):
+        if self.server.killed or self._out_of_time():
             return False
         if self._shrinking_since:
             cases, tokens, began = self._shrinking_since

@@ -16,6 +16,8 @@ from vllm_conformance.results.merge import merge_findings, point_to_findings
 from vllm_conformance.results.report import Report
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.model_facts import load_model_facts
+from vllm_conformance.signoff.conclude import conclude
+from vllm_conformance.signoff.stored_run import StoredRun
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import completions_of
 
@@ -28,7 +30,8 @@ def score_run(
     report = folder.load()
     if device == "off":
         raise ConformanceError("score is the reference pass, so --reference cannot be off.")
-    entry = resolve_model(model, models_file) if model else _recorded_entry(report, models_file)
+    baseline = StoredRun.open(Path(report.settings["baseline"])) if report.changes else None
+    entry = resolve_model(model, models_file) if model else recorded_entry(report, models_file)
     with closing(Judge(Briefing(str(folder.path)), "score", _target(folder, entry, say))) as judge:
         if len(judge.replies) != report.requests or not report.requests:
             raise ConformanceError(
@@ -46,11 +49,12 @@ def score_run(
         ]
         report.reference = judge.reference.summary | {"model": entry.source, "revision": entry.revision}
     _replace_outcomes(report, judgements)
-    folder.save(report)
+    conclude(StoredRun(folder, report, judge.target), baseline)
+    folder.publish(report)
     return report
 
 
-def _recorded_entry(report: Report, models_file: Path | None) -> ModelEntry:
+def recorded_entry(report: Report, models_file: Path | None) -> ModelEntry:
     if not (recorded := report.settings.get("model")):
         raise ConformanceError("This run was made without --model. Say which model was served: score RUN --model ...")
     try:

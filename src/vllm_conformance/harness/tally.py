@@ -11,8 +11,11 @@ from vllm_conformance.harness.clause import Clause
 from vllm_conformance.harness.judge import STOPPED_EARLY, Judgement
 from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.results.merge import merge_findings, point_to_findings
-from vllm_conformance.results.report import ClauseResult, Report
+from vllm_conformance.results.report import ClauseResult, Report, Waiver
 from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.servers.command import masked
+from vllm_conformance.servers.gpus import hardware
+from vllm_conformance.signoff.waivers import apply_waivers
 from vllm_conformance.target import Target
 
 
@@ -25,6 +28,7 @@ class Tally:
     server_flags: list[str] | None = None
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    waivers: list[Waiver] = field(default_factory=list)
     judgements: dict[str, Judgement] = field(default_factory=dict)
     started: float = field(default_factory=time.time)
 
@@ -43,7 +47,7 @@ class Tally:
         judgements = [self.judgements[each.id] for each in self.clauses if each.id in self.judgements]
         findings = merge_findings(finding for judgement in judgements for finding in judgement.findings)
         spoiled = {judgement.result.id: set(judgement.spoiled_senders) for judgement in judgements}
-        return Report(
+        report = Report(
             settings=self._settings(),
             strict=self.options.strict,
             server=self._server_facts(self.target) if self.target else {},
@@ -52,12 +56,21 @@ class Tally:
             findings=findings,
             problems=list(dict.fromkeys([*problems, *self.problems, *self._missing_requirements().values()])),
             notes=[*self.notes, *(f"{each.result.id}: {text}" for each in judgements for text in each.notes)],
+            waivers=self.waivers,
         )
+        apply_waivers(report)
+        return report
+
+    @property
+    def model(self) -> dict[str, str | None]:
+        entry = self.entry
+        return {"name": entry.name, "source": entry.source, "revision": entry.revision} if entry else {}
 
     def _result(self, clause: Clause) -> ClauseResult:
         if clause.id not in self.judgements:
             return ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY)
         required = not self._missing_requirements().keys().isdisjoint(clause.all_needs)
+        required |= clause.family == "client" or self.options.replay is not None
         return replace(self.judgements[clause.id].result, required=required)
 
     def _missing_requirements(self) -> dict[str, str]:
@@ -68,7 +81,7 @@ class Tally:
         return {name: f"{entry.name} requires {name}: {absent[name]}" for name in entry.requires if name in absent}
 
     def _settings(self) -> dict[str, Any]:
-        options, entry = self.options, self.entry
+        options = self.options
         return {
             "suite_version": metadata.version("vllm-conformance"),
             "started": datetime.fromtimestamp(self.started, UTC).isoformat(timespec="seconds"),
@@ -76,9 +89,13 @@ class Tally:
             "seed": options.seed,
             "only": options.only,
             "vllm": options.vllm,
-            "model": entry and {"name": entry.name, "source": entry.source, "revision": entry.revision},
+            "model": self.model or None,
             "variant": options.variant,
             "server_flags": self.server_flags,
+            "extra_flags": masked(options.server_flags),
+            "baseline": options.baseline and str(options.baseline.resolve()),
+            "command": options.command,
+            "hardware": hardware(),
         }
 
     @staticmethod

@@ -89,4 +89,5 @@ class Changes:
         counts = [f"{section.title.lower()}: {len(section.changes)}" for section in self.sections if section.fails]
         if counts or self.problems:
             return "; ".join(counts) or "the comparison is not whole"
-        return "nothing got worse" if self.sections else "no changes"
+        steady = [section for section in self.sections if section.changes is not self.intermittent]
+        return "nothing got worse" if steady else "no changes"

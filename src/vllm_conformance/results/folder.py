@@ -3,15 +3,20 @@
 import json
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+import msgspec
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.junit import junit_xml
 from vllm_conformance.results.report import FORMAT, Report, report_from_json
 
 DEFAULT_PARENT = Path("runs")
+
+Content = TypeVar("Content")
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,23 @@ class RunFolder:
     def target(self) -> Path:
         return self.path / "target.json"
 
+    @property
+    def cases(self) -> Path:
+        return self.path / "cases"
+
+    @property
+    def recalled(self) -> Path:
+        """The cases that came from other runs."""
+        return self.path / "recalled"
+
+    @property
+    def surface(self) -> Path:
+        return self.path / "surface.json"
+
+    @property
+    def contracts(self) -> Path:
+        return self.path / "clients.json"
+
     @staticmethod
     def check_free(path: Path) -> None:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
@@ -37,22 +59,23 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: Path | None) -> Self:
+        folder = cls(new_folder(path))
         try:
-            if path is None:
-                DEFAULT_PARENT.mkdir(exist_ok=True)
-                path = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=DEFAULT_PARENT))
-                path.chmod(DEFAULT_PARENT.stat().st_mode & 0o777)
-            cls.check_free(path)
-            folder = cls(path.resolve())
-            # Of two runs that found the same folder empty, only one can make this.
-            folder.exchanges.mkdir(parents=True)
+            folder.exchanges.mkdir()  # Of two runs that found the same folder empty, only one can make this.
         except OSError as error:
-            raise ConformanceError(f"Cannot make the run folder {path or DEFAULT_PARENT}: {error.strerror}.") from error
+            raise ConformanceError(f"Cannot make the run folder {folder.path}: {error.strerror}.") from error
         return folder
 
     def save(self, report: Report) -> None:
         self.write_json(self.path / "report.json", report.to_json())
-        _replace(self.path / "junit.xml", junit_xml(report))
+        replace_file(self.path / "junit.xml", junit_xml(report))
+
+    def publish(self, report: Report) -> None:
+        """Saves it, with the pages for people."""
+        self.save(report)
+
+    def write_changes(self, changes: Changes) -> None:
+        self.write_json(self.path / "changes.json", {"format": FORMAT, "verdict": changes.verdict} | asdict(changes))
 
     def load(self) -> Report:
         path = self.path / "report.json"
@@ -62,13 +85,13 @@ class RunFolder:
                 raise ConformanceError(f"{path} has format {data['format']}, which needs a newer vllm-conformance.")
             return report_from_json(data)
         except OSError as error:
-            raise ConformanceError(f"{self.path} is not a run folder: {path.name}: {error.strerror}.") from error
-        except (ValueError, KeyError, TypeError) as error:
+            raise ConformanceError(f"{self.path} is not a run folder: {path}: {error.strerror}.") from error
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ConformanceError(f"{path} is damaged ({type(error).__name__}: {error}).") from error
 
     def write_json(self, path: Path, document: dict[str, Any]) -> None:
         path.parent.mkdir(exist_ok=True)
-        _replace(path, json.dumps(document, indent=1).encode() + b"\n")
+        replace_file(path, json.dumps(document, indent=1).encode() + b"\n")
 
     def keep_traceback(self, text: str) -> Path:
         path = self.path / "crash.log"
@@ -79,7 +102,7 @@ class RunFolder:
     def halt(self, reason: str) -> None:
         """Tells every process of the run to stop sending. The first reason stands."""
         if self.halted() is None:
-            _replace(self.path / "halted.txt", reason.encode(errors="backslashreplace"))
+            replace_file(self.path / "halted.txt", reason.encode(errors="backslashreplace"))
 
     def halted(self) -> str | None:
         try:
@@ -88,7 +111,7 @@ class RunFolder:
             return None
 
 
-def _replace(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     """A reader, or a run that is killed, sees the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{time.monotonic_ns()}")
     try:
@@ -96,3 +119,26 @@ def _replace(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_json(path: Path, kind: type[Content]) -> Content:
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), kind)
+    except OSError as error:
+        raise ConformanceError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise ConformanceError(f"{path} is damaged ({error}).") from error
+
+
+def new_folder(path: Path | None) -> Path:
+    """An empty one: `path`, or else a new one under ./runs."""
+    try:
+        if path is None:
+            DEFAULT_PARENT.mkdir(exist_ok=True)
+            path = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=DEFAULT_PARENT))
+            path.chmod(DEFAULT_PARENT.stat().st_mode & 0o777)
+        RunFolder.check_free(path)
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConformanceError(f"Cannot make the run folder {path or DEFAULT_PARENT}: {error.strerror}.") from error
+    return path.resolve()

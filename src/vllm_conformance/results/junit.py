@@ -14,7 +14,12 @@ def junit_xml(report: Report) -> bytes:
         case = ElementTree.SubElement(suite, "testcase", classname=family, name=clause.id, time=f"{clause.seconds:.3f}")
         if clause.outcome != "pass":
             _describe(case, clause, report)
-    if problems := report.problems or (["No clause was checked."] if report.checked_nothing else []):
+    for section in report.changes.sections if report.changes else ():
+        for change in section.changes if section.fails else ():
+            case = ElementTree.SubElement(suite, "testcase", classname="changes", name=printable(change.what))
+            ElementTree.SubElement(case, "failure", message=printable(f"{section.title}: {change.how}"))
+    problems = [*report.problems, *(report.changes.problems if report.changes else ())]
+    if problems := problems or (["No clause was checked."] if report.checked_nothing else []):
         case = ElementTree.SubElement(suite, "testcase", classname="run", name="run")
         ElementTree.SubElement(case, "error", message=printable(" ".join(problems)))
     for attribute, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
@@ -25,10 +30,11 @@ def junit_xml(report: Report) -> bytes:
 
 
 def _describe(case: ElementTree.Element, clause: ClauseResult, report: Report) -> None:
-    findings = [finding for finding in report.findings if clause.id in (finding.clause, *finding.also_breaks)]
-    tag = "failure" if report.fails(clause.outcome) else "error" if report.leaves_a_gap(clause) else "skipped"
+    findings = report.findings_of(clause.id)
+    tag = "failure" if report.is_red(clause) else "error" if report.leaves_a_gap(clause) else "skipped"
     summary = difference(findings[0]) if findings else printable(clause.reason or "")
-    element = ElementTree.SubElement(case, tag, message=f"{clause.outcome}: {summary}")
+    excuse = f" ({printable(clause.excused)})" if clause.excused else ""
+    element = ElementTree.SubElement(case, tag, message=f"{clause.outcome}{excuse}: {summary}")
     element.text = "\n".join(
         printable(line)
         for finding in findings

@@ -4,9 +4,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from vllm_conformance.results.report import Report
+from vllm_conformance.results.changes import Changes
+from vllm_conformance.results.report import ClientResult, Report
 from vllm_conformance.results.text import explanation, printable
 
+_MOST_CHANGES = 30
+_MOST_FLAGS = 8
 _MODE_MEANING = {
     "raw_logprobs": "the model's own, before temperature, penalties and filters",
     "processed_logprobs": "after temperature, penalties and filters",
@@ -31,6 +34,7 @@ def last_screen(report: Report, folder: Path) -> list[str]:
         lines.append(f"{finding.outcome.upper()} {finding.clause}")
         lines += [f"  {line}" for line in (*explanation(finding), *(shown.curl for shown in finding.exchanges))]
         lines.append("")
+    lines += [line for client in report.clients if client.named for line in _client(client)]
     lines += _unchecked(report)
     if report.reference:
         lines += _mismatch(report.reference)
@@ -40,15 +44,65 @@ def last_screen(report: Report, folder: Path) -> list[str]:
         lines.append(f"Drift:    fields that no schema lists: {', '.join(report.drift)}")
     if report.coverage:
         lines.append(f"Covered:  {report.coverage['summary']}")
+    if others := [f"{client.name} {client.status}" for client in report.clients if not client.named]:
+        lines.append(f"Clients:  {', '.join(others)} (only those named with --client count)")
+    lines += _waivers(report)
     lines += [f"Note:     {text}" for text in report.notes]
+    if report.changes:
+        lines += ["", *changes_screen(report.changes), ""]
     lines.append(f"Results:  {folder}")
     lines += [f"Problem:  {problem}" for problem in report.problems]
     counts = ", ".join(f"{count} {outcome}" for outcome, count in report.outcomes.most_common())
     note = "; no clause was checked" if report.checked_nothing else ""
     if report.outcomes["known"]:
         note = "; --strict counts known faults" if report.strict else "; --strict would fail on known faults"
+    if excused := sum(bool(clause.excused) for clause in report.clauses):
+        note += f"; {excused} waived or as in the baseline"
     lines.append(f"Verdict:  {report.verdict.upper()} ({counts}{note}) in {report.seconds:.0f} s")
     return [printable(line) for line in lines]
+
+
+def changes_screen(changes: Changes) -> list[str]:
+    """The answer comes first, since that is what a reader of a long CI log looks for."""
+    lines = [f"{changes.before} -> {changes.after}: {changes.verdict.upper()} ({changes.headline})"]
+    lines += [f"Problem:  {problem}" for problem in changes.problems]
+    for section in changes.sections:
+        shown = section.changes[: _MOST_FLAGS if section.changes is changes.flags else _MOST_CHANGES]
+        lines += ["", section.title.upper() if section.fails else section.title]
+        lines += [f"  {change.what}: {change.how}" for change in shown]
+        if hidden := len(section.changes) - len(shown):
+            lines.append(f"  and {hidden} more, which the HTML and JSON reports list")
+    if changes.drift:
+        lines += ["", f"Logprobs of the same tokens moved by {changes.drift}."]
+    return [printable(line) for line in (*lines, *(f"Note:     {text}" for text in changes.notes))]
+
+
+def upgrade_screen(report: Report, folder: Path) -> list[str]:
+    assert report.changes
+    lines = [*_waivers(report), *(f"Note:     {text}" for text in report.notes), f"Results:  {folder}"]
+    if report.strict and (red := [clause.id for clause in report.clauses if report.is_red(clause)]):
+        lines.append(f"Strict:   not waived, new or not: {', '.join(red)}")
+    return [*changes_screen(report.changes), *map(printable, lines), f"Verdict:  {report.verdict.upper()}"]
+
+
+def _client(client: ClientResult) -> list[str]:
+    return [
+        f"CLIENT {client.name} ({client.version}): {client.status}; {len(client.held)} assumptions hold",
+        *(f"  {breach}" for breach in client.breaches),
+        *(f"  Not checked: {text}" for text in client.unchecked),
+        *(f"  Note: {text}" for text in client.notes),
+        "",
+    ]
+
+
+def _waivers(report: Report) -> list[str]:
+    wording = {
+        "applied": "holds until {}",
+        "expired": "EXPIRED after {}, so its finding counts",
+        "unneeded": "is no longer needed: this run did not find it",
+    }
+    shown = (waiver for waiver in report.waivers if waiver.status in wording)
+    return [f"Waiver:   {each.accepts} {wording[each.status].format(each.expires)} ({each.reason})" for each in shown]
 
 
 def _unchecked(report: Report) -> list[str]:

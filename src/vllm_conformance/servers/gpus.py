@@ -1,7 +1,12 @@
-"""Counts GPUs without importing torch."""
+"""Counts and names GPUs without importing torch."""
 
 import os
+import platform
+import re
 import subprocess
+from collections import Counter
+from contextlib import suppress
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -23,12 +28,27 @@ def gpu_names() -> list[str]:
     return [name.strip() for name in visible.split(",")][:count] if visible else list(map(str, range(count)))
 
 
+@cache
+def hardware() -> str:
+    """This machine, for a report's provenance."""
+    processor = platform.machine()
+    with suppress(OSError):
+        names = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+        processor = names[0] if names else processor
+    gpus = Counter(line.partition(": ")[2].partition(" (UUID")[0] for line in _nvidia_listing())
+    return ", ".join(f"{count} x {name}" for name, count in [*gpus.items(), (processor, os.cpu_count() or 1)])
+
+
 def _nvidia_gpus() -> int:
+    return len(_nvidia_listing())
+
+
+def _nvidia_listing() -> list[str]:
     try:
         listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=30, check=False)
     except (OSError, subprocess.TimeoutExpired):
-        return 0
-    return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+        return []
+    return [line for line in listing.stdout.splitlines() if line.startswith("GPU ")]
 
 
 def _amd_gpus() -> int:

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import VERSION_PATTERN
+from packaging.version import VERSION_PATTERN, InvalidVersion, Version
 from uv import find_uv_bin
 
 from vllm_conformance.errors import ConformanceError
@@ -58,6 +58,28 @@ def install(spec: str, say: Say) -> Installation:
     requirement = _pinned(requirement, say)
     stamp = (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
     return _inspect(_cached("environments", requirement, "bin/python", _build, say, stamp))
+
+
+def releases_between(first: str, last: str, say: Say) -> list[str]:
+    """The SPECs of one package's releases, from `first` to `last`. Either may be the older."""
+    (name, start), (other, end) = _release(first), _release(last)
+    if name != other or start == end:
+        raise ConformanceError(f"{first} and {last} must be two releases of the same package.")
+    low, high = sorted([start, end])
+    versions = [high]
+    # uv knows the user's index and its credentials, but shows only the newest release in a range.
+    while versions[-1] > low:
+        below = Requirement(f"{name}>={low},<{versions[-1]}")
+        versions.append(_release(str(_pinned(below, say)))[1])
+    return [f"{name}=={version}" for version in sorted(versions, reverse=start > end)]
+
+
+def _release(spec: str) -> tuple[str, Version]:
+    name, _, version = spec.strip().rpartition("==")
+    try:
+        return _requirement(name or "vllm", Path()).name, Version(version)
+    except InvalidVersion:
+        raise ConformanceError(f"{spec!r} is no release. Give a version (0.35.0) or a pin ({CPU_SPEC}).") from None
 
 
 def install_router(say: Say) -> Path:

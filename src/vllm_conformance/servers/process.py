@@ -33,7 +33,9 @@ class ProcessGroup:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
         on_line: Callable[[str], None] = lambda line: None,
+        grace: float = _GRACE_SECONDS,
     ) -> None:
+        self._grace = grace
         self.tail: deque[str] = deque(maxlen=20)
         self._on_line = on_line
         self._stopped = False
@@ -89,7 +91,7 @@ class ProcessGroup:
             return
         try:
             self._signal(signal.SIGTERM)
-            self.wait(_GRACE_SECONDS)
+            self.wait(self._grace)
         finally:
             self._kill()
             self._stopped = True

@@ -63,3 +63,11 @@ def read_exchanges(folder: Path, containing: str = "") -> Iterator[Exchange]:
                 yield from (msgspec.convert(json.loads(line), Exchange) for line in lines)
             except (ValueError, TypeError) as error:
                 raise ConformanceError(f"{path} is damaged ({error}).") from error
+
+
+def count_exchanges(folder: Path) -> int:
+    count = 0
+    for path in folder.glob("*.jsonl"):
+        with path.open("rb") as file:
+            count += sum(line.endswith(b"\n") for line in file)
+    return count

@@ -1,0 +1,1 @@
+"""The commands that are made of runs: upgrade, replay, bisect and matrix."""

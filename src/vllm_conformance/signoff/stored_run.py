@@ -1,0 +1,101 @@
+"""A run folder, opened."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from vllm_conformance.clients.contract import Contract
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.results.folder import RunFolder, read_json
+from vllm_conformance.results.report import Report
+from vllm_conformance.results.surface import Surface
+from vllm_conformance.signoff.surface import Surveyor, digest
+from vllm_conformance.target import Target
+from vllm_conformance.wire.exchange import count_exchanges, read_exchanges
+from vllm_conformance.wire.request import Request
+
+
+@dataclass(frozen=True)
+class Contracts:
+    """`clients.json`: the contracts that the run was judged by."""
+
+    named: list[Contract]
+    others: list[Contract]
+
+
+@dataclass
+class StoredRun:
+    folder: RunFolder
+    report: Report
+    target: Target
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """An upgrade's folder stands for its second run."""
+        folder = RunFolder((path / "to" if (path / "changes.json").is_file() else path).resolve())
+        report = folder.load()
+        if not report.server:
+            raise ConformanceError(f"The run in {folder.path} never reached a server. {' '.join(report.problems)}")
+        # A run that was killed has not counted its exchanges.
+        if (found := count_exchanges(folder.exchanges)) < report.requests:
+            raise ConformanceError(
+                f"{folder.exchanges} is truncated: it holds {found} exchanges, and the report counts {report.requests}."
+            )
+        return cls(folder, report, read_json(folder.target, Target))
+
+    @property
+    def label(self) -> str:
+        return f"vLLM {self.target.version}" if self.target.version else self.target.url
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """Its entry's name, source and revision; empty without `--model`."""
+        model: dict[str, Any] = self.report.settings.get("model") or {}
+        return model
+
+    @cached_property
+    def surface(self) -> Surface:
+        if self.folder.surface.exists():
+            return read_json(self.folder.surface, Surface)
+        surveyor = Surveyor()
+        for exchange in read_exchanges(self.folder.exchanges):
+            surveyor.add(self.target.dialect.read(exchange))
+        surveyor.surface.sent += case_digests(self.folder)
+        return surveyor.surface
+
+    @property
+    def contracts(self) -> Contracts:
+        return read_json(self.folder.contracts, Contracts) if self.folder.contracts.exists() else Contracts([], [])
+
+
+def case_text(case: list[Request]) -> str:
+    return json.dumps([vars(request) for request in case])
+
+
+def add_case(folder: Path, sender: str, case: list[Request]) -> None:
+    folder.mkdir(exist_ok=True)
+    with (folder / f"{sender}.jsonl").open("a", encoding="ascii") as file:
+        file.write(case_text(case) + "\n")
+
+
+def read_cases(folder: Path, sender: str) -> Iterator[list[Request]]:
+    path = folder / f"{sender}.jsonl"
+    try:
+        yield from (msgspec.convert(json.loads(line), list[Request]) for line in _whole_lines(path))
+    except ValueError as error:
+        raise ConformanceError(f"{path} is damaged ({error}).") from error
+
+
+def case_digests(folder: RunFolder) -> list[str]:
+    return [digest(line) for path in sorted(folder.cases.glob("*.jsonl")) for line in _whole_lines(path)]
+
+
+def _whole_lines(path: Path) -> Iterator[str]:
+    if path.exists():
+        with path.open(encoding="ascii", errors="replace") as file:
+            yield from (line[:-1] for line in file if line.endswith("\n"))

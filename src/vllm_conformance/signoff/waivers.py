@@ -1,0 +1,71 @@
+"""A team's file of accepted findings, and what it excuses in a report."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import UTC, date, datetime
+from difflib import get_close_matches
+from pathlib import Path
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.fault_catalogue import faults
+from vllm_conformance.resources import SCHEMAS
+from vllm_conformance.results.report import ClauseResult, Report, Waiver
+from vllm_conformance.yaml_file import load_yaml
+
+
+def load_waivers(path: Path, clause_ids: Collection[str]) -> list[Waiver]:
+    waivers = []
+    for nth, keys in enumerate(load_yaml(path, SCHEMAS / "waivers.schema.json")["waivers"] or ()):
+        names = {name: keys[name].strip().lower() for name in ("fault", "clause") if name in keys}
+        try:
+            waivers.append(_checked(Waiver(**keys | names), clause_ids))
+        except ValueError as error:
+            raise ConformanceError(f"{path}: waivers[{nth}]: {error}") from error
+    return waivers
+
+
+def _checked(waiver: Waiver, clause_ids: Collection[str]) -> Waiver:
+    if not (waiver.clause or waiver.fault) or (waiver.subject and not waiver.clause):
+        raise ValueError("say what it accepts, with `fault` or with `clause`.")
+    for kind, name, known in [("known fault", waiver.fault, faults()), ("clause", waiver.clause, clause_ids)]:
+        if name and name not in known and not name.startswith("client."):
+            hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
+            raise ValueError(f"{name!r} is no {kind}.{hint}")
+    try:
+        return replace(waiver, expires=date.fromisoformat(waiver.expires.strip()).isoformat())
+    except ValueError:
+        raise ValueError(f"expires: {waiver.expires!r} is no date of the form YYYY-MM-DD.") from None
+
+
+def apply_waivers(report: Report) -> None:
+    """Excuses each clause of which every fault is accepted, and gives each waiver its status."""
+    today, needed = datetime.now(UTC).date().isoformat(), set()
+    for clause in report.clauses:
+        by_fault = [[each for each in report.waivers if _accepts(each, clause, key, report)] for key in clause.faults]
+        needed |= {waiver for waivers in by_fault for waiver in waivers}
+        reasons = [next((each.reason for each in waivers if each.expires >= today), None) for waivers in by_fault]
+        whole = reasons and all(reasons)
+        clause.excused = f"waived: {' '.join(dict.fromkeys(filter(None, reasons)))}" if whole else None
+    report.waivers = [_with_status(waiver, waiver in needed, today, report) for waiver in report.waivers]
+
+
+def _accepts(waiver: Waiver, clause: ClauseResult, key: str, report: Report) -> bool:
+    if clause.id.startswith("client."):  # Accepting a fault is not accepting that it breaks a client.
+        return waiver.clause == clause.id and waiver.subject in (None, key)
+    findings = report.findings_of(clause.id)
+    # A fault without a finding of its own was folded into another clause's.
+    own = [each for each in findings if each.key == key and (each.known_fault or each.clause == clause.id)]
+    return any(
+        waiver.fault in (None, finding.known_fault and finding.key)
+        and waiver.clause in (None, finding.clause, clause.id)
+        and waiver.subject in (None, finding.subject)
+        for finding in own or [each for each in findings if not each.known_fault and each.clause != clause.id]
+    )
+
+
+def _with_status(waiver: Waiver, needed: bool, today: str, report: Report) -> Waiver:
+    checked = [clause.id for clause in report.clauses if clause.checked]
+    looked = waiver.clause in checked if waiver.clause else not (report.settings.get("only") or report.problems)
+    if waiver.expires < today and (needed or not looked):
+        return replace(waiver, status="expired")
+    return replace(waiver, status="applied" if needed else "unneeded" if looked else "unchecked")

@@ -1,0 +1,18 @@
+"""`client.`: one clause for each contract. The report adds the clauses that a contract relies on."""
+
+from vllm_conformance.clients.contract import Contract
+from vllm_conformance.clients.reading import assumption, misreadings
+from vllm_conformance.harness.clause import Case
+from vllm_conformance.harness.expect import expect
+from vllm_conformance.wire.server import Server
+
+
+def test_the_clients_own_calls(server: Server, case: Case, contract: Contract) -> None:
+    for call, reply in zip(contract.calls, server.send(case), strict=True):
+        as_due = reply.exchange.status == call.status
+        if expect(reply).that(
+            "answer to a valid request", as_due, expected=f"HTTP {call.status}", observed=reply.answer
+        ):
+            for read in call.reads:
+                for wrong in misreadings(read, reply):
+                    expect(reply).that(read.field, wrong is None, expected=assumption(read), observed=wrong)
