@@ -1,5 +1,6 @@
 """The mismatch figures that RL frameworks watch, beside their published thresholds. They inform, and judge nothing."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +16,17 @@ THRESHOLDS = {
     "mean_abs_probability_diff": "verl 0.005 to 0.01",
 }
 
+MOST_POINTS = 600
+WORST_POINTS = 100
+MOST_BINS = 32
+
 
 def figures(scored: Sequence[Scored]) -> dict[str, Any]:
     """Over the tokens that a trainer would see: those that the model chose, with no bias or mask."""
     rollouts = [each for each in scored if isinstance(each.source, Completion) and not each.source.request.favoured_ids]
     checks = [(len(each.job.tokens), each.scores.router) for each in scored if each.scores.router]
     found: dict[str, Any] = {"rollouts": _mismatch(rollouts, replayed=False), "thresholds": THRESHOLDS}
+    found |= {"logprob_pairs": _sample(rollouts), "error_by_position": _by_position(scored)}
     if checks:
         found["rollouts_replayed"] = _mismatch(rollouts, replayed=True)
         overlaps = np.average([check.overlap_by_layer for _, check in checks], 0, [rows for rows, _ in checks])
@@ -31,13 +37,44 @@ def figures(scored: Sequence[Scored]) -> dict[str, Any]:
     return found
 
 
-def _mismatch(rollouts: Sequence[Scored], replayed: bool) -> dict[str, float] | None:
-    pairs = [
+def _pairs(rollouts: Sequence[Scored], replayed: bool) -> list[tuple[float, float]]:
+    return [
         (position.own.logprob, -row[0])
         for each in rollouts
         for position, row in zip(each.positions, each.differences(replayed), strict=False)
         if row
     ]
+
+
+def _sample(rollouts: Sequence[Scored]) -> list[list[float]]:
+    """[server, reference] for the tokens that differ most, which thinning must not hide, and evenly of the rest."""
+    pairs = sorted(_pairs(rollouts, replayed=False), key=lambda pair: -abs(pair[1]))
+    worst, rest = pairs[:WORST_POINTS], pairs[WORST_POINTS:]
+    kept = worst + rest[:: len(rest) // (MOST_POINTS - WORST_POINTS) + 1]
+    return [np.clip([served, served + d], -1e4, 1e4).round(3).tolist() for served, d in kept]
+
+
+def _by_position(scored: Sequence[Scored]) -> list[dict[str, float]]:
+    """|d| by a token's place in its sequence. Prompts count too: they are what reaches the far positions."""
+    errors = [
+        (place, min(abs(row[0]), 1e4))
+        for each in scored
+        for place, row in enumerate(each.differences(), each.job.first_row + 1)
+        if row
+    ]
+    width = max((place for place, _ in errors), default=0) // MOST_BINS + 1
+    bins: dict[int, list[float]] = defaultdict(list)
+    for place, error in errors:
+        bins[place - place % width].append(error)
+    return [
+        {"first": first, "last": first + width - 1, "tokens": len(found)}
+        | {"mean": round(sum(found) / len(found), 6), "largest": round(max(found), 6)}
+        for first, found in sorted(bins.items())
+    ]
+
+
+def _mismatch(rollouts: Sequence[Scored], replayed: bool) -> dict[str, float] | None:
+    pairs = _pairs(rollouts, replayed)
     if not pairs:
         return None
     # d is the trainer's logprob minus the server's. The clip keeps a gross fault's exponentials finite.

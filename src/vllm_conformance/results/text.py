@@ -1,6 +1,8 @@
 """Wording shared by the views. Text from a server stays text in all of them."""
 
-from vllm_conformance.results.report import Finding
+from collections import defaultdict
+
+from vllm_conformance.results.report import ClientResult, Finding, Report, Waiver
 
 
 def printable(text: str) -> str:
@@ -23,3 +25,64 @@ def explanation(finding: Finding) -> list[str]:
     if finding.also_breaks:
         lines.append(f"Also breaks {', '.join(finding.also_breaks)}.")
     return lines
+
+
+def reasons(report: Report) -> list[str]:
+    """Why the verdict is what it is, `report.problems` aside. Only our own words and counts, so it needs no quoting."""
+    faulty = [clause for clause in report.clauses if clause.outcome in ("fail", "known")]
+    counted = [clause for clause in faulty if report.is_red(clause)]
+    excused = [clause for clause in faulty if clause.excused]
+    named = [client.status for client in report.clients if client.named]
+    counts = {
+        "Named clients that break": named.count("broken"),
+        "Clauses that fail": sum(clause.outcome == "fail" for clause in counted),
+        "Clauses with known faults, which --strict counts": sum(clause.outcome == "known" for clause in counted),
+        "Clauses that should have been checked and were not": sum(map(report.leaves_a_gap, report.clauses)),
+        "Named clients that could not be checked": named.count("unchecked"),
+        "Clauses with known faults, which only --strict would count": len(faulty) - len(counted) - len(excused),
+        "Clauses whose faults are excused": len(excused),
+        "Expired waivers": sum(waiver.status == "expired" for waiver in report.waivers),
+    }
+    lines = [f"Since the baseline: {report.changes.headline}."] if report.changes else []
+    lines += [f"{label}: {count}." for label, count in counts.items() if count]
+    if report.checked_nothing:
+        return [*lines, "No clause was checked."]
+    checked = sum(clause.checked for clause in report.clauses)
+    return [*lines, f"Clauses that hold: {report.outcomes['pass']} of the {checked} checked."]
+
+
+def weighed_findings(report: Report) -> list[tuple[Finding, str | None]]:
+    """Each with its excuse, if every clause that it breaks has one. Those that weigh most come first."""
+    excuses = {clause.id: clause.excused for clause in report.clauses}
+    found = [
+        (finding, excuses.get(finding.clause) if all(map(excuses.get, finding.also_breaks)) else None)
+        for finding in report.findings
+    ]
+    return sorted(found, key=lambda pair: (bool(pair[1]), pair[0].outcome != "fail"))
+
+
+def weighed_clients(report: Report) -> list[ClientResult]:
+    order = ["broken", "unchecked", "works"]
+    return sorted(report.clients, key=lambda client: (not client.named, order.index(client.status)))
+
+
+def weighed_waivers(report: Report) -> list[Waiver]:
+    order = ["expired", "unneeded", "unchecked", "applied"]
+    return sorted(report.waivers, key=lambda waiver: order.index(waiver.status))
+
+
+def not_checked(report: Report) -> list[tuple[bool, str, list[str]]]:
+    """Clause ids by reason, after whether they leave the run incomplete. Those that do come first."""
+    groups: dict[tuple[bool, str], list[str]] = defaultdict(list)
+    for clause in report.clauses:
+        if not clause.checked:
+            groups[report.leaves_a_gap(clause), clause.reason or "no reason was recorded"].append(clause.id)
+    return sorted(((gap, reason, ids) for (gap, reason), ids in groups.items()), key=lambda group: not group[0])
+
+
+def subject(report: Report) -> str:
+    """What was tested, as far as the run got to know it."""
+    version = report.server.get("version")
+    server = f"vLLM {version}" if version else report.settings.get("vllm") or report.server.get("url")
+    model = (report.settings.get("model") or {}).get("name") or report.server.get("served_name")
+    return " · ".join(map(str, filter(None, [server, model, report.settings.get("variant")]))) or "an unknown server"

@@ -1,0 +1,76 @@
+"""A report, a comparison or a matrix as one HTML file that runs nothing and fetches nothing."""
+
+import base64
+import hashlib
+import json
+import shlex
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from vllm_conformance.results import text
+from vllm_conformance.results.cells import Cell
+from vllm_conformance.results.changes import Changes
+from vllm_conformance.results.plots import plots
+from vllm_conformance.results.report import Report
+
+_PACKAGE = "vllm_conformance.results"
+_TEMPLATES = Environment(
+    loader=PackageLoader(_PACKAGE),
+    autoescape=True,
+    # Every value passes here, so no template can forget it. Markup is what a macro made of such values.
+    finalize=lambda value: value if isinstance(value, Markup) else text.printable(str(value)),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def report_html(report: Report) -> str:
+    return _page("report.html", report=report, plots=plots(report), provenance=_provenance(report), dumps=json.dumps)
+
+
+def changes_html(changes: Changes) -> str:
+    return _page("changes.html", changes=changes)
+
+
+def matrix_html(verdict: str, cells: list[Cell]) -> str:
+    releases = list(dict.fromkeys(cell.vllm for cell in cells))
+    rows: dict[tuple[str, str | None], list[Cell]] = {}
+    for cell in cells:
+        rows.setdefault((cell.model, cell.variant), []).append(cell)
+    return _page("matrix.html", verdict=verdict, cells=cells, releases=releases, rows=rows, link=_link)
+
+
+def _page(template: str, **values: Any) -> str:
+    style = (files(_PACKAGE) / "templates" / "style.css").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return _TEMPLATES.get_template(template).render(values, text=text, style=Markup(style), style_digest=digest)
+
+
+def _link(cell: Cell) -> str:
+    """Relative whatever the folder is called: it cannot name a scheme or a host."""
+    return f"./{quote(cell.folder, errors='backslashreplace')}/report.html"
+
+
+def _provenance(report: Report) -> dict[str, Any]:
+    settings, server, reference = report.settings, report.server, report.reference
+    model, flags = settings.get("model") or {}, settings.get("server_flags")
+    return {
+        "Suite version": settings.get("suite_version"),
+        "vLLM version": server.get("version"),
+        "vLLM installed from": settings.get("vllm"),
+        "Server": server.get("url"),
+        "Server flags": flags and shlex.join(flags),
+        "Logprobs mode": server.get("logprobs_mode"),
+        "Model source": model.get("source") or reference.get("model"),
+        "Model revision": model.get("revision") or reference.get("revision"),
+        "Suite's hardware": settings.get("hardware"),
+        "Started": settings.get("started"),
+        "Profile": settings.get("profile"),
+        "Seed": settings.get("seed"),
+        "Command": settings.get("command"),
+    }
