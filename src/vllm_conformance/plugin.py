@@ -8,7 +8,6 @@ from typing import Any
 
 import pytest
 
-from vllm_conformance.clients.contract import shipped
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import client_clause
 from vllm_conformance.harness.controller import CONTROLLER, OPTIONS, Controller
@@ -73,23 +72,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """Each contract is a clause. They all run in the controlling process."""
     if "contract" not in metafunc.fixturenames or not metafunc.definition.path.is_relative_to(SUITES):
         return
-    config = metafunc.config
-    contracts = (
-        Contracts([] if _orders(config) else shipped(), [])
-        if CONTROLLER not in config.stash
-        else config.stash[CONTROLLER].inputs.contracts
-    )
-    declared = {
-        each.name: (each, client_clause(each, each in contracts.named))
-        for each in (*contracts.named, *contracts.others)
-    }
-    metafunc.parametrize(
-        "contract",
-        [
-            pytest.param(each, id=name, marks=pytest.mark.clause(declared=clause))
-            for name, (each, clause) in declared.items()
-        ],
-    )
+    contracts = Contracts([], [])
+    if controller := metafunc.config.stash.get(CONTROLLER, None):
+        contracts = controller.inputs.contracts
+    params = [
+        pytest.param(each, id=each.name, marks=pytest.mark.clause(declared=client_clause(each, named)))
+        for named, group in ((True, contracts.named), (False, contracts.others))
+        for each in group
+    ]
+    metafunc.parametrize("contract", params)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -99,7 +99,7 @@ def _assess_call(call: Call, replies: list[Reply], result: ClientResult) -> bool
 def _assess_reliance(reliance: Reliance, clause: ClauseResult | None, contract: Contract, result: ClientResult) -> bool:
     assumed = f"{reliance.clause} holds"
     if clause is None or not clause.checked:
-        result.unchecked.append(f"{assumed}: {clause.reason if clause else 'it was not selected'}")
+        result.unchecked.append(f"{reliance.clause}: {clause.reason if clause else 'it was not selected'}")
         return clause is None or (reliance.optional and clause.outcome == "not-applicable")
     if faults := harmful_faults(reliance, clause, contract):
         observed = clause.reason if len(clause.faults) == 1 and clause.reason else ", ".join(faults)

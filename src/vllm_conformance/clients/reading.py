@@ -28,7 +28,7 @@ def misreadings(read: Read, reply: Reply) -> list[str | None]:
 
 def assumption(read: Read) -> str:
     demands = [
-        read.fits and f"fits {json.dumps(read.fits)}",
+        f"fits {json.dumps(read.fits)}" if read.fits else None,
         read.one_per and f"has one item for each {read.one_per.replace('_', ' ')}",
         read.names_token and f"is {read.names_token.replace('{}', 'N')} for token N",
     ]
@@ -46,7 +46,7 @@ def _walk(value: Any, steps: list[str], place: str, indexes: tuple[int, ...]) ->
     step, *rest = steps
     if not isinstance(value, list if step == "[]" else dict):
         yield _Found(None, missing=f"{place or 'the body'} is {_shown(value)}")
-    elif step == "[]":
+    elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _walk(item, rest, f"{place}[]", (*indexes, index))
     elif step in value:

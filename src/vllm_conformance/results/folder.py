@@ -11,7 +11,9 @@ import msgspec
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.results.changes import Changes
+from vllm_conformance.results.html import changes_html, report_html
 from vllm_conformance.results.junit import junit_xml
+from vllm_conformance.results.markdown import changes_markdown, report_markdown
 from vllm_conformance.results.report import FORMAT, Report, report_from_json
 
 DEFAULT_PARENT = Path("runs")
@@ -73,9 +75,15 @@ class RunFolder:
     def publish(self, report: Report) -> None:
         """Saves it, with the pages for people."""
         self.save(report)
+        self._write_pages(report_html(report), report_markdown(report))
+
+    def _write_pages(self, html: str, markdown: str) -> None:
+        replace_file(self.path / "report.html", html.encode())
+        replace_file(self.path / "summary.md", markdown.encode())
 
     def write_changes(self, changes: Changes) -> None:
         self.write_json(self.path / "changes.json", {"format": FORMAT, "verdict": changes.verdict} | asdict(changes))
+        self._write_pages(changes_html(changes), changes_markdown(changes))
 
     def load(self) -> Report:
         path = self.path / "report.json"

@@ -33,7 +33,7 @@ def listing_flags(installation: Installation, environment: Mapping[str, str]) ->
                 replace_file(path, json.dumps(flags).encode())
         return flags
 
-    words = [installation.executable, "serve", "--help=all"]
+    words = [str(installation.executable), "serve", "--help=all"]
     with ProcessGroup(words, env={**environment, "NO_COLOR": "1"}, on_line=lines.append) as process:
         yield wait
 

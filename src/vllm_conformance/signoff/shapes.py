@@ -12,7 +12,7 @@ _SETTINGS = ("frontend", "logprobs_mode", "context_length", "block_size")
 
 
 def reply_changes(before: Mapping[str, Shape], after: Mapping[str, Shape]) -> Iterator[Change]:
-    """What a reply holds depends on its request. So a field counts as gone only if it was always there, and now never."""
+    """What a reply holds depends on its request. So a field is gone only if it was always there, and now never."""
     for place in sorted(before.keys() & after.keys()):
         old, new = before[place], after[place]
         enough = min(old.count, new.count) >= _ENOUGH_OBJECTS
