@@ -16,7 +16,7 @@ from proxy import proxy
 from runs import VLLM
 
 from vllm_conformance.harness.clause import Phase, all_clauses
-from vllm_conformance.resources import DATA_ROOT, SCHEMAS
+from vllm_conformance.resources import DATA_ROOT, FIXTURES, SCHEMAS
 
 pytestmark = pytest.mark.live
 
@@ -45,13 +45,17 @@ def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS):
     assert result.having("pass") >= selected - known - not_applicable
 
 
-def test_a_trained_model_on_a_server_that_the_run_starts_and_stops(run):
-    result = run("--vllm", VLLM, "--model", "smollm2")
+def test_a_trained_model_is_signed_off_on_a_server_that_the_run_starts_and_stops(run, tmp_path):
+    starter = (FIXTURES / "waivers" / "vllm-0.32.yaml").read_text()
+    (waivers := tmp_path / "waivers.yaml").write_text(re.sub(r"expires: \d+", "expires: 2999", starter))
+    result = run("--vllm", VLLM, "--model", "smollm2", "--strict", "--waivers", waivers)
     assert_healthy(result, *PLAIN_DENSE, "chunked_prefill", "reasoning", "reasoning_parser")
     report = result.report
     jsonschema.validate(report, json.loads((SCHEMAS / "report.schema.json").read_bytes()))
     assert report["server"]["logprobs_mode"] == "raw_logprobs"
     assert report["drift"] == []
+    assert [client["name"] for client in report["clients"] if client["status"] != "works"] == ["prime-rl"]
+    assert "--logprobs-mode" in json.loads((result.folder / "surface.json").read_bytes())["flags"]
     assert 0 < report["reference"]["rollouts"]["mean_abs_diff"] < 0.1
     assert all(report["coverage"]["prompts"].values())
     assert all(counts["set"] and counts["omitted"] for counts in report["coverage"]["parameters"].values())

@@ -1,0 +1,162 @@
+"""Client contracts against real servers, and against the clients' real parsers."""
+
+import copy
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from proxy import Raw, proxy
+from runs import call
+from uv import find_uv_bin
+
+from vllm_conformance.clients.assess import harmful_faults
+from vllm_conformance.clients.contract import CALL_HEADER, Reliance, resolve_clients, shipped, shipped_files
+from vllm_conformance.clients.reading import misreadings
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.fault_catalogue import faults
+from vllm_conformance.harness.clause import all_clauses
+from vllm_conformance.resources import DATA_ROOT
+from vllm_conformance.results.report import ClauseResult
+from vllm_conformance.wire.dialect import Dialect
+from vllm_conformance.wire.exchange import read_exchanges
+
+CLAUSE_IDS = [clause.id for clause in all_clauses()]
+CONTRACTS = {contract.name: contract for contract in shipped()}
+OWN_CALLS = ("--only", "finish.stop-id", "--workers", 0)
+EXAMPLE = re.search(r"```yaml\n(.*?)```", (DATA_ROOT / "docs" / "clients.md").read_text(), re.DOTALL)[1]
+
+
+def naming(*names):
+    return [f"--client={name}" for name in names]
+
+
+def test_the_shipped_contracts_name_real_clauses_and_faults():
+    assert len(resolve_clients(list(shipped_files()), CLAUSE_IDS)) == 6
+    assert {fault for each in shipped() for reliance in each.relies_on for fault in reliance.unless} <= faults().keys()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("breaks: silent", "break: silent", "did you mean breaks"),
+        ("logprobs.rescoring", "logprobs.rescore", "is no clause"),
+        ("{type: number}", "{type: real}", "no JSON Schema"),
+        ("token_ids: $prompt", "stream: true", "streamed"),
+        ("path: /inference/v1/generate", "path: http://elsewhere/", "path"),
+        ("calls:", "calls: [", "not valid YAML"),
+    ],
+)
+def test_a_broken_contract_is_named_with_its_cause(tmp_path, old, new, cause):
+    (tmp_path / "own.yaml").write_text(EXAMPLE.replace(old, new))
+    with pytest.raises(ConformanceError, match=f"own.yaml.*{cause}"):
+        resolve_clients([str(tmp_path / "own.yaml")], CLAUSE_IDS)
+
+
+def test_an_unknown_client_is_refused_before_any_request(run):
+    run("--url", "127.0.0.1:1", "--client", "primerl").assert_refused("prime-rl")
+    assert "client.nemo-gym" in call("clauses").output
+
+
+@pytest.mark.parametrize(
+    ("paths", "unless", "harmful"),
+    [(["/v1/chat/completions"], [], False), (["/inference/v1/generate"], [], True), (["/tokenize"], ["f"], False)],
+)
+def test_a_fault_harms_only_a_client_that_meets_it(paths, unless, harmful):
+    clause = ClauseResult("a.b", "", "fail", faults={"f": paths})
+    assert bool(harmful_faults(Reliance("a.b", "silent", "", unless=unless), clause, CONTRACTS["aiperf"])) == harmful
+
+
+@pytest.mark.live
+def test_0_32_breaks_prime_rl_alone(run, miniature, tmp_path):
+    (own := tmp_path / "own.yaml").write_bytes(b"\xef\xbb\xbf" + EXAMPLE.replace("\n", "\r\n").encode())
+    result = run("--url", miniature, *naming(*CONTRACTS, own), *OWN_CALLS)
+    assert (result.status, result.having("fail")) == (1, {"client.prime-rl"}), result.output
+    assert len(result.having("pass")) == 7
+    assert "`token` is missing" in result.output
+
+
+@pytest.mark.live
+def test_every_contract_can_fail(run, miniature):
+    def empties_the_choices(call):
+        for choice in call.choices if CALL_HEADER in call.headers else ():
+            choice.update(logprobs=None, token_ids=["1"])
+
+    with proxy(miniature, empties_the_choices) as url:
+        result = run("--url", url, *naming(*CONTRACTS), *OWN_CALLS)
+    assert result.having("fail") >= {contract.clause_id for contract in shipped()}, result.output
+
+
+@pytest.mark.live
+def test_a_client_breaks_with_a_clause_that_it_relies_on(run, miniature):
+    def cuts_at_16(call):
+        call.params.setdefault("max_tokens", 16)
+
+    with proxy(miniature, cuts_at_16) as url:
+        result = run("--url", url, "--only", "client.aiperf", "--workers", 0)
+    (breach,) = result.report["clients"][0]["breaches"]
+    assert (result.outcomes["client.aiperf"], breach["clause"]) == ("fail", "finish.omitted-max-tokens")
+
+
+@pytest.mark.live
+def test_a_clause_that_a_client_needs_and_cannot_have_leaves_the_run_incomplete(run, miniature, tmp_path):
+    (own := tmp_path / "own.yaml").write_text(EXAMPLE.replace("logprobs.rescoring", "routing.shape"))
+    result = run("--url", miniature, "--client", own, "--only", "routing.choices,routing.shape", "--workers", 0)
+    assert (result.status, result.outcomes["client.my-trainer"]) == (2, "not-run"), result.output
+
+
+@pytest.mark.live
+def test_a_refused_call_breaks_the_client(run, miniature):
+    with proxy(miniature, lambda call: Raw(400) if call.params.get("top_k") == -1 else None) as url:
+        result = run("--url", url, *naming("vime", "trl"), *OWN_CALLS)
+    assert (result.outcomes["client.vime"], result.outcomes["client.trl"]) == ("fail", "pass")
+
+
+def verdicts(name, nth, folder, edits, package, tmp_path):
+    """The contract's and the real parser's, on the server's reply to that call and on each edit of it."""
+    sent = CONTRACTS[name].calls[nth]
+    exchange = next(each for each in read_exchanges(folder / "exchanges") if each.headers.get(CALL_HEADER) == sent.mark)
+    documents = [json.loads(exchange.response)]
+    for edit in edits:
+        documents.append(copy.deepcopy(documents[0]))
+        edit(documents[-1]["choices"][0]["logprobs"])
+    replies = [Dialect().read(replace(exchange, response=json.dumps(each))) for each in documents]
+    raising = [read for read in sent.reads if read.breaks == "raises"]
+    ours = [not any(any(misreadings(read, reply)) for read in raising) for reply in replies]
+    install = [find_uv_bin(), "pip", "install", "-q", "--python", sys.executable, "--target", tmp_path / "client"]
+    subprocess.run([*install, *package], check=True)
+    parser = [sys.executable, Path(__file__).with_name("client_parsers.py"), name.replace("-", "_")]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "client")}
+    return ours, json.loads(subprocess.check_output(parser, input=json.dumps(documents), text=True, env=environment))
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(
+    "takes", [pytest.param(True, marks=pytest.mark.server("moe"), id="0.30"), pytest.param(False, id="0.32")]
+)
+def test_prime_rls_parser_agrees_on_both_sides_of_0_32(run, miniature, tmp_path, takes):
+    edits = [
+        lambda logprobs: logprobs["content"].pop(),
+        lambda logprobs: logprobs["content"][0].update(logprob=-9999.0),
+        lambda logprobs: logprobs["content"][0].update(token="token_id:99999"),
+    ]
+    result = run("--url", miniature, "--client", "prime-rl", *OWN_CALLS)
+    ours, theirs = verdicts("prime-rl", 0, result.folder, edits, ["renderers==0.1.12", "httpx"], tmp_path)
+    assert ours == theirs == [takes, False, False, False]
+    assert result.status == (0 if takes else 1)
+
+
+@pytest.mark.live
+def test_trls_parser_agrees(run, miniature, tmp_path):
+    edits = [
+        lambda logprobs: logprobs["token_logprobs"].pop(),
+        lambda logprobs: logprobs.update(tokens=[" the"] * len(logprobs["tokens"])),
+        lambda logprobs: logprobs.pop("text_offset"),
+    ]
+    result = run("--url", miniature, "--client", "trl", *OWN_CALLS)
+    ours, theirs = verdicts("trl", 0, result.folder, edits, ["--no-deps", "trl==1.20.0"], tmp_path)
+    assert ours == theirs == [True, False, False, True]

@@ -1,0 +1,164 @@
+"""What `diff` makes of two folders. Each is a real run of the released format, edited."""
+
+import itertools
+import json
+import shutil
+
+import pytest
+from runs import RELEASED_RUN, call
+
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.signoff.stored_run import StoredRun
+
+KNOWN = "finish.min-tokens-alone"
+
+
+@pytest.fixture
+def edited(tmp_path):
+    names = itertools.count()
+
+    def copy(*edits):
+        folder = shutil.copytree(RELEASED_RUN, tmp_path / str(next(names)))
+        for edit in edits:
+            edit(folder)
+        return folder
+
+    return copy
+
+
+def in_json(name, change):
+    def edit(folder):
+        document = json.loads((folder / name).read_bytes())
+        change(document)
+        (folder / name).write_text(json.dumps(document))
+
+    return edit
+
+
+def in_replies(old, new):
+    def edit(folder):
+        for path in (folder / "exchanges").iterdir():
+            exchanges = [json.loads(line) for line in path.read_text().splitlines()]
+            path.write_text(
+                "".join(json.dumps(e | {"response": e["response"].replace(old, new)}) + "\n" for e in exchanges)
+            )
+
+    return edit
+
+
+def outcome(clause_id, value, **more):
+    def change(report):
+        next(each for each in report["clauses"] if each["id"] == clause_id).update(outcome=value, **more)
+        if value not in ("known", "fail"):
+            report["findings"] = [each for each in report["findings"] if each["clause"] != clause_id]
+
+    return in_json("report.json", change)
+
+
+def another_fault(fault_id):
+    return in_json("report.json", lambda report: report["findings"][0]["known_fault"].update(id=fault_id))
+
+
+def test_the_released_format_opens_whole():
+    stored = json.loads((RELEASED_RUN / "report.json").read_bytes())
+    run = StoredRun.open(RELEASED_RUN)
+    loaded = json.loads(json.dumps(run.report.to_json()))
+    assert loaded["findings"] == stored["findings"]
+    assert all(new.items() >= old.items() for new, old in zip(loaded["clauses"], stored["clauses"], strict=True))
+    assert all(loaded[key] == stored[key] for key in stored.keys() - {"clauses"})
+    assert run.surface.replies["generate reply: "].count > 10
+
+
+def test_a_run_differs_in_nothing_from_itself(tmp_path):
+    result = call("diff", RELEASED_RUN, RELEASED_RUN, "--out", tmp_path)
+    assert (result.status, result.output.splitlines()[0]) == (0, "vLLM 0.32.0 -> vLLM 0.32.0: PASS (no changes)")
+    assert {path.name for path in tmp_path.iterdir()} == {"changes.json", "report.html", "summary.md"}
+
+
+def test_pass_to_known_is_a_regression(edited):
+    result = call("diff", edited(outcome(KNOWN, "pass")), RELEASED_RUN)
+    assert result.status == 1
+    assert f"REGRESSED\n  {KNOWN}: pass -> known; min-tokens-refused" in result.output
+
+
+def test_a_known_fault_that_is_no_longer_excused_is_a_regression_and_not_fixed(edited):
+    unknown = in_json("report.json", lambda report: report["findings"][0].update(known_fault=None))
+    result = call("diff", RELEASED_RUN, edited(unknown, outcome(KNOWN, "fail")))
+    assert (result.status, "known -> fail" in result.output) == (1, True)
+    assert "Fixed" not in result.output
+    assert "Gone" not in result.output
+
+
+def test_an_intermittent_fault_neither_regresses_nor_is_fixed(edited):
+    met, missed = edited(another_fault("chosen-ids-spoil-neighbours")), edited(outcome(KNOWN, "pass"))
+    for result in (call("diff", missed, met), call("diff", met, missed)):
+        assert (result.status, "(no changes)" in result.output, "Intermittent" in result.output) == (0, True, True)
+
+
+def test_an_intermittent_fault_that_the_first_release_cannot_have_is_a_regression(edited):
+    later_release = in_json("target.json", lambda target: target.update(version="0.35.0"))
+    before, after = edited(outcome(KNOWN, "pass"), later_release), edited(another_fault("chosen-ids-spoil-neighbours"))
+    assert call("diff", before, after).status == 1
+
+
+def test_a_fault_is_not_fixed_until_its_stored_case_has_passed(edited):
+    result = call("diff", RELEASED_RUN, edited(outcome(KNOWN, "pass")))
+    assert (result.status, "Fixed" in result.output, "was not rerun" in result.output) == (0, False, True)
+
+
+@pytest.mark.parametrize("lost", ["not-applicable", "not-run"])
+def test_lost_coverage_fails(edited, lost):
+    result = call("diff", RELEASED_RUN, edited(outcome("finish.stop-id", lost, reason="why")))
+    assert result.status == 1
+    assert f"NO LONGER CHECKED\n  finish.stop-id: {lost}: why" in result.output
+
+
+def test_a_known_fault_in_a_newly_checked_clause_is_no_regression(edited):
+    result = call("diff", edited(outcome(KNOWN, "not-applicable")), RELEASED_RUN)
+    assert (result.status, "Newly checked" in result.output) == (0, True)
+
+
+def test_an_unfinished_run_gives_no_pass(edited):
+    killed = edited(in_json("report.json", lambda report: report.update(problems=["It was killed."])))
+    assert call("diff", killed, RELEASED_RUN).status == call("diff", RELEASED_RUN, killed).status == 2
+
+
+def test_fields_are_reported_and_fail_nothing(edited):
+    after = edited(
+        in_replies('"model":', '"checkpoint":'),
+        in_replies('"index":0', '"index":"0"'),
+        in_replies('"index":1', '"index":"1"'),
+    )
+    result = call("diff", RELEASED_RUN, after)
+    assert result.status == 0
+    for change in ("model: removed", "checkpoint: added (string)", "choices[].index: retyped from integer to string"):
+        assert f"generate reply: {change}" in result.output
+
+
+def test_a_client_that_the_runs_did_not_name_is_judged_on_similar_replies(edited):
+    result = call("diff", RELEASED_RUN, edited(in_replies('"logprob":', '"score":')), "--client", "VIME")
+    assert result.status == 1
+    assert "`logprob` is missing" in result.output.splitlines()[3]
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (in_json("report.json", lambda report: report["settings"]["model"].update(source="a/b")), "another model"),
+        (in_json("target.json", lambda target: target["text_ids"].reverse()), "another tokenizer"),
+        (in_json("report.json", lambda report: report.update(format=2)), "report.json has format 2"),
+        (in_json("report.json", lambda report: report.pop("clauses")), "report.json is damaged"),
+        (in_json("report.json", lambda report: report["clauses"][0].update(outcome=3)), "report.json is damaged"),
+        (lambda folder: (folder / "report.json").write_text('{"format": 1, "cla'), "report.json is damaged"),
+        (lambda folder: (folder / "target.json").unlink(), "target.json"),
+        (lambda folder: (folder / "surface.json").write_text("[]"), "surface.json is damaged"),
+        (lambda folder: (folder / "exchanges" / "gw0.jsonl").write_text("{"), "exchanges is truncated"),
+        (shutil.rmtree, "is not a run folder"),
+    ],
+)
+def test_a_folder_that_cannot_be_compared_is_refused(edited, edit, cause):
+    call("diff", RELEASED_RUN, edited(edit)).assert_refused(cause)
+
+
+def test_a_field_from_a_later_release_is_ignored(edited):
+    assert RunFolder(edited(in_json("report.json", lambda report: report.update(novel=1)))).load().verdict == "pass"

@@ -1,0 +1,76 @@
+"""A waiver accepts what it names, until its date, and nothing else."""
+
+import pytest
+from runs import RELEASED_RUN
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.resources import FIXTURES
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.junit import junit_xml
+from vllm_conformance.results.report import ClauseResult
+from vllm_conformance.signoff.waivers import apply_waivers, load_waivers
+
+CLAUSES = ["finish.min-tokens-alone", "finish.stop-id", "finish.eos"]
+
+
+@pytest.fixture
+def waived(tmp_path):
+    def apply(keys, edit=lambda report: None):
+        (tmp_path / "w.yaml").write_bytes(f"\ufeffwaivers:\r\n- {{reason: why, {keys}}}\r\n".encode())
+        report = RunFolder(RELEASED_RUN).load()
+        report.strict, report.waivers = True, load_waivers(tmp_path / "w.yaml", CLAUSES)
+        edit(report)
+        apply_waivers(report)
+        assert (b"<failure" in junit_xml(report)) == (report.verdict == "fail")
+        return report.verdict, report.waivers[0].status
+
+    return apply
+
+
+@pytest.mark.parametrize(
+    ("keys", "verdict", "status"),
+    [
+        ("fault: Min-Tokens-Refused, expires: 2999-01-01", "pass", "applied"),
+        ("clause: finish.min-tokens-alone, expires: 2999-01-01", "pass", "applied"),
+        ("clause: finish.min-tokens-alone, subject: usage, expires: 2999-01-01", "fail", "unneeded"),
+        ("fault: min-tokens-refused, expires: 2020-01-01", "fail", "expired"),
+        ("clause: finish.stop-id, expires: 2999-01-01", "fail", "unneeded"),
+        ("clause: finish.eos, expires: 2999-01-01", "fail", "unchecked"),
+    ],
+)
+def test_status(waived, keys, verdict, status):
+    assert waived(keys) == (verdict, status)
+
+
+def test_a_second_fault_in_the_clause_still_counts(waived):
+    def add_a_fault(report):
+        next(each for each in report.clauses if each.faults).faults["usage"] = []
+
+    assert waived("fault: min-tokens-refused, expires: 2999-01-01", add_a_fault) == ("fail", "applied")
+
+
+def test_a_waived_fault_still_fails_the_client_that_it_breaks(waived):
+    def add_a_client(report):
+        report.clauses.append(ClauseResult("client.own", "", "fail", faults={"min-tokens-refused": []}))
+        report.findings[0].also_breaks.append("client.own")
+
+    assert waived("fault: min-tokens-refused, expires: 2999-01-01", add_a_client) == ("fail", "applied")
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ("fault: min-token-refused, expires: 2999-01-01", "Did you mean min-tokens-refused"),
+        ("clause: finish.eos, expires: next year", "YYYY-MM-DD"),
+        ("clause: finish.eos, expires: 2027-02-30", "YYYY-MM-DD"),
+        ("clause: finish.eos", "expires"),
+        ("expires: 2999-01-01", "say what it accepts"),
+    ],
+)
+def test_a_broken_file_is_named_with_its_cause(waived, keys, cause):
+    with pytest.raises(ConformanceError, match=f"w.yaml.*{cause}"):
+        waived(keys)
+
+
+def test_the_starter_file_loads():
+    assert load_waivers(FIXTURES / "waivers" / "vllm-0.32.yaml", [])
