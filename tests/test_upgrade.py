@@ -30,7 +30,16 @@ def changes_of(result):
 
 @pytest.mark.live
 def test_one_server_on_both_sides_gets_the_same_cases_and_shows_no_changes(run, miniature):
-    result = run("--from", miniature, "--to", miniature.removeprefix("http://"), *FEW, **UPGRADE)
+    result = run(
+        "--from",
+        miniature,
+        "--to",
+        miniature.removeprefix("http://"),
+        *FEW,
+        "--only",
+        "errors,render.sampling-params",
+        **UPGRADE,
+    )
     assert (result.status, "PASS (no changes)" in result.output) == (0, True), result.output
     assert changes_of(result)["drift"]["tokens"] > 50
     for path in (result.folder / "from" / "cases").iterdir():

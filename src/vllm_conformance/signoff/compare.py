@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.fault_catalogue import affects, faults
 from vllm_conformance.harness.clause import GUARDS
@@ -13,10 +11,9 @@ from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.report import ClauseResult, ClientResult, Finding, Report
 from vllm_conformance.results.text import difference
 from vllm_conformance.signoff import shapes
-from vllm_conformance.signoff.stored_run import StoredRun, case_text
+from vllm_conformance.signoff.stored_run import StoredRun, case_from_json, case_text
 from vllm_conformance.signoff.surface import digest, request_digest
 from vllm_conformance.target import Target
-from vllm_conformance.wire.request import Request
 
 
 @dataclass
@@ -145,7 +142,7 @@ def _comes_and_goes(fault: _Fault, other: Target) -> bool:
 
 def _stored_case(finding: Finding) -> set[str]:
     if finding.case:
-        return {digest(case_text(msgspec.convert(finding.case, list[Request])))}
+        return {digest(case_text(case_from_json(finding.case)))}
     return {request_digest(each.path, each.request) for each in finding.exchanges}
 
 

@@ -7,8 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
-
 from vllm_conformance.clients.contract import Contract
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.results.folder import RunFolder, read_json
@@ -77,6 +75,11 @@ def case_text(case: list[Request]) -> str:
     return json.dumps([vars(request) for request in case])
 
 
+def case_from_json(data: list[dict[str, Any]]) -> list[Request]:
+    """Its types are not checked, since some cases are invalid on purpose."""
+    return [Request(**request) for request in data]
+
+
 def add_case(folder: Path, sender: str, case: list[Request]) -> None:
     folder.mkdir(exist_ok=True)
     with (folder / f"{sender}.jsonl").open("a", encoding="ascii") as file:
@@ -86,8 +89,8 @@ def add_case(folder: Path, sender: str, case: list[Request]) -> None:
 def read_cases(folder: Path, sender: str) -> Iterator[list[Request]]:
     path = folder / f"{sender}.jsonl"
     try:
-        yield from (msgspec.convert(json.loads(line), list[Request]) for line in _whole_lines(path))
-    except ValueError as error:
+        yield from (case_from_json(json.loads(line)) for line in _whole_lines(path))
+    except (ValueError, TypeError) as error:
         raise ConformanceError(f"{path} is damaged ({error}).") from error
 
 
