@@ -48,6 +48,14 @@ def test_missing_api_key(server: Server, target: Target, case: Case) -> None:
     expect_refused(server, target, case)
 
 
+@clause(
+    "errors.first-id-outside", cases=invalid.first_id_outside, needs=["model_facts"], phase=Phase.LETHAL, private=True
+)
+def test_the_first_id_outside_the_vocabulary(server: Server, target: Target, case: Case) -> None:
+    """A prompt with the id that equals the vocabulary's size is refused, and the server survives it."""
+    expect_refused(server, target, case)
+
+
 @clause("errors.stop-id-outside", cases=invalid.stop_ids_outside, phase=Phase.LETHAL, private=True)
 def test_stop_id_outside_the_vocabulary(server: Server, target: Target, case: Case) -> None:
     """The server survives `min_tokens` with a stop id outside the vocabulary."""

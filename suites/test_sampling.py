@@ -1,6 +1,7 @@
 """`sampling.`: each sampling parameter really takes effect. vLLM answers 200 to one that it ignores."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from vllm_conformance.harness.clause import Case, clause
@@ -132,10 +133,15 @@ def test_a_seed_repeats(server: Server, case: Case) -> None:
     """A seeded request, sent alone to a cold cache, gives the same tokens again."""
 
     def twice(request: Request) -> tuple[Reply, Reply]:
-        return server.send_alone(cold(request)), server.send_alone(cold(request))
+        first, again = server.send_alone(cold(request)), server.send_alone(cold(request))
+        return in_both(first, again), in_both(again, first)
 
     def repeats(pair: tuple[Reply, Reply]) -> bool:
         return tokens_of(pair[0]) == tokens_of(pair[1])
+
+    def in_both(reply: Reply, other: Reply) -> Reply:
+        """`shape.choices` reports a choice that is lost."""
+        return replace(reply, completions=[each for each in reply.completions if each.index in other.indexes])
 
     for start in range(0, len(case), draws.SEED_VOTES):
         pairs = [twice(case[start])]

@@ -48,6 +48,12 @@ def test_every_request_is_valid_and_can_be_stored(name, data):
             assert set(params["allowed_token_ids"]) - {*params.get("stop_token_ids", ()), *TARGET.eos_ids}
 
 
+@EXAMPLES
+@given(STRATEGIES["errors.token-ids"](TARGET))
+def test_a_default_run_never_sends_the_id_that_kills_older_releases(case):
+    assert not [request for request in case if TARGET.model.vocab_size in request.prompt]
+
+
 def test_the_fixed_mixed_case_sets_every_parameter():
     case = find(batches.mixed(TARGET), lambda case: True, settings=EXAMPLES)
     assert {name for request in case for name in request.params} >= set(MIXED)

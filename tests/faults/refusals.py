@@ -65,3 +65,9 @@ def long_id_list_is_a_500(call):
 @breaks("errors.seeded-chunks", kind=15)
 def seeded_long_prompt_is_a_500(call):
     return Raw(500, ERROR) if "seed" in call.params else None
+
+
+@breaks("errors.first-id-outside", kind=15)
+def the_bound_is_off_by_one(call):
+    if call.route == "generate":
+        call.body["token_ids"] = [each - (each == 1664) for each in prompt_of(call)]

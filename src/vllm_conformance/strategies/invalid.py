@@ -37,6 +37,10 @@ def _on_each_route(target: Target) -> list[Request]:
     return [target.saying(route, target.words[:1]).with_params(**harmless(target).params) for route in target.routes]
 
 
+def first_id_outside(target: Target) -> st.SearchStrategy[list[Request]]:
+    return st.just([replace(harmless(target), prompt=[_first_id_outside(target)])])
+
+
 @st.composite
 def token_ids(draw: st.DrawFn, target: Target) -> list[Request]:
     """One bad id in each prompt: negative, fractional, just outside the vocabulary, and far outside."""
@@ -45,7 +49,7 @@ def token_ids(draw: st.DrawFn, target: Target) -> list[Request]:
     bad: list[Any] = [-draw(st.integers(1, 2**40)), text[0] + draw(st.sampled_from([0.5, 0.001, 0.999]))]
     if may_send_ids_outside(target):
         # A cast to 32 bits would make the second valid.
-        bad += [first + draw(st.integers(0, 1000)) for first in (_first_id_outside(target), 2**32)]
+        bad += [first + draw(st.integers(0, 1000)) for first in (_first_id_outside(target) + 1, 2**32)]
     return _both_ways(target, [replace(harmless(target), prompt=[*text[:place], each, *text[place:]]) for each in bad])
 
 

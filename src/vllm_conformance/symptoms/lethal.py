@@ -5,6 +5,8 @@ from vllm_conformance.symptoms import symptom
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Reply
 
+_ANY_VOCABULARY = 2**19
+
 
 def _minimum_does_not_fit(reply: Reply, target: Target) -> bool:
     return bool(len(reply.prompt_ids) + reply.request.params.get("min_tokens", 0) > target.context_length)
@@ -38,3 +40,14 @@ def _long_id_list(reply: Reply, violation: Violation, target: Target) -> bool:
 @symptom("seeded-chunks-kill")
 def _seeded_chunks(reply: Reply, violation: Violation, target: Target) -> bool:
     return reply.exchange.sender == "errors.seeded-chunks" and not target.has("split_seeded_prompts")
+
+
+@symptom("first-id-outside-kills")
+def _first_id_outside(reply: Reply, violation: Violation, target: Target) -> bool:
+    return target.model is not None and reply.prompt_ids == [target.model.vocab_size]
+
+
+@symptom("unchecked-id-kills")
+def _unchecked_id(reply: Reply, violation: Violation, target: Target) -> bool:
+    beyond = max(reply.prompt_ids, default=0) >= (target.model.vocab_size if target.model else _ANY_VOCABULARY)
+    return beyond and not (target.has("tokenize") and target.has("stop_strings"))
