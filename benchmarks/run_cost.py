@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-TARGET_SECONDS = 240
+TARGET_SECONDS = 180
 TARGET_BYTES = 1e9
 
 

@@ -14,7 +14,7 @@ from vllm_conformance.wire.server import Server
 
 @clause("isolation.load", cases=isolation.probes_and_crowd, tokens=200, needs=["alternatives"], quiet=True)
 def test_load_changes_nothing(server: Server, target: Target, case: Case) -> None:
-    """A request gets the same answer alone and among 32 unlike requests."""
+    """A request gets the same answer alone and among 32 unlike requests, or 128 in the nightly profile."""
     probes, crowd = case[: isolation.PROBES], case[isolation.PROBES :]
     alone = [server.send_alone(cold(probe)) for probe in probes]
     # The probes go last, so that they arrive at a server that is already full.

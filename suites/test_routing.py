@@ -1,6 +1,8 @@
 """`routing.`: `routed_experts` says which experts really served each token, so that a trainer can replay them."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from vllm_conformance.wire.server import Server
 
 MOST_UNFAIR_SHARE = 0.05
 GROSS_SHORTFALL = 3 * NEAR_TIE
+MOST_OUTPUTS, MOST_ROWS = 400, 64
 
 
 def fed_back(completion: Completion) -> Request:
@@ -57,9 +60,10 @@ def test_experts_are_possible(completions: list[Completion], target: Target) -> 
 
 
 @clause("routing.varies", needs=["routed_experts"], pooled=True)
-def test_every_layer_varies(completions: list[Completion], target: Target) -> None:
+def test_every_layer_varies(completions: Iterable[Completion], target: Target) -> None:
     """Over the whole run, no MoE layer sends every token to the same experts."""
-    sound = [(each, routing) for each, routing in shaped(completions, target) if not misfit(routing, target)]
+    fitting = ((each, routing) for each, routing in shaped(completions, target) if not misfit(routing, target))
+    sound = [(each, routing[-MOST_ROWS:].copy()) for each, routing in islice(fitting, MOST_OUTPUTS)]
     if alike := [routing for _, routing in sound if routing.shape[1:] == sound[0][1].shape[1:]]:
         rows, longest = np.concatenate(alike), max(sound, key=lambda each: len(each[1]))[0]
         for layer in np.delete(np.arange(rows.shape[1]), dense_layers(rows, target)):

@@ -1,6 +1,7 @@
 """`sampling.`: each sampling parameter really takes effect. vLLM answers 200 to one that it ignores."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -180,7 +181,7 @@ def test_omitted_fields_hide_nothing(server: Server, target: Target, case: Case)
 
 
 @clause("sampling.distribution", needs=["alternatives", "sampling"], pooled=True)
-def test_draws_follow_the_distribution(completions: list[Completion], target: Target) -> None:
+def test_draws_follow_the_distribution(completions: Iterable[Completion], target: Target) -> None:
     """Pooled over the run, sampled tokens follow the distribution that the listed logprobs, the temperature and the
     filters define. A right sampler fails this in fewer than 1 run in 5,000."""
     for name, pool in pools(completions, target).items():

@@ -75,6 +75,7 @@ class RealServers(ExitStack):
     def run_behind(self, fault, folder, whole_suite=False):
         """A run through a proxy with this fault. A rare one gets the nightly profile."""
         words = ["--profile", "nightly" if fault.rare else "quick", "--disruptive", "--seed", 0]
+        words += ["--failures", folder.with_name(f"{folder.name}-failures")]
         if not whole_suite:
             words += ["--only", fault.clause, "--workers", 0]
         if whole_suite or fault.with_model or fault.clause in _NEEDING_FACTS:

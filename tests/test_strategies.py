@@ -33,7 +33,7 @@ EXAMPLES = settings(max_examples=15, deadline=None, database=None, suppress_heal
 @EXAMPLES
 @given(data=st.data())
 def test_every_request_is_valid_and_can_be_stored(name, data):
-    for request in data.draw(STRATEGIES[name](TARGET)):
+    for request in data.draw(STRATEGIES[name](target(nightly=data.draw(st.booleans())))):
         assert Request(**json.loads(json.dumps(asdict(request)))) == request
         if name.startswith("errors.") or request.route == "other":
             continue

@@ -8,7 +8,9 @@ import signal
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,10 @@ from vllm_conformance.harness.clause import all_clauses, client_clause
 from vllm_conformance.harness.options import (
     RunOptions,
     add_check_options,
+    add_clause_options,
     add_client_option,
     add_model_options,
+    add_reference_options,
     add_run_options,
     add_server_options,
 )
@@ -28,10 +32,16 @@ from vllm_conformance.harness.session import DEFAULT_WORKERS, run_suites
 from vllm_conformance.jobs.bisect import bisect
 from vllm_conformance.jobs.replay import replaying
 from vllm_conformance.jobs.upgrade import upgrade
+from vllm_conformance.matrix.local import Local
+from vllm_conformance.matrix.on_ray import Cluster
+from vllm_conformance.matrix.plan import Runner, plan
+from vllm_conformance.matrix.run import run_matrix
+from vllm_conformance.results.cells import combined_verdict
 from vllm_conformance.results.folder import RunFolder, new_folder
 from vllm_conformance.results.report import EXIT_STATUS
-from vllm_conformance.results.terminal import changes_screen, last_screen, upgrade_screen
+from vllm_conformance.results.terminal import changes_screen, last_screen, matrix_screen, upgrade_screen
 from vllm_conformance.results.text import printable
+from vllm_conformance.servers.gpus import free_gpus, gpu_count
 from vllm_conformance.signoff.conclude import diff
 from vllm_conformance.signoff.stored_run import StoredRun
 
@@ -110,6 +120,22 @@ def _parser() -> argparse.ArgumentParser:
     add("--good", metavar="SPEC", required=True, help="a release on which it passes")
     add("--bad", metavar="SPEC", required=True, help="a release of the same package on which it fails")
     _add_rerun_options(add)
+
+    add = command(_matrix, "check several releases, models and variants", serves=True)
+    add(
+        "--vllm",
+        dest="specs",
+        metavar="SPEC",
+        action="append",
+        help="a release; repeat it (default: the one installed here)",
+    )
+    add("--model", dest="entries", metavar="NAME", action="append", help="an entry of models.yaml; repeat it")
+    add("--variant", dest="variants", metavar="NAME", action="append", help="a variant, default or all; repeat it")
+    add("--ray", metavar="ADDRESS", help="a running Ray cluster to submit the cells to")
+    add("--baseline", metavar="MATRIX", type=Path, help="an earlier matrix: fail only on what got worse since")
+    add_reference_options(add)
+    add_clause_options(add)
+    _add_verdict_options(add)
 
     command(_clauses, "list the clauses and their rules")
     return parser
@@ -191,6 +217,25 @@ def _bisect(arguments: argparse.Namespace) -> int:
         lines.append(f"It may have begun in one that was skipped: {', '.join(found.skipped)}")
     print("\n".join(map(printable, lines)))
     return 0
+
+
+def _matrix(arguments: argparse.Namespace) -> int:
+    """Check each release with each model and variant, for one verdict. With the same --out, it resumes."""
+    if not arguments.specs and (arguments.ray or find_spec("vllm") is None):
+        raise ConformanceError("Give --vllm for each release to check.")
+    options = _options(arguments)
+    with ExitStack() as joined:
+        runner: Runner = Local(free_gpus(), _progress)
+        if arguments.ray is not None:
+            runner = joined.enter_context(Cluster(arguments.ray, _progress))
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own.
+        beside_gpus = bool(runner.most_gpus if arguments.ray else gpu_count())
+        jobs = plan(
+            arguments.specs or [sys.prefix], arguments.entries or [], arguments.variants or [], options, beside_gpus
+        )
+        result = run_matrix(jobs, runner, options, arguments.workers, arguments.seed is not None, _progress)
+    print("\n".join(matrix_screen(result.cells, result.folder)))
+    return EXIT_STATUS[combined_verdict(result.cells)]
 
 
 def _clauses(arguments: argparse.Namespace) -> int:

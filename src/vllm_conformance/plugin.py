@@ -2,7 +2,7 @@
 
 import inspect
 import shlex
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,24 @@ import pytest
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import client_clause
 from vllm_conformance.harness.controller import CONTROLLER, OPTIONS, Controller
-from vllm_conformance.harness.items import BRIEFING_KEY, JUDGE, JUDGEMENT_PROPERTY, clause_of, plan
-from vllm_conformance.harness.judge import Briefing, Judge
+from vllm_conformance.harness.items import (
+    BRIEFING_KEY,
+    HARVEST_PROPERTY,
+    JUDGE,
+    JUDGEMENT_PROPERTY,
+    bodies,
+    clause_of,
+    plan,
+)
+from vllm_conformance.harness.judge import MOST_POOLED_REPLIES, Briefing, Judge
 from vllm_conformance.harness.options import RunOptions, add_run_options
+from vllm_conformance.harness.watch import for_the_reply_rules
 from vllm_conformance.reference.reference import Reference
 from vllm_conformance.resources import SUITES
 from vllm_conformance.results.text import explanation, printable
 from vllm_conformance.signoff.stored_run import Contracts
 from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import Completion, Reply, completions_of
+from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.server import Server
 
 _ALWAYS_COLLECTED = [SUITES / f"test_{name}.py" for name in ("traffic", "shape", "routing", "client")]
@@ -90,6 +99,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if orders := _orders(config):
         by_id = {item.nodeid: item for item in collected}
         items[:] = [by_id[nodeid] for nodeid in orders["nodeids"]]
+        config.stash[JUDGE].start_watching(bodies(by_id[nodeid] for nodeid in orders["rules"]))
     elif CONTROLLER in config.stash:
         asked_for = [item for item in items if item.path not in config.stash[_ADDED_FILES]]
         items[:] = plan(collected, asked_for, config.stash[CONTROLLER].inputs.only)
@@ -105,7 +115,10 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if (clause := clause_of(pyfuncitem)) is None:
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    judgement = pyfuncitem.config.stash[JUDGE].judge(clause, pyfuncitem.obj, arguments)
+    judge = pyfuncitem.config.stash[JUDGE]
+    judgement = judge.judge(clause, pyfuncitem.obj, arguments)
+    if clause.cases:
+        pyfuncitem.user_properties.append((HARVEST_PROPERTY, judge.watch.take().to_text()))
     pyfuncitem.user_properties.append((JUDGEMENT_PROPERTY, judgement.to_text()))
     result = judgement.result
     details = "\n".join(printable(line) for finding in judgement.findings for line in explanation(finding))
@@ -137,25 +150,31 @@ def case() -> None:
     """For scenarios: holds the place of the argument that gets each case in turn."""
 
 
+def _recorded(request: pytest.FixtureRequest) -> Iterable[Reply]:
+    """A rule that judges each reply by itself has been given them already, as they came."""
+    judge = request.config.stash[JUDGE]
+    return () if clause_of(request.node) in judge.watch.rules else judge.recording(MOST_POOLED_REPLIES)
+
+
 @pytest.fixture
-def exchanges(request: pytest.FixtureRequest) -> list[Reply]:
+def exchanges(request: pytest.FixtureRequest) -> Iterable[Reply]:
     """For the guards: every answer of the run, refusals and unreadable ones included."""
-    return [reply for reply in request.config.stash[JUDGE].replies if reply.exchange.status is not None]
+    return (reply for reply in _recorded(request) if reply.exchange.status is not None)
 
 
 @pytest.fixture
-def replies(request: pytest.FixtureRequest) -> list[Reply]:
-    """For reply rules: every reply of the run that fits its schema."""
-    return request.config.stash[JUDGE].readable
+def replies(request: pytest.FixtureRequest) -> Iterable[Reply]:
+    """For reply rules: every reply of the run that fits its schema. A pooled rule can go through them only once."""
+    return filter(for_the_reply_rules, _recorded(request))
+
+
+@pytest.fixture
+def completions(replies: Iterable[Reply]) -> Iterable[Completion]:
+    """For reply rules: every choice of those replies."""
+    return (completion for reply in replies for completion in reply.completions)
 
 
 @pytest.fixture
 def reference(request: pytest.FixtureRequest) -> Reference | None:
     """For clauses that need it: the recorded scores beside those of transformers."""
     return request.config.stash[JUDGE].reference
-
-
-@pytest.fixture
-def completions(replies: list[Reply]) -> list[Completion]:
-    """For reply rules: every choice of those replies."""
-    return completions_of(replies)

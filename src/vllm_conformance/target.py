@@ -119,6 +119,8 @@ class Target:
     seconds_per_token: float
     seed: int = 0
     """Turns the words and text that even a fixed case is made of."""
+    nightly: bool = False
+    """Strategies then draw longer prompts and larger batches."""
     output_cap: int | None = None
     """The configured limit on an output whose `max_tokens` is omitted."""
     prefill_chunk: int | None = None

@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 from referencing import Registry, Resource
 
 from vllm_conformance.resources import SCHEMAS
-from vllm_conformance.wire.schemas import SchemaProblem, first_problem, unknown_fields
+from vllm_conformance.wire.schemas import SchemaProblem, check, first_problem, unknown_fields
 
 RECORDED = json.loads(Path(__file__).with_name("replies-0.32.0.json").read_text())
 ABSENT = object()
@@ -146,6 +146,22 @@ def test_harmless_edit_raises_no_alarm(name, path, value):
 def test_breaking_edit_is_found_where_it_was_made(name, path, value):
     schema, document = GOOD[name]
     assert first_problem(schema, edited(document, path, value)).path == path
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "value"),
+    [
+        *(each for each in BROKEN + HARMLESS if each[2] not in (math.nan, -math.inf) and "request" not in each[0]),
+        ("generate", "choices[0].extra", 1),
+        ("generate", "prompt_logprobs[1].357.rank", 1.0),
+        ("generate", "request_id", "\ud800"),
+    ],
+)
+def test_the_fast_path_agrees_once_it_has_seen_the_good_document(name, path, value):
+    schema, good = GOOD[name]
+    assert check(schema, good) == frozenset()
+    bad = edited(good, path, value)
+    assert check(schema, bad) == check(schema, bad) == (first_problem(schema, bad) or unknown_fields(schema, bad))
 
 
 @pytest.mark.parametrize(("old", "new"), [("old", "generate"), ("old-stream", "generate-stream")])

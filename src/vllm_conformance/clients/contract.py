@@ -101,11 +101,15 @@ def shipped() -> list[Contract]:
     return [load_contract(path) for path in shipped_files().values()]
 
 
+def contract_file(name: str) -> Path:
+    return shipped_files().get(name.strip().lower().replace("_", "-").replace(" ", "-"), Path(name))
+
+
 def resolve_clients(names: Sequence[str], clause_ids: Collection[str]) -> list[Contract]:
     """Each is a shipped client's name, in any letter case, or a file."""
     contracts: dict[str, Contract] = {}
     for name in names:
-        path = shipped_files().get(name.strip().lower().replace("_", "-").replace(" ", "-"), Path(name))
+        path = contract_file(name)
         if not (path.exists() or path.suffix or "/" in name):
             raise ConformanceError(f"--client {name!r} is no file, and none of: {', '.join(shipped_files())}.")
         contract = load_contract(path)

@@ -12,10 +12,19 @@ import pytest
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import Clause, Phase
 from vllm_conformance.harness.inputs import Inputs
-from vllm_conformance.harness.items import BRIEFING_KEY, JUDGE, JUDGEMENT_PROPERTY, SELECTED, clause_of
+from vllm_conformance.harness.items import (
+    BRIEFING_KEY,
+    HARVEST_PROPERTY,
+    JUDGE,
+    JUDGEMENT_PROPERTY,
+    SELECTED,
+    bodies,
+    clause_of,
+)
 from vllm_conformance.harness.judge import Briefing, Judge, Judgement
 from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.harness.run import Run
+from vllm_conformance.harness.watch import Harvest
 from vllm_conformance.results.report import EXIT_STATUS
 from vllm_conformance.results.terminal import last_screen
 from vllm_conformance.results.text import printable
@@ -29,6 +38,7 @@ class Controller:
         self._clauses: dict[str, Clause] = {}
         self._briefing: Briefing | None = None
         self._begun = self._ended = self._has_workers = False
+        self._workers = 1
         self._status = EXIT_STATUS["incomplete"]
         self._screen: list[str] = []
         stops = [signal.SIGINT, signal.SIGTERM]
@@ -43,6 +53,7 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
         """Workers start only once there is a probed server, and only as many as have work."""
+        self._workers = len(specs)
         self._begin()
         parallel = sum(clause.phase == Phase.PARALLEL for clause in self._clauses.values())
         judge = self._config.stash.get(JUDGE, None)
@@ -55,7 +66,8 @@ class Controller:
     def pytest_configure_node(self, node: Any) -> None:
         assert self._briefing
         parallel = [nodeid for nodeid, clause in self._clauses.items() if clause.phase == Phase.PARALLEL]
-        node.workerinput[BRIEFING_KEY] = {"briefing": asdict(self._briefing), "nodeids": parallel}
+        rules = [nodeid for nodeid, clause in self._clauses.items() if clause.phase == Phase.RECORDING]
+        node.workerinput[BRIEFING_KEY] = {"briefing": asdict(self._briefing), "nodeids": parallel, "rules": rules}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool:
@@ -74,7 +86,11 @@ class Controller:
             if self._session.testsfailed:
                 raise ConformanceError("The suites cannot be loaded.")
             self._briefing = self._run.start([self._clauses[item.nodeid] for item in items if SELECTED in item.stash])
-            self._config.stash[JUDGE] = Judge(self._briefing, "main")
+            self._briefing = self._run.with_shares(self._briefing, list(self._clauses.values()), self._workers)
+            judge = self._config.stash[JUDGE] = Judge(self._briefing, "main")
+            judge.start_watching(bodies(items))
+            judge.watch.add_all(judge.recording())  # the probes
+            judge.gathered.merge(judge.watch.take())
         except (ConformanceError, OSError, pytest.UsageError) as error:
             self._run.add_problem(str(error))
             self._briefing = None
@@ -100,7 +116,10 @@ class Controller:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (clause := self._clauses.get(report.nodeid)) is None:
             return
-        judgement = dict(report.user_properties).get(JUDGEMENT_PROPERTY)
+        properties = dict(report.user_properties)
+        judgement = properties.get(JUDGEMENT_PROPERTY)
+        if HARVEST_PROPERTY in properties and report.when == "call":
+            self._config.stash[JUDGE].gathered.merge(Harvest.from_text(str(properties[HARVEST_PROPERTY])))
         if judgement is None and report.failed:
             self._run.add_problem(f"{clause.id} could not run: {report.longreprtext.strip().splitlines()[-1]}")
         elif judgement is not None and report.when == "call":
@@ -164,6 +183,7 @@ class Controller:
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         self._ignore_signals()
+        self._run.interrupted = True
         self._run.halt(f"Interrupted by {signal.Signals(number).name}.")
         raise KeyboardInterrupt
 

@@ -3,11 +3,12 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_conformance.strategies.sampling import PARAMETERS
 from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import Reply, completions_of
+from vllm_conformance.wire.completion import Reply
 
 
 def _prompt_kinds(target: Target) -> dict[str, Callable[[list[int]], bool]]:
@@ -29,33 +30,60 @@ def _prompt_kinds(target: Target) -> dict[str, Callable[[list[int]], bool]]:
     return kinds
 
 
-def coverage(replies: Sequence[Reply], target: Target) -> dict[str, Any]:
-    valid = (reply for reply in replies if not reply.exchange.sender.startswith("errors."))
-    answered = [reply for reply in valid if reply.readable]
-    completions = completions_of(answered)
-    prompts = [reply.request.prompt for reply in answered if reply.request.route == "generate"]
-    kinds = {kind: sum(map(matches, prompts)) for kind, matches in _prompt_kinds(target).items()}
-    sent = [sorted(PARAMETERS.intersection(reply.request.params)) for reply in answered]
-    times_set = Counter(name for names in sent for name in names)
-    pairs = {pair for names in sent for pair in itertools.combinations(names, 2)}
-    generated = sum(len(completion.token_ids) for completion in completions)
-    return {
-        "summary": (
-            f"{len(answered)} replies, {generated} generated tokens, "
-            f"{len(times_set)} of {len(PARAMETERS)} sampling parameters in {len(pairs)} pairs, "
-            f"{sum(map(bool, kinds.values()))} of {len(kinds)} kinds of prompt"
-        ),
-        "routes": dict(Counter(reply.request.label for reply in answered)),
-        "generated_tokens": generated,
-        "longest_prompt": max((len(reply.prompt_ids) for reply in answered), default=0),
-        "prompts": kinds,
-        "parameters": {
-            name: {"set": times_set[name], "omitted": len(answered) - times_set[name]} for name in sorted(PARAMETERS)
-        },
-        "parameter_pairs": len(pairs),
-        "finish_reasons": dict(Counter(str(completion.finish_reason) for completion in completions)),
-    }
+@dataclass
+class Coverage:
+    routes: Counter[str] = field(default_factory=Counter)
+    prompts: Counter[str] = field(default_factory=Counter)
+    parameters: Counter[str] = field(default_factory=Counter)
+    finish_reasons: Counter[str] = field(default_factory=Counter)
+    combinations: set[frozenset[str]] = field(default_factory=set)
+    drift: set[str] = field(default_factory=set)
+    generated: int = 0
+    longest_prompt: int = 0
 
+    def add(self, replies: Sequence[Reply], target: Target) -> None:
+        kinds = _prompt_kinds(target)
+        for reply in replies:
+            request = reply.request
+            self.drift.update(f"{request.route}: {path}" for path in reply.unknown_fields)
+            if not reply.readable or reply.exchange.sender.startswith("errors."):
+                continue
+            self.routes[request.label] += 1
+            if request.route == "generate":
+                self.prompts.update(kind for kind, matches in kinds.items() if matches(request.prompt))
+            self.parameters.update(names := PARAMETERS.intersection(request.params))
+            self.combinations.add(names)
+            self.finish_reasons.update(str(completion.finish_reason) for completion in reply.completions)
+            self.generated += sum(len(completion.token_ids) for completion in reply.completions)
+            self.longest_prompt = max(self.longest_prompt, len(reply.prompt_ids))
 
-def drift(replies: Sequence[Reply]) -> list[str]:
-    return sorted({f"{reply.request.route}: {path}" for reply in replies for path in reply.unknown_fields})
+    def merge(self, other: "Coverage") -> None:
+        self.routes += other.routes
+        self.prompts += other.prompts
+        self.parameters += other.parameters
+        self.finish_reasons += other.finish_reasons
+        self.combinations |= other.combinations
+        self.drift |= other.drift
+        self.generated += other.generated
+        self.longest_prompt = max(self.longest_prompt, other.longest_prompt)
+
+    def to_json(self, target: Target) -> dict[str, Any]:
+        answered, times_set = self.routes.total(), self.parameters
+        kinds = {kind: self.prompts[kind] for kind in _prompt_kinds(target)}
+        pairs = {pair for names in self.combinations for pair in itertools.combinations(sorted(names), 2)}
+        return {
+            "summary": (
+                f"{answered} replies, {self.generated} generated tokens, "
+                f"{len(times_set)} of {len(PARAMETERS)} sampling parameters in {len(pairs)} pairs, "
+                f"{sum(map(bool, kinds.values()))} of {len(kinds)} kinds of prompt"
+            ),
+            "routes": dict(self.routes),
+            "generated_tokens": self.generated,
+            "longest_prompt": self.longest_prompt,
+            "prompts": kinds,
+            "parameters": {
+                name: {"set": times_set[name], "omitted": answered - times_set[name]} for name in sorted(PARAMETERS)
+            },
+            "parameter_pairs": len(pairs),
+            "finish_reasons": dict(self.finish_reasons),
+        }

@@ -46,17 +46,41 @@ class Ledger:
     recognise: Callable[[Violation], KnownFault | None]
     case: list[Request] | None = None
     checks: Counter[str] = field(default_factory=Counter)
-    judged: set[str] = field(default_factory=set)
+    judged: int = 0
+    """How many exchanges, up to the last `settle`."""
+    unsettled: set[str] = field(default_factory=set)
     symptoms: dict[tuple[str, KnownFault | None], Symptom] = field(default_factory=dict)
     failures: int = 0
     spoiled_senders: set[str] = field(default_factory=set)
     tried_routes: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     obstacle: str | None = None
+    cut_short: str | None = None
+    seconds: float = 0.0
 
     @property
     def condition_met(self) -> bool:
         return bool(self.checks) and self.tried_routes <= self.checks.keys()
+
+    def settle(self) -> None:
+        """No exchange so far will be judged again, so their ids need not be kept."""
+        self.judged += len(self.unsettled)
+        self.unsettled.clear()
+
+    def merge(self, other: "Ledger") -> None:
+        """Adds what the same rule found in other exchanges."""
+        self.checks.update(other.checks)
+        self.judged += other.judged
+        self.failures += other.failures
+        self.seconds += other.seconds
+        self.spoiled_senders |= other.spoiled_senders
+        self.cut_short = self.cut_short or other.cut_short
+        self.notes += [text for text in other.notes if text not in self.notes]
+        for key, theirs in other.symptoms.items():
+            symptom = self.symptoms.setdefault(key, theirs)
+            symptom.exchange_ids |= theirs.exchange_ids
+            symptom.paths |= theirs.paths
+            symptom.smallest = min(symptom.smallest, theirs.smallest, key=lambda each: each.size)
 
     def add(self, violation: Violation) -> None:
         first = violation.exchanges[0]
@@ -85,7 +109,7 @@ def recording_into(ledger: Ledger) -> Iterator[None]:
         _ledger.reset(token)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Expectation:
     about: tuple[Reply | Completion, ...]
     where: str
@@ -94,7 +118,7 @@ class Expectation:
     def that(self, subject: str, holds: bool, *, expected: Any, observed: Any) -> bool:
         ledger = _ledger.get()
         ledger.checks[self.about[0].request.label] += 1
-        ledger.judged.add(self.about[0].exchange.id)
+        ledger.unsettled.add(self.about[0].exchange.id)
         if not holds:
             exchanges = tuple({each.exchange.id: each.exchange for each in self.about}.values())
             ledger.add(Violation(subject, expected, observed, self._place(), exchanges, ledger.case, self.cause))
@@ -104,10 +128,12 @@ class Expectation:
         return self.that(subject, observed == expected, expected=expected, observed=observed)
 
     def at_most(self, subject: str, *, observed: float, limit: float, slack: float = 0.0) -> bool:
-        return self.that(subject, observed <= limit + slack, expected=f"at most {shown(limit)}", observed=observed)
+        holds = observed <= limit + slack
+        return self.that(subject, holds, expected=holds or f"at most {shown(limit)}", observed=observed)
 
     def at_least(self, subject: str, *, observed: float, limit: float, slack: float = 0.0) -> bool:
-        return self.that(subject, observed >= limit - slack, expected=f"at least {shown(limit)}", observed=observed)
+        holds = observed >= limit - slack
+        return self.that(subject, holds, expected=holds or f"at least {shown(limit)}", observed=observed)
 
     def _place(self) -> str:
         first = self.about[0]

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from vllm_conformance.clients.contract import Contract, resolve_clients, shipped, shipped_files
-from vllm_conformance.errors import ConformanceError
-from vllm_conformance.harness.clause import all_clauses, client_clause, names_in, select
+from vllm_conformance.harness.clause import Clause, all_clauses, client_clause, names_in, select
 from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.results.report import Waiver
 from vllm_conformance.servers.catalog import load_catalog
@@ -39,10 +38,9 @@ class Inputs:
             replayed,
         )
 
-    def require_clause(self, name: str) -> None:
-        clauses = [*all_clauses(), *map(client_clause, self.contracts.named)]
-        if name not in [clause.id for clause in select(clauses, [name])]:
-            raise ConformanceError(f"{name} is a family. Name one of its clauses.")
+    def require_selection(self) -> list[Clause]:
+        """For commands that would find a mistyped `--only` only once they start a run."""
+        return select([*all_clauses(), *map(client_clause, self.contracts.named)], self.only)
 
 
 def _named(given: list[Contract], only: set[str], replayed: StoredRun | None) -> list[Contract]:

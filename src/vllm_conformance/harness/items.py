@@ -1,20 +1,26 @@
 """Clauses as pytest items: which ones run, in what order, and what the processes share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pytest
 
-from vllm_conformance.harness.clause import GUARDS, Clause, declared_by, select
+from vllm_conformance.harness.clause import GUARDS, Clause, Phase, declared_by, select
 from vllm_conformance.harness.judge import Judge
+from vllm_conformance.harness.watch import Body
 
 JUDGE = pytest.StashKey[Judge]()
 SELECTED = pytest.StashKey[bool]()
 BRIEFING_KEY = "vllm_conformance"
 JUDGEMENT_PROPERTY = "vllm_conformance"
+HARVEST_PROPERTY = "vllm_conformance_harvest"
 
 
 def clause_of(item: pytest.Item | pytest.Collector) -> Clause | None:
     return declared_by(item.iter_markers("clause"))
+
+
+def bodies(items: Iterable[pytest.Item]) -> dict[Clause, Body]:
+    return {clause: item.obj for item in items if isinstance(item, pytest.Function) and (clause := clause_of(item))}
 
 
 def plan(collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Sequence[str]) -> list[pytest.Item]:
@@ -29,4 +35,9 @@ def plan(collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Se
         wanted = {None, *(clauses[item].id for item in items)}
         items = [item for item, clause in clauses.items() if not clause.judges and clause.only_for in wanted] + items
     items += [item for item, clause in clauses.items() if clause.id in GUARDS and item not in items]
-    return sorted(items, key=lambda item: clauses[item].phase)
+    return sorted(items, key=lambda item: _place(clauses[item]))
+
+
+def _place(clause: Clause) -> tuple[int, int]:
+    """The dearest parallel scenarios start first, so that no worker is left alone with one at the end."""
+    return clause.phase, -clause.tokens if clause.phase == Phase.PARALLEL else 0

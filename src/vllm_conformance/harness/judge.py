@@ -1,22 +1,24 @@
 """Runs one clause, in whichever process, and turns its ledger into an outcome with findings."""
 
 import json
+import math
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from vllm_conformance.errors import ConformanceError, ServerLostError
-from vllm_conformance.harness import known_faults
 from vllm_conformance.harness.clause import Case, Clause, Phase
 from vllm_conformance.harness.expect import Ledger, Symptom, recording_into, shown
 from vllm_conformance.harness.scenario import Scenario
+from vllm_conformance.harness.watch import Body, Harvest, Watch, for_the_reply_rules, new_ledger
 from vllm_conformance.reference.reference import Reference, reference_pass
 from vllm_conformance.results.curl import curl_line
-from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.folder import DISK_FULL, RunFolder, is_full_disk
 from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Outcome, finding_from_json
 from vllm_conformance.results.text import difference
 from vllm_conformance.servers.catalog import ModelEntry
@@ -25,10 +27,14 @@ from vllm_conformance.target import Target
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import Connection
-from vllm_conformance.wire.exchange import Exchange, Purpose, Recorder, read_exchanges
+from vllm_conformance.wire.exchange import Exchange, Purpose, Recorder, count_exchanges, read_exchanges
 from vllm_conformance.wire.server import Patience, Server
 
 STOPPED_EARLY = "the run stopped early"
+
+MOST_POOLED_REPLIES = 20_000
+MOST_SCORED_REPLIES = 4_000
+"""These keep the end of a long run within minutes, and the reference within memory."""
 
 _BASE_PATIENCE_SECONDS = 45
 _LONGEST_INLINE_BODY = 700
@@ -47,6 +53,8 @@ class Briefing:
     recalled_only: list[str] = field(default_factory=list)
     """The senders that draw no cases of their own."""
     replaying: bool = False
+    shares: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For scenarios that fill a time budget: their part of the time that is left before a moment, and that moment."""
 
 
 @dataclass
@@ -79,23 +87,24 @@ class Judge:
         self.restart: Callable[[], None] | None = None
         """Set if the server is the run's own."""
         self.killed_by: Reply | None = None
+        self.watch = Watch({}, self.target, self._running)
+        self.gathered = Harvest()
+        """In the controlling process: what every process's watch has found."""
 
     def close(self) -> None:
         self._connection.close()
 
-    @cached_property
-    def replies(self) -> list[Reply]:
-        """The whole run's traffic. Read it only once nothing sends any more."""
-        return [self.target.dialect.read(exchange) for exchange in read_exchanges(self._folder.exchanges)]
+    def start_watching(self, rules: Mapping[Clause, Body]) -> None:
+        self.watch = Watch(rules, self.target, self._running)
 
-    @property
-    def readable(self) -> list[Reply]:
-        """What the reply rules judge."""
-        whole = (reply for reply in self.replies if reply.readable and reply.stream is None)
-        return [reply for reply in whole if reply.exchange.purpose != "private" and reply.request.route != "other"]
+    def recording(self, most: int | None = None) -> Iterator[Reply]:
+        """The run's traffic so far, or an even sample of about `most` replies. No process may be sending."""
+        every = math.ceil(count_exchanges(self._folder.exchanges) / most) if most else 1
+        return map(self.target.dialect.read, read_exchanges(self._folder.exchanges, every=max(every, 1)))
 
     def score(self, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]) -> None:
-        self.reference = reference_pass(self.readable, self.target, entry, device, dtype, say)
+        replies = filter(for_the_reply_rules, self.recording(MOST_SCORED_REPLIES))
+        self.reference = reference_pass(replies, self.target, entry, device, dtype, say)
 
     def server(self, clause: Clause) -> Server:
         target = self.target
@@ -117,6 +126,7 @@ class Judge:
             greedy_only=not target.has("sampling") and clause.phase != Phase.INVALID,
             before_sending=self._revive,
             was_killed=partial(setattr, self, "killed_by"),
+            witness=self.watch.add,
         )
 
     def _revive(self) -> None:
@@ -137,9 +147,16 @@ class Judge:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", absent[0]))
         if "reference" in clause.needs and self.reference is None:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-run", self.no_reference))
-        started = time.monotonic()
-        ledger = Ledger(partial(known_faults.recognise, target=self.target))
-        cut_short = self._run(clause, body, arguments, ledger)
+        ledger = new_ledger(self.target)
+        if clause in self.watch.rules:
+            ledger = self.gathered.ledgers.get(clause.id, ledger)
+        else:
+            with self._running(ledger):
+                if clause.cases:
+                    self._run_scenario(clause, body, arguments, ledger)
+                else:
+                    body(**arguments)
+        cut_short = ledger.cut_short
         findings = [self._finding(clause, symptom, ledger) for symptom in ledger.symptoms.values()]
         outcome: Outcome = "pass"
         if ledger.failures:
@@ -150,45 +167,55 @@ class Judge:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", ledger.obstacle))
         elif cut_short or (clause.judges and not ledger.condition_met):
             outcome = "not-run"
-        seconds = round(time.monotonic() - started, 3)
+        seconds = round(ledger.seconds, 3)
         reason = next((difference(finding) for finding in findings if finding.outcome == outcome), cut_short)
         result = ClauseResult(clause.id, clause.rule, outcome, reason, dict(ledger.checks), seconds=seconds)
         for finding, symptom in zip(findings, ledger.symptoms.values(), strict=True):
             result.faults[finding.key] = sorted(symptom.paths)
         return Judgement(result, findings, sorted(ledger.spoiled_senders), cut_short, ledger.notes)
 
-    def _run(
-        self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any], ledger: Ledger
-    ) -> str | None:
-        """Returns what cut the clause short, if anything did."""
-        briefing = self._briefing
+    @contextmanager
+    def _running(self, ledger: Ledger) -> Iterator[None]:
+        """Whatever goes wrong in a clause ends that clause only, and is noted in its ledger."""
+        started = time.monotonic()
         try:
             with recording_into(ledger):
-                if clause.cases is None:
-                    body(**arguments)
-                    return None
-                scenario = Scenario(
-                    lambda case: body(**arguments | {"case": case}),
-                    arguments["server"],
-                    ledger,
-                    tokens=clause.tokens * briefing.token_factor,
-                    must_check=clause.judges,
-                    deadline=briefing.deadline,
-                    keep=partial(self._keep_case, clause),
-                )
-                scenario.rerun(read_cases(self._folder.recalled, clause.id))
-                exact = clause.id in briefing.recalled_only
-                if not (exact and (briefing.replaying or ledger.condition_met or not clause.judges)):
-                    scenario.run(clause.cases(self.target), f"{briefing.seed}/{clause.id}")
+                yield
         except ServerLostError as error:
             self._folder.halt(str(error))
-            return STOPPED_EARLY
+            ledger.cut_short = STOPPED_EARLY
         except Exception as error:
-            log = self._folder.keep_traceback(traceback.format_exc())
-            return f"vllm-conformance crashed ({type(error).__name__}: {shown(str(error))}); see {log}"
-        return None
+            if is_full_disk(error):
+                self._folder.halt(DISK_FULL)
+                ledger.cut_short = STOPPED_EARLY
+            else:
+                log = self._folder.keep_traceback(traceback.format_exc())
+                ledger.cut_short = f"vllm-conformance crashed ({type(error).__name__}: {shown(str(error))}); see {log}"
+        finally:
+            ledger.settle()
+            ledger.seconds += time.monotonic() - started
 
-    def _keep_case(self, clause: Clause, case: Case) -> None:
+    def _run_scenario(self, clause: Clause, body: Body, arguments: dict[str, Any], ledger: Ledger) -> None:
+        assert clause.cases
+        briefing = self._briefing
+        share = briefing.shares.get(clause.id)
+        scenario = Scenario(
+            lambda case: body(**arguments | {"case": case}),
+            arguments["server"],
+            ledger,
+            tokens=clause.tokens * briefing.token_factor,
+            must_check=clause.judges,
+            deadline=briefing.deadline,
+            before_case=partial(self._before_case, clause),
+            until=share and time.time() + share[0] * (share[1] - time.time()),
+        )
+        scenario.rerun(read_cases(self._folder.recalled, clause.id))
+        exact = clause.id in briefing.recalled_only
+        if not (exact and (briefing.replaying or ledger.condition_met or not clause.judges)):
+            scenario.run(clause.cases(self.target), f"{briefing.seed}/{clause.id}")
+
+    def _before_case(self, clause: Clause, case: Case) -> None:
+        self.watch.flush()
         if case and clause.family != "client":  # A client's calls are made anew from its contract.
             add_case(self._folder.cases, clause.id, case)
 
@@ -203,7 +230,7 @@ class Judge:
             where=violation.where,
             exchanges=[self._evidence(exchange) for exchange in violation.exchanges],
             seen_in=sorted(symptom.exchange_ids),
-            judged=len(ledger.judged),
+            judged=ledger.judged,
             likely_cause=violation.cause,
             known_fault=symptom.known_fault,
             case=[asdict(request) for request in violation.case] if violation.case else None,
@@ -212,8 +239,11 @@ class Judge:
     def _evidence(self, exchange: Exchange) -> Evidence:
         body: dict[str, Any] | Path = exchange.request
         if len(json.dumps(body)) > _LONGEST_INLINE_BODY:
-            body = self._folder.path / "requests" / f"{exchange.id}.json"
-            self._folder.write_json(body, exchange.request)
+            with suppress(OSError):  # On a full disk the line is long instead.
+                self._folder.write_json(
+                    path := self._folder.path / "requests" / f"{exchange.id}.json", exchange.request
+                )
+                body = path
         url = self.target.url + exchange.path if exchange.path.startswith("/") else exchange.path
         key_variable = API_KEY_VARIABLE if self._briefing.api_key else None
         curl = curl_line(url, body if exchange.method == "POST" else None, key_variable, exchange.headers)

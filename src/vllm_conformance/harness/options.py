@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import re
 import secrets
 import shlex
 import sys
@@ -14,6 +13,7 @@ from typing import Any, Self
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.launch import DEVICES, is_device
 from vllm_conformance.servers.command import masked
+from vllm_conformance.servers.install import without_passwords
 from vllm_conformance.wire.address import base_url
 
 PROFILES = {"quick": 1, "nightly": 20}
@@ -43,11 +43,16 @@ class RunOptions:
     clients: list[str] = field(default_factory=list)
     waivers: Path | None = None
     baseline: Path | None = None
+    failures: Path | None = None
     same_cases: bool = False
     """Send all the baseline's cases in place of fresh ones."""
     replay: Path | None = None
     """A run whose stored cases for the clauses of `only` are all that is sent."""
     command: str = field(default_factory=lambda: _command_line())
+
+    @property
+    def nightly(self) -> bool:
+        return self.profile == "nightly"
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace, *, strict: bool, server_flags: list[str]) -> Self:
@@ -83,6 +88,7 @@ class RunOptions:
             clients=arguments.client or [],
             waivers=arguments.waivers,
             baseline=arguments.baseline,
+            failures=arguments.failures,
             render_url=arguments.render_url and base_url(arguments.render_url),
             worker_urls=[base_url(url) for url in arguments.worker_url or ()],
             strict=strict,
@@ -92,7 +98,7 @@ class RunOptions:
 
 def _command_line() -> str:
     program = "pytest" if "pytest" in sys.argv[0] else "vllm-conformance"
-    return re.sub(r"://[^/\s]*@", "://", shlex.join([program, *masked(sys.argv[1:])]))  # a URL may hold a password
+    return without_passwords(shlex.join([program, *masked(sys.argv[1:])]))
 
 
 def add_run_options(add: Callable[..., Any]) -> None:
@@ -116,13 +122,19 @@ def add_client_option(add: Callable[..., Any]) -> None:
 def add_check_options(add: Callable[..., Any]) -> None:
     """Those that do not say which server."""
     add_model_options(add)
+    add("--variant", metavar="NAME", help="one of the ways to serve the model that its entry names")
+    add_clause_options(add)
+
+
+def add_clause_options(add: Callable[..., Any]) -> None:
+    """Those that say neither which server nor which model."""
     add_client_option(add)
     add("--waivers", metavar="FILE", type=Path, help="findings that your team accepts")
-    add("--variant", metavar="NAME", help="one of the ways to serve the model that its entry names")
     add("--profile", type=str.lower, choices=list(PROFILES), default="quick", help="token budget (default: quick)")
     add("--seed", metavar="N", type=int, help="seed of the drawn cases (default: a fresh one)")
     add("--only", metavar="CLAUSE|FAMILY", action="append", help="run only these; may be repeated")
-    add("--budget", metavar="MINUTES", type=_positive, help="after this long, send only the fixed cases that remain")
+    add("--budget", metavar="MINUTES", type=_positive, help="send only fixed cases after this long; nightly fills it")
+    add("--failures", metavar="DIR", type=Path, help="where nightly runs keep failing cases (default: in the cache)")
     add("--timeout", metavar="SECONDS", type=_positive, help="a reply this late means a hang (default: by speed)")
     add("--disruptive", action="store_true", help="with --url: also send what can harm the server's other users")
     add("--out", metavar="DIR", type=Path, help="the run folder, new or empty (default: a new one under ./runs)")
@@ -130,6 +142,10 @@ def add_check_options(add: Callable[..., Any]) -> None:
 
 def add_model_options(add: Callable[..., Any]) -> None:
     add("--model", metavar="NAME|HF_ID|FOLDER", help="the model to serve or, for a running server, the one it serves")
+    add_reference_options(add)
+
+
+def add_reference_options(add: Callable[..., Any]) -> None:
     add("--models", metavar="FILE", type=Path, help="entries to add to the built-in models.yaml")
     add(
         "--reference",

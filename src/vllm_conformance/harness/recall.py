@@ -11,11 +11,10 @@ from vllm_conformance.harness.clause import Case, Clause, Phase, all_traffic
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import Finding
 from vllm_conformance.signoff.stored_run import StoredRun, add_case, case_from_json, case_text, read_cases
+from vllm_conformance.signoff.surface import RECALLED_TRAFFIC
 from vllm_conformance.target import Feature, Target
 from vllm_conformance.wire.exchange import Exchange, read_exchanges
 from vllm_conformance.wire.request import ROUTES, Request
-
-RECALLED_TRAFFIC = "traffic.recalled"
 
 _LARGEST_BATCH = 64
 _NEEDS: dict[str, Feature] = {
@@ -51,6 +50,10 @@ class Recall:
                 self._seen.add(key)
                 self.taken.add(sender)
                 add_case(self.folder.recalled, sender, case)
+
+    @property
+    def count(self) -> int:
+        return len(self._seen)
 
     def _misfit(self, sender: str, case: Case, source: Target) -> str | None:
         """A case was built for its own server. On another it may be invalid, unsafe, or mean something else."""

@@ -11,11 +11,12 @@ from importlib.util import find_spec
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import Clause, Phase
-from vllm_conformance.harness.coverage import coverage, drift
 from vllm_conformance.harness.inputs import Inputs
 from vllm_conformance.harness.judge import STOPPED_EARLY, Briefing, Judge, Judgement
+from vllm_conformance.harness.kept_failures import failures_folder, keep_failures, recall_failures
 from vllm_conformance.harness.options import PROFILES, RunOptions
 from vllm_conformance.harness.recall import Recall, every_case, failing_cases, recall_for_replay
+from vllm_conformance.harness.schedule import time_shares
 from vllm_conformance.harness.tally import Tally
 from vllm_conformance.probe.chat import probe_chat
 from vllm_conformance.probe.control import probe_control
@@ -27,7 +28,7 @@ from vllm_conformance.probe.rendering import probe_rendering
 from vllm_conformance.probe.survey import survey
 from vllm_conformance.probe.vocabulary import probe_vocabulary, texts_to_encode
 from vllm_conformance.reference.reference import absent_features
-from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.folder import DISK_FULL, RunFolder, is_full_disk
 from vllm_conformance.results.report import Report
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.command import check_flags, serve_environment
@@ -37,8 +38,7 @@ from vllm_conformance.servers.model_facts import ModelFacts, load_model_facts, m
 from vllm_conformance.servers.offered_flags import listing_flags
 from vllm_conformance.signoff.compare import require_same_model
 from vllm_conformance.signoff.conclude import conclude
-from vllm_conformance.signoff.stored_run import StoredRun, case_digests
-from vllm_conformance.signoff.surface import Surveyor
+from vllm_conformance.signoff.stored_run import StoredRun
 from vllm_conformance.target import Target
 from vllm_conformance.wire.address import api_key_from_environment, base_url, is_this_machine
 from vllm_conformance.wire.connection import Connection
@@ -47,6 +47,7 @@ from vllm_conformance.wire.exchange import Recorder, count_exchanges
 from vllm_conformance.wire.server import Patience, Server
 
 _PROBE_SECONDS = 120  # A server's first request may compile kernels.
+_SAVE_SECONDS = 2.0
 _UNFINISHED = "The run has not finished: it is still going, or it was killed."
 
 
@@ -58,8 +59,11 @@ class Run:
         self._say = say
         self._managed: ManagedServer | None = None
         self._scored = False
+        self._saved = 0.0
         self._resources = ExitStack()
-        self._surveyor = Surveyor()
+        self._request_fields: dict[str, str] = {}
+        self._flags: dict[str, str] = {}
+        self.interrupted = False
         self.inputs = Inputs()
 
     def read_inputs(self) -> None:
@@ -89,10 +93,10 @@ class Run:
                 target = self._probe_megatron(connection, found, model)
             else:
                 target = self._probe_vllm(connection, found, model, api_key is not None)
-            self._surveyor.surface.request_fields = request_fields(connection)
+            self._request_fields = request_fields(connection)
         folder = self._open_folder()
         absent = target.absent | absent_features(model, options.reference)
-        self.tally.target = replace(target, seed=options.seed, absent=absent)
+        self.tally.target = replace(target, seed=options.seed, nightly=options.nightly, absent=absent)
         folder.write_json(folder.target, asdict(self.tally.target))
         folder.write_json(folder.contracts, asdict(self.inputs.contracts))
         recalled_only = self._recall(folder, self.tally.target)
@@ -109,12 +113,22 @@ class Run:
             options.replay is not None,
         )
 
+    def with_shares(self, briefing: Briefing, planned: Sequence[Clause], workers: int) -> Briefing:
+        target = self.tally.target
+        if not (self.options.nightly and briefing.deadline and target):
+            return briefing
+        applicable = [clause for clause in planned if all(map(target.has, clause.all_needs))]
+        lanes = 1 if target.masks_alone else max(workers, 1)
+        return replace(briefing, shares=time_shares(applicable, time.time(), briefing.deadline, lanes))
+
     def _recall(self, folder: RunFolder, target: Target) -> list[str]:
         """Lays out the earlier runs' cases, and returns the senders that send no others."""
         baseline, replayed = self.inputs.baseline, self.inputs.replayed
         if replayed:
             return recall_for_replay(folder, target, replayed, self.tally.clauses)
         recall = Recall(folder, target)
+        if self.options.nightly:
+            self.tally.notes += recall_failures(failures_folder(self.options.failures, target), recall)
         if baseline:
             require_same_model(baseline, target, self.tally.model)
             recall.add(failing_cases(baseline, baseline.report.findings), baseline.target)
@@ -189,7 +203,7 @@ class Run:
         environment = serve_environment(installation, self.tally.entry, os.environ, cores=1)
         with listing_flags(installation, environment) as offered_flags:
             self._resources.enter_context(managed)
-            self._surveyor.surface.flags = offered_flags()
+            self._flags = offered_flags()
         self.tally.server_flags = list(managed.flags)
         return model, managed
 
@@ -202,6 +216,7 @@ class Run:
     def _open_folder(self) -> RunFolder:
         if self.folder is None:
             self.folder = RunFolder.create(self.options.out)
+            self.folder.hold_reserve()
             self.folder.save(self.tally.report([_UNFINISHED]))
         return self.folder
 
@@ -231,7 +246,13 @@ class Run:
         if judgement.result.reason != STOPPED_EARLY:
             done = f"[{len(self.tally.judgements):2}/{len(self.tally.clauses)}]"
             self._say(f"{done} {judgement.result.outcome:14} {clause.id}")
-        self._open_folder().save(self.tally.report([_UNFINISHED]))
+        # Saving takes milliseconds, which would add up over the many clauses that take less.
+        if judgement.findings or time.monotonic() - self._saved > _SAVE_SECONDS:
+            self._saved = time.monotonic()
+            try:
+                self._open_folder().save(self.tally.report([_UNFINISHED]))
+            except OSError as error:
+                self.halt(DISK_FULL if is_full_disk(error) else f"The report cannot be written: {error}")
 
     def add_problem(self, problem: str) -> None:
         self.tally.problems.append(problem)
@@ -260,16 +281,35 @@ class Run:
         self.stop_server(judge)
         if self.folder is None:
             return None
+        self.folder.release_reserve()
+        if judge:
+            self._add_what_the_watch_found(judge)
         halted = self.folder.halted()
         report = self.tally.report([halted] if halted else [])
         report.requests = count_exchanges(self.folder.exchanges)
         if judge:
-            report.coverage, report.drift = coverage(judge.replies, judge.target), drift(judge.replies)
-            report.reference = judge.reference.summary if judge.reference else {}
-            for reply in judge.replies:
-                self._surveyor.add(reply)
-            self._surveyor.surface.sent += case_digests(self.folder)
-            self.folder.write_json(self.folder.surface, asdict(self._surveyor.surface))
-            conclude(StoredRun(self.folder, report, judge.target), self.inputs.baseline)
+            self._complete(report, judge, self.folder)
         self.folder.publish(report)
         return report
+
+    def _add_what_the_watch_found(self, judge: Judge) -> None:
+        """A run that was stopped has not reached its reply rules, but a fault that they saw stands."""
+        judge.gathered.merge(judge.watch.take())
+        for clause, (body, _) in judge.watch.rules.items():
+            if clause.id not in self.tally.judgements and (judgement := judge.judge(clause, body, {})).findings:
+                self.tally.add(clause, judgement)
+
+    def _complete(self, report: Report, judge: Judge, folder: RunFolder) -> None:
+        coverage = judge.gathered.coverage
+        report.coverage, report.drift = coverage.to_json(judge.target), sorted(coverage.drift)
+        report.reference = judge.reference.summary if judge.reference else {}
+        surface = replace(judge.gathered.surveyor.surface, request_fields=self._request_fields, flags=self._flags)
+        folder.write_json(folder.surface, asdict(surface))
+        run = StoredRun(folder, report, judge.target)
+        # What an interruption kept from being checked is not coverage that the server lost.
+        conclude(run, self.inputs.baseline, compares=not (self.interrupted or folder.halted() == DISK_FULL))
+        if self.options.nightly:
+            try:
+                keep_failures(failures_folder(self.options.failures, judge.target), run)
+            except (OSError, ConformanceError) as error:
+                report.notes.append(f"The failing cases could not be kept for the next night: {error}")

@@ -49,8 +49,10 @@ class Scenario:
     tokens: int
     must_check: bool
     deadline: float | None
-    keep: Callable[[Case], None] = lambda case: None
-    _failed: dict[str, bool] = field(default_factory=dict)
+    before_case: Callable[[Case], None] = lambda case: None
+    until: float | None = None
+    """If set, cases are drawn until then, whatever they cost."""
+    _failed: dict[int, bool] = field(default_factory=dict)
     _shrinking_since: tuple[int, int, float] | None = None
     _error: Exception | None = None
 
@@ -82,7 +84,7 @@ class Scenario:
         @given(case=cases)
         def try_case(case: Case) -> None:
             # A case keeps its first result, so a fault that does not recur is still a failure, never a flake.
-            key = repr(case)
+            key = hash(repr(case))
             if key not in self._failed:
                 self._failed[key] = self._fails(case)
             if not self._wants_more():
@@ -110,7 +112,8 @@ class Scenario:
 
     def _try(self, case: Case) -> None:
         self.ledger.case = case
-        self.keep(case)
+        self.ledger.settle()
+        self.before_case(case)
         self.body(case)
 
     def _out_of_time(self) -> bool:
@@ -128,4 +131,6 @@ class Scenario:
             )
         if self.must_check and not self.ledger.condition_met:
             return len(self._failed) < CASES_TO_MEET_THE_CONDITION
+        if self.until is not None:
+            return self.server.tokens_spent > 0 and time.time() < self.until
         return 0 < self.server.tokens_spent < self.tokens

@@ -19,7 +19,7 @@ from vllm_conformance.servers.model_facts import load_model_facts
 from vllm_conformance.signoff.conclude import conclude
 from vllm_conformance.signoff.stored_run import StoredRun
 from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import completions_of
+from vllm_conformance.wire.exchange import count_exchanges
 
 
 def score_run(
@@ -33,19 +33,26 @@ def score_run(
     baseline = StoredRun.open(Path(report.settings["baseline"])) if report.changes else None
     entry = resolve_model(model, models_file) if model else recorded_entry(report, models_file)
     with closing(Judge(Briefing(str(folder.path)), "score", _target(folder, entry, say))) as judge:
-        if len(judge.replies) != report.requests or not report.requests:
+        if (found := count_exchanges(folder.exchanges)) != report.requests or not found:
             raise ConformanceError(
-                f"{folder.exchanges} holds {len(judge.replies)} exchanges, but the report counts {report.requests}. "
+                f"{folder.exchanges} holds {found} exchanges, but the report counts {report.requests}. "
                 "The run did not finish, or the copy is not whole."
             )
         judge.score(entry, device, dtype, say)
         assert judge.reference
-        given = {"reference": judge.reference, "target": judge.target, "completions": completions_of(judge.readable)}
-        judgements = [
-            judge.judge(clause, body, {name: given[name] for name in inspect.signature(body).parameters})
+        # The guards that use the model's facts may have had none in the run.
+        again = {
+            clause: body
             for clause, body in clause_bodies().items()
-            # The guards that use the model's facts may have had none in the run.
             if clause.phase == Phase.REFERENCE or (clause.id in GUARDS and clause.needs)
+        }
+        judge.start_watching(again)
+        judge.watch.add_all(judge.recording())
+        judge.gathered = judge.watch.take()
+        given = {"reference": judge.reference, "target": judge.target}
+        judgements = [
+            judge.judge(clause, body, {name: given.get(name) for name in inspect.signature(body).parameters})
+            for clause, body in again.items()
         ]
         report.reference = judge.reference.summary | {"model": entry.source, "revision": entry.revision}
     _replace_outcomes(report, judgements)

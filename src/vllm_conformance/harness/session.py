@@ -38,6 +38,7 @@ def run_suites(options: RunOptions, workers: int = DEFAULT_WORKERS) -> int:
             *("-c", os.devnull, f"--rootdir={DATA_ROOT}", f"--confcutdir={DATA_ROOT}", "--disable-plugin-autoload"),
             *("-p", "xdist.plugin", "-p", "no:cacheprovider", "-p", "no:terminal", "-p", "no:logging"),
             *("--assert=plain", "--capture=no", "--import-mode=importlib", f"--numprocesses={workers}"),
+            "--maxschedchunk=1",
         ],
         plugins=[handover],
     )

@@ -15,6 +15,7 @@ from vllm_conformance.results.report import ClauseResult, Report, Waiver
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.command import masked
 from vllm_conformance.servers.gpus import hardware
+from vllm_conformance.servers.install import without_passwords
 from vllm_conformance.signoff.waivers import apply_waivers
 from vllm_conformance.target import Target
 
@@ -88,7 +89,7 @@ class Tally:
             "profile": options.profile,
             "seed": options.seed,
             "only": options.only,
-            "vllm": options.vllm,
+            "vllm": options.vllm and without_passwords(options.vllm),
             "model": self.model or None,
             "variant": options.variant,
             "server_flags": self.server_flags,

@@ -1,1 +1,1 @@
-"""The commands that are made of runs: upgrade, replay, bisect and matrix."""
+"""The commands that are made of runs: upgrade, replay and bisect."""

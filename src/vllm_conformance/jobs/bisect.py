@@ -8,7 +8,7 @@ from pathlib import Path
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.inputs import Inputs
 from vllm_conformance.harness.options import RunOptions
-from vllm_conformance.jobs.child import ChildRun
+from vllm_conformance.jobs.child import ChildRun, log_of
 from vllm_conformance.jobs.replay import replaying
 from vllm_conformance.results.folder import RunFolder, new_folder
 from vllm_conformance.servers.command import MASK
@@ -41,7 +41,8 @@ def bisect(run: StoredRun, clause: str, good: str, bad: str, options: RunOptions
         variant=options.variant or settings.get("variant"),
         server_flags=options.server_flags or flags,
     )
-    Inputs.read(options).require_clause(clause)
+    if clause not in [each.id for each in Inputs.read(options).require_selection()]:
+        raise ConformanceError(f"{clause} is a family. Name one of its clauses.")
     releases = releases_between(good, bad, say)
     folder = new_folder(options.out)
     say(f"{len(releases)} releases from {releases[0]} to {releases[-1]}; their runs go to {folder}")
@@ -75,7 +76,7 @@ def search(releases: Sequence[str], attempt: Callable[[str], Trial]) -> Boundary
 
 
 def _trial(options: RunOptions, clause: str, out: Path) -> Trial:
-    child = ChildRun(replace(options, out=out), 0, out.with_name(f"{out.name}.log"))
+    child = ChildRun(replace(options, out=out), 0, log_of(out))
     child.finish()
     folder = RunFolder(out)
     result = (

@@ -44,6 +44,9 @@ class ChildRun:
         with suppress(OSError):  # The run itself reports a full disk.
             self._log.write(line + "\n")
 
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
     def wait(self, seconds: float) -> int | None:
         return self._process.wait(seconds)
 
@@ -61,6 +64,10 @@ class ChildRun:
         lines = list(self._process.tail)
         start = next((nth for nth, line in enumerate(lines) if line.startswith("error: ")), max(len(lines) - 1, 0))
         return " ".join(" ".join(lines[start:]).removeprefix("error: ").split()) or "The run was killed."
+
+
+def log_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.log")
 
 
 def _show(line: str) -> None:

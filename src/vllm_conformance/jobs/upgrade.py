@@ -7,9 +7,9 @@ from dataclasses import replace
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.inputs import Inputs
 from vllm_conformance.harness.options import RunOptions
-from vllm_conformance.jobs.child import ChildRun
+from vllm_conformance.jobs.child import ChildRun, log_of
 from vllm_conformance.results.folder import RunFolder, new_folder
-from vllm_conformance.servers.install import install
+from vllm_conformance.servers.install import install, without_passwords
 from vllm_conformance.servers.process import Say
 from vllm_conformance.signoff.stored_run import StoredRun
 from vllm_conformance.wire.address import base_url
@@ -23,7 +23,7 @@ def upgrade(before: str, after: str, options: RunOptions, workers: int, say: Say
     if options.server_flags and old.url and new.url:
         raise ConformanceError("Server flags need a server that this run starts, and both sides are URLs.")
     # A mistake on the second side should not have to wait for the first run.
-    Inputs.read(options)
+    Inputs.read(options).require_selection()
     if options.out:
         RunFolder.check_free(options.out)
     for spec in filter(None, (old.vllm, new.vllm)):
@@ -47,7 +47,8 @@ def _aimed_at(side: str, options: RunOptions) -> RunOptions:
 
 def _run(side: str, options: RunOptions, workers: int, say: Say) -> StoredRun:
     assert options.out
-    log = options.out.with_suffix(".log")
+    side = without_passwords(side)
+    log = log_of(options.out)
     say(f"Checking {side}; its log is {log}")
     child = ChildRun(options, workers, log)
     child.finish()

@@ -7,7 +7,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.model_facts import ModelFacts
 from vllm_conformance.strategies.tokens import prose
 from vllm_conformance.target import Word
-from vllm_conformance.wire.connection import Connection
+from vllm_conformance.wire.connection import Answer, Connection
 
 _WORDS = re.findall(r" \w+", " of to in it is we on at by up my go no so he as be do if or me us")
 _REPEATS = 3
@@ -26,10 +26,11 @@ def texts_to_encode() -> list[str]:
 
 
 def probe_vocabulary(connection: Connection, served_name: str, model: ModelFacts | None) -> Vocabulary:
-    answers = [
-        connection.ask("/tokenize", {"model": served_name, "prompt": text, "add_special_tokens": False})
-        for text in texts_to_encode()
-    ]
+    answers: list[Answer] = []
+    for text in texts_to_encode():
+        body = {"model": served_name, "prompt": text, "add_special_tokens": False}
+        silent = answers and answers[-1].status is None  # Each further try would wait as long.
+        answers.append(answers[-1] if silent else connection.ask("/tokenize", body))
     by_server = [answer.json().get("tokens") for answer in answers]
     server_encodes = all(ids and isinstance(ids, list) and all(type(each) is int for each in ids) for ids in by_server)
     if model is None and not server_encodes:

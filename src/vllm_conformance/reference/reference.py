@@ -1,7 +1,7 @@
 """The reference pass over a run's recording."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,7 @@ def absent_features(model: ModelFacts | None, device: str) -> dict[str, str]:
 
 
 def reference_pass(
-    replies: Sequence[Reply], target: Target, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]
+    replies: Iterable[Reply], target: Target, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]
 ) -> Reference:
     assert target.model
     started = time.monotonic()

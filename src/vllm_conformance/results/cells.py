@@ -1,7 +1,10 @@
 """One run of a matrix."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from vllm_conformance.results.changes import Verdict
 
 
 @dataclass(frozen=True)
@@ -13,3 +16,12 @@ class Cell:
     """Relative to the matrix's page. A cell that was not run has no report there."""
     outcome: Literal["pass", "fail", "incomplete", "not-run"]
     reason: str
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, [self.vllm, self.model, self.variant]))
+
+
+def combined_verdict(cells: Sequence[Cell]) -> Verdict:
+    outcomes = {cell.outcome for cell in cells}
+    return "fail" if "fail" in outcomes else "pass" if outcomes == {"pass"} else "incomplete"

@@ -1,8 +1,11 @@
 """The folder that holds one run."""
 
+import errno
 import json
+import os
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -17,6 +20,9 @@ from vllm_conformance.results.markdown import changes_markdown, report_markdown
 from vllm_conformance.results.report import FORMAT, Report, report_from_json
 
 DEFAULT_PARENT = Path("runs")
+DISK_FULL = "The run folder has no room left: the disk is full."
+
+_RESERVE_BYTES = 4 * 2**20
 
 Content = TypeVar("Content")
 
@@ -101,22 +107,37 @@ class RunFolder:
         path.parent.mkdir(exist_ok=True)
         replace_file(path, json.dumps(document, indent=1).encode() + b"\n")
 
+    def hold_reserve(self) -> None:
+        """Room for the report, should the disk fill up."""
+        (self.path / ".reserve").write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros might be compressed away.
+
+    def release_reserve(self) -> None:
+        (self.path / ".reserve").unlink(missing_ok=True)
+
     def keep_traceback(self, text: str) -> Path:
         path = self.path / "crash.log"
-        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text + "\n")
         return path
 
     def halt(self, reason: str) -> None:
         """Tells every process of the run to stop sending. The first reason stands."""
         if self.halted() is None:
-            replace_file(self.path / "halted.txt", reason.encode(errors="backslashreplace"))
+            try:
+                replace_file(self.path / "halted.txt", reason.encode(errors="backslashreplace"))
+            except OSError:
+                with suppress(OSError):
+                    (self.path / "halted.txt").touch()  # An empty file needs no room.
 
     def halted(self) -> str | None:
         try:
-            return (self.path / "halted.txt").read_text(encoding="utf-8")
+            return (self.path / "halted.txt").read_text(encoding="utf-8") or DISK_FULL
         except FileNotFoundError:
             return None
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def replace_file(path: Path, content: bytes) -> None:

@@ -1,7 +1,11 @@
 """A report as JUnit XML. It is red exactly when the verdict is not a pass."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from xml.etree import ElementTree
 
+from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.report import ClauseResult, Report
 from vllm_conformance.results.text import difference, explanation, printable
 
@@ -22,8 +26,30 @@ def junit_xml(report: Report) -> bytes:
     if problems := problems or (["No clause was checked."] if report.checked_nothing else []):
         case = ElementTree.SubElement(suite, "testcase", classname="run", name="run")
         ElementTree.SubElement(case, "error", message=printable(" ".join(problems)))
+    return _document(root)
+
+
+def matrix_junit_xml(cells: Sequence[Cell], folder: Path) -> bytes:
+    """One suite for each cell: its own, and a case for its verdict."""
+    root = ElementTree.Element("testsuites")
+    for cell in cells:
+        suite = ElementTree.SubElement(root, "testsuite", name=printable(cell.label))
+        if cell.outcome != "not-run":
+            with suppress(OSError, ElementTree.ParseError):
+                suite.extend(ElementTree.parse(folder / cell.folder / "junit.xml").findall(".//testcase"))
+        verdict = ElementTree.SubElement(suite, "testcase", classname="run", name="verdict")
+        if cell.outcome != "pass":
+            tag = "failure" if cell.outcome == "fail" else "error"
+            ElementTree.SubElement(verdict, tag, message=printable(f"{cell.outcome}: {cell.reason}"))
+        for case in suite:  # Many viewers ignore suites, and would merge the cells' cases.
+            case.set("classname", f"{printable(cell.folder)}.{case.get('classname')}")
+    return _document(root)
+
+
+def _document(root: ElementTree.Element) -> bytes:
     for attribute, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
-        suite.set(attribute, str(len(suite.findall(f".//{tag}"))))
+        for suite in root:
+            suite.set(attribute, str(len(suite.findall(f".//{tag}"))))
     ElementTree.indent(root)
     xml: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
     return xml

@@ -27,4 +27,4 @@ class Surface:
     scores: dict[str, list[float]] = field(default_factory=dict)
     """The logprobs of the texts that every run scores."""
     sent: list[str] = field(default_factory=list)
-    """A digest of each case that was run, and of each request that the reply rules judged."""
+    """Digests of requests that the reply rules judged: the first of each sender, and all that came from other runs."""

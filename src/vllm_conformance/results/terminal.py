@@ -1,9 +1,11 @@
 """A report as the last screen of a run."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import ClientResult, Report
 from vllm_conformance.results.text import explanation, printable
@@ -83,6 +85,11 @@ def upgrade_screen(report: Report, folder: Path) -> list[str]:
     if report.strict and (red := [clause.id for clause in report.clauses if report.is_red(clause)]):
         lines.append(f"Strict:   not waived, new or not: {', '.join(red)}")
     return [*changes_screen(report.changes), *map(printable, lines), f"Verdict:  {report.verdict.upper()}"]
+
+
+def matrix_screen(cells: Sequence[Cell], folder: Path) -> list[str]:
+    lines = [f"{cell.outcome.upper():11}{cell.label}: {cell.reason}" for cell in cells]
+    return [*map(printable, ["", *lines, f"Results:  {folder}"]), f"Verdict:  {combined_verdict(cells).upper()}"]
 
 
 def _client(client: ClientResult) -> list[str]:

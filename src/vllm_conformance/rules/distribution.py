@@ -95,12 +95,14 @@ def log_threshold(pool: str) -> float:
 class Pool:
     tokens: int = 0
     information: float = 0.0
-    by_completion: list[tuple[Completion, NDArray[np.float64]]] = field(default_factory=list)
+    log_ratios: NDArray[np.float64] = field(default_factory=lambda: np.zeros(len(WRONG_SAMPLERS)))
+    _telling: dict[int, tuple[float, Completion]] = field(default_factory=dict)
 
-    @property
-    def log_ratios(self) -> NDArray[np.float64]:
-        total: NDArray[np.float64] = np.sum([ratios for _, ratios in self.by_completion], axis=0)
-        return total
+    def add(self, completion: Completion, ratios: NDArray[np.float64]) -> None:
+        self.log_ratios += ratios
+        for index, ratio in enumerate(ratios.tolist()):
+            if index not in self._telling or ratio > self._telling[index][0]:
+                self._telling[index] = ratio, completion
 
     @property
     def likeliest(self) -> WrongSampler:
@@ -108,8 +110,7 @@ class Pool:
 
     @property
     def most_telling(self) -> Completion:
-        index = int(self.log_ratios.argmax())
-        return max(self.by_completion, key=lambda each: each[1][index])[0]
+        return self._telling[int(self.log_ratios.argmax())][1]
 
 
 def pools(completions: Iterable[Completion], target: Target) -> dict[str, Pool]:
@@ -117,10 +118,11 @@ def pools(completions: Iterable[Completion], target: Target) -> dict[str, Pool]:
     for completion in with_known_scores(_fresh_samples(completions), target):
         if draws := list(_draws(completion, target)):
             ratios = np.sum([outcomes.log_ratios()[:, drawn] for outcomes, drawn in draws], axis=0)
+            information = sum(outcomes.information for outcomes, _ in draws)
             for pool in (found[name] for name in _pool_names(completion)):
                 pool.tokens += len(draws)
-                pool.information += sum(outcomes.information for outcomes, _ in draws)
-                pool.by_completion.append((completion, ratios))
+                pool.information += information
+                pool.add(completion, ratios)
     return found
 
 

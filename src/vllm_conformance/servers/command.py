@@ -118,10 +118,15 @@ def serve_environment(
     return ours | kept | {"PATH": search_path}
 
 
+def gpus_needed(entry: ModelEntry, flags: Sequence[str]) -> int:
+    """By one server of a GPU build."""
+    sizes = (flag_values(flags, f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
+    return max(entry.gpus, math.prod(int(size[0]) for size in sizes if size and size[0].isdecimal()), 1)
+
+
 def share_gpus(entry: ModelEntry, flags: Sequence[str], gpus: Sequence[str], workers: int) -> list[str] | None:
     """Each worker's CUDA_VISIBLE_DEVICES, or None if there are too few GPUs for a set each."""
-    sizes = (flag_values(flags, f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
-    each = max(entry.gpus, math.prod(int(size[0]) for size in sizes if size and size[0].isdecimal()), 1)
+    each = gpus_needed(entry, flags)
     if len(gpus) < each * workers:
         return None
     return [",".join(gpus[nth * each : (nth + 1) * each]) for nth in range(workers)]

@@ -10,6 +10,8 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
+_IDLE_SHARE = 0.05  # vLLM takes 90% of a GPU by default.
+
 
 def gpu_count() -> int:
     """The number of GPUs that a server started from here could use."""
@@ -28,6 +30,16 @@ def gpu_names() -> list[str]:
     return [name.strip() for name in visible.split(",")][:count] if visible else list(map(str, range(count)))
 
 
+def free_gpus() -> list[str]:
+    """Those of `gpu_names` whose memory nobody holds. One whose use cannot be read counts as free."""
+    busy: set[str] = set()
+    for line in _nvidia_smi("--query-gpu=index,uuid,memory.used,memory.total", "--format=csv,noheader,nounits"):
+        with suppress(ValueError):
+            index, uuid, used, total = (field.strip() for field in line.split(","))
+            busy |= {index, uuid} if float(used) > _IDLE_SHARE * float(total) else set()
+    return [name for name in gpu_names() if name not in busy]
+
+
 @cache
 def hardware() -> str:
     """This machine, for a report's provenance."""
@@ -44,11 +56,15 @@ def _nvidia_gpus() -> int:
 
 
 def _nvidia_listing() -> list[str]:
+    return [line for line in _nvidia_smi("--list-gpus") if line.startswith("GPU ")]
+
+
+def _nvidia_smi(*arguments: str) -> list[str]:
     try:
-        listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=30, check=False)
+        listing = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30, check=False)
     except (OSError, subprocess.TimeoutExpired):
         return []
-    return [line for line in listing.stdout.splitlines() if line.startswith("GPU ")]
+    return listing.stdout.splitlines()
 
 
 def _amd_gpus() -> int:

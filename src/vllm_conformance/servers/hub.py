@@ -15,7 +15,7 @@ from typing import Any, Literal
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.process import ProcessGroup, Say
 
-_WORKER = Path(__file__).with_name("hub_worker.py")
+WORKER = Path(__file__).with_name("hub_worker.py")
 _STALL_SECONDS = 600
 
 
@@ -49,7 +49,7 @@ def ask_worker(task: Literal["facts", "download"], model: str, say: Say, **argum
     with tempfile.TemporaryDirectory() as scratch:
         request, answer = Path(scratch, "request.json"), Path(scratch, "answer.json")
         request.write_text(json.dumps([task, model, arguments]), encoding="utf-8")
-        worker = ProcessGroup([sys.executable, "-P", _WORKER, request, answer])
+        worker = ProcessGroup([sys.executable, "-P", WORKER, request, answer])
         status = worker.finish(progress)
         if not answer.is_file():
             raise ConformanceError("\n".join([f"Loading {model} ended with status {status}.", *list(worker.tail)[-3:]]))
@@ -72,7 +72,7 @@ def ask_resident_worker(task: Literal["template"], model: str, **arguments: obje
 def _resident_worker() -> subprocess.Popen[bytes]:
     """However we end, its input closes, and it ends too."""
     pipe = subprocess.PIPE
-    worker = subprocess.Popen([sys.executable, "-P", _WORKER], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+    worker = subprocess.Popen([sys.executable, "-P", WORKER], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
     atexit.register(worker.communicate)
     atexit.register(worker.kill)
     return worker

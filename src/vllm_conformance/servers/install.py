@@ -60,6 +60,18 @@ def install(spec: str, say: Say) -> Installation:
     return _inspect(_cached("environments", requirement, "bin/python", _build, say, stamp))
 
 
+def is_cpu_build(spec: str, beside_gpus: bool) -> bool:
+    """Without installing it. An environment's own build serves on the CPU where there is no GPU."""
+    path = Path(os.path.expanduser(spec.strip()))  # noqa: PTH111
+    if (path / "bin" / "python").exists():
+        build = _distribution(path, "vllm")
+        return not beside_gpus or bool(_distribution(path, _COMMUNITY_BUILD) or (build and "cpu" in build.version))
+    if re.fullmatch(VERSION_PATTERN, spec.strip(), re.VERBOSE | re.IGNORECASE):
+        return "cpu" in spec
+    requirement = _requirement(spec.strip(), path)
+    return requirement.name == _COMMUNITY_BUILD or "cpu" in _build_label(requirement)
+
+
 def releases_between(first: str, last: str, say: Say) -> list[str]:
     """The SPECs of one package's releases, from `first` to `last`. Either may be the older."""
     (name, start), (other, end) = _release(first), _release(last)
@@ -195,7 +207,7 @@ def _build_router(folder: Path, requirement: Requirement, say: Say) -> None:
 
 def _new_environment(folder: Path, requirement: Requirement, say: Say) -> tuple[str | Path, ...]:
     """Returns uv's arguments for installing into it."""
-    say(f"Installing {_shown(requirement)} into {folder}")
+    say(f"Installing {without_passwords(requirement)} into {folder}")
     _uv(requirement, say, "venv", "--python", _PYTHON, folder)
     return ("pip", "install", "--python", folder / "bin" / "python")
 
@@ -242,11 +254,11 @@ def _uv(requirement: Requirement, say: Say, *arguments: str | Path) -> None:
         Path(project, "pyproject.toml").write_text("[tool.uv.workspace]\n", encoding="utf-8")
         uv = ProcessGroup([find_uv_bin(), "--color", "never", "--no-progress", *arguments], cwd=Path(project))
         if uv.finish(lambda seconds: say(f"Still installing after {seconds:.0f} s: {(uv.tail or [''])[-1].strip()}")):
-            raise ConformanceError("\n".join([f"Cannot install {_shown(requirement)}. uv says:", *uv.tail]))
+            raise ConformanceError("\n".join([f"Cannot install {without_passwords(requirement)}. uv says:", *uv.tail]))
 
 
-def _shown(requirement: Requirement) -> str:
-    return re.sub(r"://[^/]*@", "://", str(requirement))  # a URL may hold a password
+def without_passwords(text: object) -> str:
+    return re.sub(r"://[^/\s]*@", "://", str(text))
 
 
 def _inspect(folder: Path) -> Installation:

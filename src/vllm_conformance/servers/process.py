@@ -85,12 +85,15 @@ class ProcessGroup:
                 progress(time.monotonic() - started)
         return status
 
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
     def stop(self) -> None:
         """End every process of the group, and read what is left of their output."""
         if self._stopped:
             return
         try:
-            self._signal(signal.SIGTERM)
+            self.terminate()
             self.wait(self._grace)
         finally:
             self._kill()

@@ -11,8 +11,7 @@ from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.report import ClauseResult, ClientResult, Finding, Report
 from vllm_conformance.results.text import difference
 from vllm_conformance.signoff import shapes
-from vllm_conformance.signoff.stored_run import StoredRun, case_from_json, case_text
-from vllm_conformance.signoff.surface import digest, request_digest
+from vllm_conformance.signoff.stored_run import StoredRun
 from vllm_conformance.target import Target
 
 
@@ -120,7 +119,6 @@ def _compare_faults(before: StoredRun, after: StoredRun, changes: Changes) -> No
             changes.waived.append(fault.change())
         else:
             changes.regressed.append(fault.change(f"{outcomes[0]} -> {'known' if fault.known else 'fail'}; "))
-    sent = set(after.surface.sent)
     newly_failing = {clause for clause, key in new if clause and (clause, key) not in old}
     for fault in (each for name, each in old.items() if name not in new):
         later = [now[clause.id] for clause in fault.clauses if clause.id in now]
@@ -128,7 +126,7 @@ def _compare_faults(before: StoredRun, after: StoredRun, changes: Changes) -> No
             continue
         if _comes_and_goes(fault, after.target):
             changes.intermittent.append(fault.change())
-        elif fault.finding and _stored_case(fault.finding) <= sent and all(clause.checked for clause in later):
+        elif fault.finding and after.has_sent(fault.finding) and all(clause.checked for clause in later):
             changes.fixed.append(fault.change())
         else:
             changes.unconfirmed.append(fault.change())
@@ -138,12 +136,6 @@ def _comes_and_goes(fault: _Fault, other: Target) -> bool:
     """The other server has this fault too, and its run happened not to meet it."""
     listed = faults().get(fault.key, {}) if fault.known else {}
     return bool(listed.get("intermittent")) and affects(listed, other)
-
-
-def _stored_case(finding: Finding) -> set[str]:
-    if finding.case:
-        return {digest(case_text(case_from_json(finding.case)))}
-    return {request_digest(each.path, each.request) for each in finding.exchanges}
 
 
 def _compare_client(old: ClientResult, new: ClientResult, report: Report, changes: Changes) -> None:

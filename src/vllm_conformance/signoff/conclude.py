@@ -13,7 +13,7 @@ from vllm_conformance.signoff.waivers import apply_waivers
 _OUTCOMES: dict[str, Outcome] = {"works": "pass", "broken": "fail", "unchecked": "not-run"}
 
 
-def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
+def conclude(run: StoredRun, baseline: StoredRun | None, compares: bool = True) -> None:
     report, contracts = run.report, run.contracts
     report.clients = _assess(run, contracts.named, contracts.others)
     for client in report.clients:
@@ -21,7 +21,8 @@ def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
     apply_waivers(report)
     if baseline:
         earlier = _assess(baseline, contracts.named, contracts.others)
-        report.changes = compare(baseline, run, list(zip(earlier, report.clients, strict=True)))
+        if compares:
+            report.changes = compare(baseline, run, list(zip(earlier, report.clients, strict=True)))
         if not report.strict:  # Whatever is new fails the changes, and so the run.
             _excuse_what_the_baseline_had(report, baseline.report, earlier)
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 from vllm_conformance.clients.contract import Contract
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.results.folder import RunFolder, read_json
-from vllm_conformance.results.report import Report
+from vllm_conformance.results.report import Finding, Report
 from vllm_conformance.results.surface import Surface
-from vllm_conformance.signoff.surface import Surveyor, digest
+from vllm_conformance.signoff.surface import Surveyor, request_digest
 from vllm_conformance.target import Target
-from vllm_conformance.wire.exchange import count_exchanges, read_exchanges
+from vllm_conformance.wire.exchange import append_line, count_exchanges, read_exchanges
 from vllm_conformance.wire.request import Request
 
 
@@ -63,8 +63,15 @@ class StoredRun:
         surveyor = Surveyor()
         for exchange in read_exchanges(self.folder.exchanges):
             surveyor.add(self.target.dialect.read(exchange))
-        surveyor.surface.sent += case_digests(self.folder)
         return surveyor.surface
+
+    def has_sent(self, finding: Finding) -> bool:
+        """Whether this run sent the stored case of another run's finding."""
+        if finding.case:
+            return case_text(case_from_json(finding.case)) in _whole_lines(
+                self.folder.cases / f"{finding.clause}.jsonl"
+            )
+        return {request_digest(each.path, each.request) for each in finding.exchanges} <= set(self.surface.sent)
 
     @property
     def contracts(self) -> Contracts:
@@ -82,8 +89,7 @@ def case_from_json(data: list[dict[str, Any]]) -> list[Request]:
 
 def add_case(folder: Path, sender: str, case: list[Request]) -> None:
     folder.mkdir(exist_ok=True)
-    with (folder / f"{sender}.jsonl").open("a", encoding="ascii") as file:
-        file.write(case_text(case) + "\n")
+    append_line(folder / f"{sender}.jsonl", case_text(case))
 
 
 def read_cases(folder: Path, sender: str) -> Iterator[list[Request]]:
@@ -92,10 +98,6 @@ def read_cases(folder: Path, sender: str) -> Iterator[list[Request]]:
         yield from (case_from_json(json.loads(line)) for line in _whole_lines(path))
     except (ValueError, TypeError) as error:
         raise ConformanceError(f"{path} is damaged ({error}).") from error
-
-
-def case_digests(folder: RunFolder) -> list[str]:
-    return [digest(line) for path in sorted(folder.cases.glob("*.jsonl")) for line in _whole_lines(path)]
 
 
 def _whole_lines(path: Path) -> Iterator[str]:

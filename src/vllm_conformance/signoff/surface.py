@@ -9,6 +9,8 @@ from vllm_conformance.results.surface import Member, Shape, Surface
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.rendering import RENDER
 
+RECALLED_TRAFFIC = "traffic.recalled"
+
 _DESCRIBED = ("generate", "chat", "completions", "/tokenize", RENDER)
 _REPLIES_OF_A_KIND = 20
 _DEEPEST = 12
@@ -32,7 +34,9 @@ class Surveyor:
 
     def add(self, reply: Reply) -> None:
         exchange, label = reply.exchange, reply.request.label
-        if exchange.status != 200:
+        self._seen[exchange.sender, label] += 1
+        early = self._seen[exchange.sender, label] <= _REPLIES_OF_A_KIND
+        if exchange.status != 200 or not (early or exchange.sender == RECALLED_TRAFFIC):
             return
         if reply.readable and exchange.purpose != "private":
             self.surface.sent.append(request_digest(exchange.path, exchange.request))
@@ -40,9 +44,18 @@ class Surveyor:
             self.surface.scores[digest(repr(reply.prompt_ids))] = [each.own.logprob for each in positions]
         # Which clients are sent differs between runs, and some of their replies are keyed by text.
         if label in _DESCRIBED and not exchange.sender.startswith("client."):
-            self._seen[exchange.sender, label] += 1
-            if self._seen[exchange.sender, label] <= _REPLIES_OF_A_KIND:
-                self._describe_reply(reply)
+            self._describe_reply(reply)
+
+    def merge(self, other: "Surveyor") -> None:
+        self.surface.sent += other.surface.sent
+        self.surface.scores |= other.surface.scores
+        for place, theirs in other.surface.replies.items():
+            shape = self.surface.replies.setdefault(place, Shape())
+            shape.count += theirs.count
+            for name, added in theirs.members.items():
+                member = shape.members.setdefault(name, Member())
+                member.count += added.count
+                member.types = sorted({*member.types, *added.types})
 
     def _describe_reply(self, reply: Reply) -> None:
         if reply.stream:

@@ -1,5 +1,7 @@
 """Requests whose answers are compared across loads, cache states and batches."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
 from vllm_conformance.strategies.batches import scored, text_batch
@@ -10,6 +12,7 @@ from vllm_conformance.target import OVERWHELMING_BIAS, Target
 from vllm_conformance.wire.request import NEUTRAL, Request, Route
 
 IN_FLIGHT = 32
+NIGHTLY_IN_FLIGHT = 128
 PROBES = 5
 _LARGEST_SCORED_CHUNK = 1024
 
@@ -33,6 +36,12 @@ def probes_and_crowd(draw: st.DrawFn, target: Target) -> list[Request]:
         params = draw(sampling_params(target, "generate", features[nth % len(features)], lengths=(2 + nth % 6, 10)))
         prompt = draw(real_text(target, 1 + nth % 3, 6, nth))
         batch.append(Request("generate", prompt, params).with_params(n=None, structured_outputs=None, ignore_eos=True))
+    # More draws would exceed what Hypothesis allows one case, so the larger crowd repeats these on other prompts.
+    for nth in range(IN_FLIGHT, NIGHTLY_IN_FLIGHT if target.nightly else 0):
+        like = batch[PROBES + nth % IN_FLIGHT]
+        batch.append(
+            replace(like, prompt=[target.text_ids[nth % len(target.text_ids)], *like.prompt]).with_params(seed=None)
+        )
     return batch
 
 

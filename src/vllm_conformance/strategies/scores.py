@@ -1,13 +1,18 @@
 """Requests whose logprobs are compared with another answer."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
 from vllm_conformance.strategies.batches import scored, text_batch
 from vllm_conformance.strategies.draws import NEARLY_ONE
 from vllm_conformance.strategies.sampling import GREEDY
-from vllm_conformance.strategies.tokens import real_text, words
+from vllm_conformance.strategies.tokens import long_text, real_text, words
 from vllm_conformance.target import Target
 from vllm_conformance.wire.request import NEUTRAL, Request, Route
+
+_LONGEST_RESCORED = 1024
+_NIGHTLY_OUTPUT = 2048
 
 
 @st.composite
@@ -53,6 +58,10 @@ def unfiltered_samples(draw: st.DrawFn, target: Target) -> list[Request]:
     base = NEUTRAL | scored(target, 5) | {"max_tokens": 8}
     texts = draw(text_batch(target, routes, base))
     batch = [request.with_params(**shape) for request, shape in zip(texts, shapes, strict=False)]
+    if target.nightly:
+        # Prompt logprobs take full-vocabulary logits for a whole chunk, so this stays far below a long context.
+        length = draw(st.integers(8, min(target.context_length - 16, _LONGEST_RESCORED)))
+        batch.append(Request("generate", draw(long_text(target, length)), base))
     if not target.has("reference"):  # It scores far longer prompts, for less.
         batch.append(target.of_length("generate", min(129, target.context_length // 2)).with_params(**base))
     if not target.mode.processed:
@@ -74,9 +83,13 @@ def one_text_a_route(target: Target) -> st.SearchStrategy[list[Request]]:
 @st.composite
 def long_sequences(draw: st.DrawFn, target: Target) -> list[Request]:
     """A long sampled output, and a short one at the far end of the context."""
-    length = min(draw(st.integers(140, 400)), target.context_length // 2)
+    length = min(draw(st.integers(140, _NIGHTLY_OUTPUT if target.nightly else 400)), target.context_length // 2)
     sampled = NEUTRAL | scored(target, 20) | {"temperature": NEARLY_ONE, "max_tokens": length}
     # Just past the last block edge, nearly all of the prompt is in the prefix cache already.
     last_edge = (target.context_length - 16) // target.block_size * target.block_size
     deep = target.of_length("generate", last_edge + 4).with_params(**GREEDY | scored(target, 5), max_tokens=8)
-    return [Request("generate", draw(real_text(target)), sampled), deep]
+    batch = [Request("generate", draw(real_text(target)), sampled), deep]
+    if target.nightly:  # No cache has this one, and it may take all the context.
+        prompt = draw(long_text(target, target.context_length - 16 - draw(st.integers(0, target.context_length // 2))))
+        batch.append(replace(deep, prompt=prompt).with_params(max_tokens=16))
+    return batch

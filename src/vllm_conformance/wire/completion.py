@@ -65,7 +65,7 @@ class Completion:
     def labels_match(self) -> bool:
         return self.logprobs is not None and [position.own.token_id for position in self.logprobs] == self.token_ids
 
-    @property
+    @cached_property
     def positions(self) -> list[Position]:
         """The logprobs, or none if they are missing, misaligned or filler: one clause each reports those."""
         if self.logprobs and self.labels_match and all(position.own.logprob > MASKED for position in self.logprobs):

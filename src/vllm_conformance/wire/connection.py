@@ -13,6 +13,8 @@ from vllm_conformance.errors import ServerLostError
 from vllm_conformance.wire.address import is_this_machine
 
 MAX_BODY_BYTES = 64 * 2**20
+MAX_PENDING_BYTES = 256 * 2**20
+"""For all the bodies that one process is receiving at a time."""
 CONNECT_SECONDS = 5.0
 HEALTH_SECONDS = 10.0
 HEALTH_MISSES = 2
@@ -44,12 +46,17 @@ class Answer:
     text: str
     started: float
     seconds: float
+    too_large: bool = False
 
     def json(self) -> dict[str, Any]:
         return json_object(self.text)
 
     def __str__(self) -> str:
         return describe(self.status, self.text)
+
+
+class _TooLargeError(Exception):
+    pass
 
 
 def describe(status: int | None, body: str) -> str:
@@ -114,14 +121,19 @@ class Connection:
         self._api_key = api_key
         self._halted = halted
         self._loop = asyncio.Runner()
+        self._pending_bytes = 0
         self._client = httpx.AsyncClient(
             base_url=url,
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
             # vLLM closes an idle connection after 5 s; reusing one just then would look like a reset.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
             trust_env=not is_this_machine(url),
         )
+
+    @property
+    def called_off(self) -> bool:
+        return self._halted() is not None
 
     def close(self) -> None:
         self._loop.run(self._client.aclose())
@@ -130,7 +142,7 @@ class Connection:
     def ask(self, path: str, body: dict[str, Any] | None = None, seconds: float = HEALTH_SECONDS) -> Answer:
         """A GET, or a POST of `body`. It is tried twice, since vLLM closes a connection after a 500."""
         answer = self._loop.run(self._attempt(Call(path, body), seconds))
-        if answer.status is None and answer.seconds < 1:
+        if answer.status is None and answer.seconds < 1 and not answer.too_large:
             answer = self._loop.run(self._attempt(Call(path, body), seconds))
         return answer
 
@@ -185,6 +197,8 @@ class Connection:
             answer = await self._attempt(call, seconds)
             if answer.status is None and answer.seconds >= seconds:
                 raise ServerLostError(f"The server hangs: {call} got {answer}. If it is only slow, raise --timeout.")
+            if answer.too_large:
+                raise ServerLostError(f"The server does not stop sending: {call} got {answer}.")
             undelivered = answer.status is None or answer.status in BUSY_STATUSES
             if (undelivered or (answer.status or 0) >= 500) and (ailment := await self._ailment()):
                 raise ServerLostError(f"The server died: {call} got {answer}; then /health got {ailment}.")
@@ -220,6 +234,8 @@ class Connection:
         except TimeoutError:
             waited = seconds or 0.0
             return Answer(None, f"no answer within {waited:.0f} s", started, waited)
+        except _TooLargeError as error:
+            return Answer(None, str(error), started, time.monotonic() - clock, too_large=True)
         except httpx.HTTPError as error:
             text = f"no answer ({str(error) or type(error).__name__})"
         # A short key such as "token" also occurs by chance in a good reply, which must stay intact.
@@ -227,7 +243,7 @@ class Connection:
             text = text.replace(self._api_key, "[API key]")
         return Answer(status, text, started, time.monotonic() - clock)
 
-    async def _read(self, call: Call, content: bytearray) -> tuple[int | None, str]:
+    async def _read(self, call: Call, content: bytearray) -> tuple[int, str]:
         request = self._client.build_request(call.method, call.path, json=call.body)
         for name, value in call.headers.items():
             if value is None:
@@ -238,8 +254,12 @@ class Connection:
         try:
             async for chunk in response.aiter_bytes():
                 content += chunk
+                self._pending_bytes += len(chunk)
                 if len(content) > MAX_BODY_BYTES:
-                    return None, f"a body of more than {MAX_BODY_BYTES // 2**20} MiB"
+                    raise _TooLargeError(f"a body of more than {MAX_BODY_BYTES // 2**20} MiB")
+                if self._pending_bytes > MAX_PENDING_BYTES:
+                    raise _TooLargeError(f"bodies of more than {MAX_PENDING_BYTES // 2**20} MiB at once")
         finally:
+            self._pending_bytes -= len(content)
             await response.aclose()
         return response.status_code, content.decode("utf-8", "surrogateescape")

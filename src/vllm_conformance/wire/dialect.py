@@ -8,7 +8,7 @@ from vllm_conformance.wire import megatron, strict_json
 from vllm_conformance.wire.completion import Completion, Position, Reply, Score, Usage
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.request import PATHS, Request, Route
-from vllm_conformance.wire.schemas import SchemaProblem, first_problem, unknown_fields
+from vllm_conformance.wire.schemas import SchemaProblem, check
 from vllm_conformance.wire.stream import Stream
 
 _ID_LABEL = re.compile(r"token_id:([0-9]{1,12})")
@@ -78,9 +78,11 @@ class Dialect:
         except ValueError as error:
             return Reply(exchange, request, SchemaProblem("the body", "valid JSON", str(error)))
         schema = self.schema(request.route, "chunk" if stream else "response")
-        if problem := next(filter(None, (first_problem(schema, part) for part in parts)), None):
-            return Reply(exchange, request, problem)
-        unknown = frozenset(path for part in parts for path in unknown_fields(schema, part))
+        unknown: frozenset[str] = frozenset()
+        for part in parts:
+            if isinstance(found := check(schema, part), SchemaProblem):
+                return Reply(exchange, request, found)
+            unknown |= found
         document = stream.joined() if stream else parts[0]
         return replace(
             _reply(exchange, request, megatron.vllm_reply(document) if translated else document, unknown), stream=stream

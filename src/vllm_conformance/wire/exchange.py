@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -49,17 +50,28 @@ class Recorder:
         return f"{self._name}-{self._count}"
 
     def add(self, exchange: Exchange) -> None:
-        with self._path.open("a", encoding="ascii") as file:
-            file.write(json.dumps(vars(exchange)) + "\n")
+        append_line(self._path, json.dumps(vars(exchange)))
 
 
-def read_exchanges(folder: Path, containing: str = "") -> Iterator[Exchange]:
-    """`containing` skips, without parsing them, the lines that lack that text."""
+def append_line(path: Path, line: str) -> None:
+    """All of it or, on a full disk, none: a part would spoil the line after it."""
+    with path.open("ab", buffering=0) as file:
+        end, content = file.tell(), line.encode("ascii") + b"\n"
+        try:
+            while content:
+                content = content[file.write(content) :]
+        except BaseException:
+            file.truncate(end)
+            raise
+
+
+def read_exchanges(folder: Path, containing: str = "", every: int = 1) -> Iterator[Exchange]:
+    """`containing` skips, without parsing them, the lines that lack that text, and `every` all but each nth."""
     for path in sorted(folder.glob("*.jsonl")):
         with path.open(encoding="ascii") as file:
             try:
                 # A killed process can leave its last line unfinished.
-                lines = (line for line in file if containing in line and line.endswith("\n"))
+                lines = (line for line in islice(file, 0, None, every) if containing in line and line.endswith("\n"))
                 yield from (msgspec.convert(json.loads(line), Exchange) for line in lines)
             except (ValueError, TypeError) as error:
                 raise ConformanceError(f"{path} is damaged ({error}).") from error

@@ -2,17 +2,25 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import jsonschema_rs
 from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.protocols import Validator
 
 from vllm_conformance.resources import SCHEMAS
 
 Schema = dict[str, Any]
+
+_MOST_OUTLINES = 2000
+_NESTING = (dict, list)
+_TOKEN_KEY = re.compile(r"(token_id:)?[0-9]+")
+_sound_outlines: dict[Hashable, frozenset[str]] = {}
 
 _TYPES = {
     "array": "a list",
@@ -55,6 +63,40 @@ def first_problem(name: str, document: Any) -> SchemaProblem | None:
 def unknown_fields(name: str, document: Any) -> set[str]:
     """The paths, without indexes, of the fields in `document` that the schema `name` does not list."""
     return set(_unknown([load(name)], document, ""))
+
+
+def check(name: str, document: Any) -> SchemaProblem | frozenset[str]:
+    """The first problem or, if there is none, the unknown fields. `document` must be strict JSON.
+
+    The compiled validator is a hundred times faster, but takes 1.0 for an integer and says nothing of unknown fields.
+    Both depend only on where each type of value stands, so the slow one sees each such outline once.
+    """
+    mode = document.get("output_mode") if isinstance(document, dict) else None  # It picks a branch of the schema.
+    key = (name, repr(mode), _outline(document))
+    if (unknown := _sound_outlines.get(key)) is not None:
+        with suppress(ValueError):  # a lone surrogate
+            if _compiled(name).is_valid(document):
+                return unknown
+    if problem := first_problem(name, document):
+        return problem
+    if len(_sound_outlines) == _MOST_OUTLINES:
+        _sound_outlines.clear()
+    return _sound_outlines.setdefault(key, frozenset(unknown_fields(name, document)))
+
+
+def _outline(value: Any) -> object:
+    if type(value) is list:
+        return list, frozenset([_outline(item) if type(item) in _NESTING else type(item) for item in value])
+    if type(value) is not dict:
+        return type(value)
+    members = [_outline(member) if type(member) in _NESTING else type(member) for member in value.values()]
+    keyed_by_token = value and not next(iter(value)).isidentifier() and all(map(_TOKEN_KEY.fullmatch, value))
+    return frozenset(members) if keyed_by_token else (*value, *members)
+
+
+@cache
+def _compiled(name: str) -> jsonschema_rs.Draft202012Validator:
+    return jsonschema_rs.Draft202012Validator(load(name))
 
 
 @cache

@@ -11,6 +11,7 @@ from vllm_conformance.wire.exchange import Exchange, Purpose, Recorder
 from vllm_conformance.wire.flight import Flight
 from vllm_conformance.wire.request import Request
 
+_LAST_WORD_SECONDS = 5.0
 _TYPICAL_CHAT_PROMPT = 24
 _TYPICAL_OUTPUT = 24
 _MOST_COUNTED = 300  # Longer prompts mostly share one cached prefix.
@@ -57,6 +58,8 @@ class Server:
     killed: bool = False
     """Whether a request of this sender did, and nothing was sent since."""
     was_killed: Callable[[Reply], None] = lambda culprit: None
+    witness: Callable[[Reply], None] = lambda reply: None
+    """Gets every reply, even one that its sender never reads."""
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Sends the requests concurrently and returns their replies in the same order."""
@@ -74,7 +77,8 @@ class Server:
     def send_last(self, request: Request) -> Reply:
         """Goes out even when the run has been called off, so that no server is left paused or asleep."""
         (call,), record, read = self._prepare([request])
-        record(0, self.connection.ask(call.path, call.body, self.patience.seconds))
+        seconds = _LAST_WORD_SECONDS if self.connection.called_off else self.patience.seconds
+        record(0, self.connection.ask(call.path, call.body, seconds))
         return read()[0]
 
     def _prepare(
@@ -84,11 +88,11 @@ class Server:
         self.before_sending()
         self.killed = False
         calls = [self._call(request) for request in requests]
-        exchanges: dict[int, Exchange] = {}
+        replies: dict[int, Reply] = {}
 
         def record(index: int, answer: Answer) -> None:
             call = calls[index]
-            exchanges[index] = Exchange(
+            exchange = Exchange(
                 self.recorder.next_id(),
                 self.sender,
                 self.purpose,
@@ -101,10 +105,12 @@ class Server:
                 method=call.method,
                 headers=dict(call.headers),
             )
-            self.recorder.add(exchanges[index])
+            self.recorder.add(exchange)
+            replies[index] = self.dialect.read(exchange)
+            self.witness(replies[index])
 
         self.tokens_spent += sum(min(token_cost(request), _MOST_COUNTED) for request in requests)
-        return calls, record, lambda: [self.dialect.read(exchanges[index]) for index in range(len(calls))]
+        return calls, record, lambda: [replies[index] for index in range(len(calls))]
 
     def _call(self, request: Request) -> Call:
         if self.greedy_only and request.route != "other":

@@ -1,0 +1,113 @@
+"""`matrix`, from its plan to its verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from vllm_conformance.clients.contract import contract_file
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.harness.inputs import Inputs
+from vllm_conformance.harness.options import RunOptions
+from vllm_conformance.matrix import folder as matrix_folder
+from vllm_conformance.matrix.folder import State
+from vllm_conformance.matrix.plan import Job, Runner
+from vllm_conformance.results.cells import Cell
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.text import reasons
+from vllm_conformance.servers.cache import cache_key
+from vllm_conformance.servers.install import without_passwords
+from vllm_conformance.servers.process import Say
+
+UNFINISHED = "the matrix stopped before this cell had finished; the same command resumes it"
+
+_BEARING = ("profile", "only", "budget", "strict", "reference", "reference_dtype", "server_flags", "baseline")
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    cells: list[Cell]
+
+
+def run_matrix(
+    jobs: Sequence[Job], runner: Runner, options: RunOptions, workers: int, seed_given: bool, say: Say
+) -> Result:
+    """`options.baseline` is an earlier matrix, in which each cell finds its own."""
+    Inputs.read(replace(options, baseline=None)).require_selection()
+    earlier = matrix_folder.read_state(options.baseline).cells if options.baseline else []
+    baselines = {cell.folder for cell in earlier if cell.outcome in ("pass", "fail")}
+    with matrix_folder.opened(options.out) as (folder, resumed):
+        state = _state(options, resumed, seed_given, folder)
+        cells = {cell.folder: cell for cell in state.cells}
+        due = []
+        for job in jobs:
+            if _is_finished(cells.get(job.name), folder):
+                say(f"Keeping {job.name}: {cells[job.name].outcome}")
+                continue
+            obstacle = job.obstacle or _too_large(job, runner)
+            cells[job.name] = _cell(job, "not-run", obstacle or UNFINISHED)
+            if not obstacle:
+                matrix_folder.set_aside(folder / job.name)
+                baseline = options.baseline.resolve() / job.name if options.baseline and job.name in baselines else None
+                due.append(
+                    replace(
+                        job, options=replace(job.options, out=folder / job.name, seed=state.seed, baseline=baseline)
+                    )
+                )
+
+        def save() -> None:
+            state.cells = list(cells.values())
+            matrix_folder.save(folder, state)
+
+        def ended(job: Job, error: str) -> None:
+            cells[job.name] = _ended(job, error)
+            say(f"{job.name}: {cells[job.name].outcome}")
+            save()
+
+        save()
+        try:
+            runner.run(due, workers, ended)
+        except KeyboardInterrupt:
+            say("Interrupted.")
+        return Result(folder, state.cells)
+
+
+def _state(options: RunOptions, resumed: State | None, seed_given: bool, folder: Path) -> State:
+    files = {"models": [options.models], "waivers": [options.waivers], "client": map(contract_file, options.clients)}
+    settings = {name: cache_key(str(getattr(options, name))) for name in _BEARING}
+    settings |= {name: cache_key([path.read_bytes() for path in paths if path]) for name, paths in files.items()}
+    if resumed is None:
+        return State(options.seed, settings)
+    differing = [name for name in settings if settings[name] != resumed.settings.get(name)]
+    if differing := differing + ["seed"] * (seed_given and options.seed != resumed.seed):
+        raise ConformanceError(
+            f"The matrix in {folder} had other options ({', '.join(differing)}). Give another --out."
+        )
+    return resumed
+
+
+def _is_finished(cell: Cell | None, folder: Path) -> bool:
+    """An incomplete one gets another try."""
+    return cell is not None and cell.outcome in ("pass", "fail") and RunFolder(folder / cell.folder).surface.exists()
+
+
+def _too_large(job: Job, runner: Runner) -> str | None:
+    if job.gpus <= runner.most_gpus:
+        return None
+    return f"it needs {job.gpus} GPU{'s' * (job.gpus > 1)} on one machine, and at most {runner.most_gpus} can be had"
+
+
+def _ended(job: Job, error: str) -> Cell:
+    assert job.options.out
+    folder = RunFolder(job.options.out)
+    if not (folder.surface.exists() and (folder.path / "report.html").exists()):
+        return _cell(job, "not-run", error)
+    report = folder.load()
+    reason = " ".join([*report.problems[:1], *reasons(report)])
+    return _cell(job, report.verdict, reason)
+
+
+def _cell(job: Job, outcome: Literal["pass", "fail", "incomplete", "not-run"], reason: str) -> Cell:
+    options = job.options
+    return Cell(without_passwords(options.vllm), str(options.model), options.variant, job.name, outcome, reason)
