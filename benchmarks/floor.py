@@ -2,9 +2,10 @@
 
 usage: python benchmarks/floor.py --url URL [run's options]
 
-The server must be in dev mode and otherwise idle: its prefix cache is reset before the run and before each floor. A bare
-client then sends the recorded requests again. It parses nothing, keeps each sender's own order, and runs the senders of
-the parallel phase side by side at several concurrencies. The best time is the floor. The reference pass is left out.
+The server must be in dev mode and otherwise idle: its prefix cache is reset before the run and before each floor.
+A bare client then sends the recorded requests again. It parses nothing, keeps each sender's own order, and runs the
+senders of the parallel phase side by side at several concurrencies. The best time is the floor. The reference pass is
+left out.
 """
 
 import asyncio

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import selectors
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -20,6 +22,8 @@ class Raw:
 
     status: int
     body: bytes = b"{}"
+    then: Iterable[bytes] | None = None
+    """More of the body, piece by piece. Its length is then not announced."""
 
 
 class Hangup(Exception):
@@ -136,9 +140,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, answer):
         self.send_response(answer.status)
-        self.send_header("Content-Length", str(len(answer.body)))
+        self.send_header(*(("Connection", "close") if answer.then else ("Content-Length", str(len(answer.body)))))
         self.end_headers()
-        self.wfile.write(answer.body)
+        for piece in itertools.chain([answer.body], answer.then or ()):
+            self.wfile.write(piece)
 
     def _relay(self, call):
         with call.open() as response:

@@ -2,12 +2,19 @@
 
 import itertools
 import signal
+import subprocess
 import threading
+import time
+from dataclasses import replace
 
 import psutil
 import pytest
+from faults.contract import alternatives_carry_the_sampled_id
 from proxy import Hangup, Raw, proxy
-from runs import VLLM, finish, start
+from runs import COMMAND, VLLM, finish, start
+
+from vllm_conformance.signoff.stored_run import StoredRun
+from vllm_conformance.wire.exchange import read_exchanges
 
 pytestmark = pytest.mark.live
 
@@ -35,6 +42,7 @@ def assert_incomplete_with_results(result, cause):
     assert result.having("not-run")
     assert result.report["requests"] > 0
     assert "<error" in (result.folder / "junit.xml").read_text()
+    assert sum(1 for _ in read_exchanges(StoredRun.open(result.folder).folder.exchanges)) == result.report["requests"]
 
 
 @pytest.mark.parametrize("then", [hang_up, lambda call: Raw(500)], ids=["process", "engine"])
@@ -48,9 +56,75 @@ def test_a_server_that_dies(run, miniature, then):
 def test_an_engine_that_hangs_behind_a_healthy_frontend(run, miniature):
     released = threading.Event()
     with proxy(miniature, after(60, lambda call: released.wait())) as url:
-        result = run("--url", url, "--timeout", 10)
+        result = run("--url", url, "--timeout", 5, "--workers", 0)
         released.set()
     assert_incomplete_with_results(result, "The server hangs")
+
+
+def drip():
+    while True:
+        time.sleep(0.2)
+        yield b" "
+
+
+@pytest.mark.parametrize(
+    ("then", "cause"),
+    [
+        (lambda call: Raw(200, b"{", drip()), "The server hangs"),
+        (lambda call: Raw(200, b'{"a": "', itertools.repeat(b"a" * 2**20)), "does not stop sending"),
+        (hang_up, "gives no answer"),
+        (lambda call: Raw(429), "HTTP 429"),
+        (lambda call: Raw(503), "HTTP 503"),
+    ],
+    ids=["drip", "endless", "resets", "429", "503"],
+)
+def test_a_server_that_stays_healthy_and_gives_no_whole_answer(run, miniature, then, cause):
+    with proxy(miniature, after(25, then)) as url:
+        result = run("--url", url, "--only", "finish", "--timeout", 5, "--workers", 0)
+    assert_incomplete_with_results(result, cause)
+
+
+def test_a_deeply_nested_body_is_a_finding(run, miniature):
+    with proxy(miniature, after(25, lambda call: Raw(200, b"[" * 100_000))) as url:
+        result = run("--url", url, "--only", "finish.stop-id,finish.immediate-stop", "--workers", 0)
+    assert (result.status, result.outcomes["shape.schema"], result.report["problems"]) == (1, "fail", [])
+    assert "too deep" in result.output
+
+
+def test_a_killed_worker(miniature, tmp_path):
+    def kills_the_workers(call):
+        if not killed:
+            killed.extend(psutil.Process(process.pid).children())
+            for worker in killed:
+                worker.kill()
+
+    killed = []
+    with proxy(miniature, after(25, kills_the_workers)) as url:
+        process = start(tmp_path, "--url", url, "--only", "finish", "--workers", 2)
+        result = finish(process, tmp_path)
+    assert_incomplete_with_results(result, "could not run")
+    assert result.having("pass")
+
+
+def test_a_full_disk(run, miniature, tmp_path):
+    private_mounts = ["unshare", "--user", "--map-root-user", "--mount"]
+    if subprocess.run([*private_mounts, "true"], check=False).returncode:
+        pytest.skip("a small disk takes a mount namespace")
+    (disk := tmp_path / "disk").mkdir()
+    # It has room for the report's reserve, and for a part of the recording.
+    script = f'mount -t tmpfs -o size=4600k tmpfs {disk}; "$@"; status=$?; cp -r {disk}/run {tmp_path}; exit $status'
+    command = [*private_mounts, "sh", "-c", script, "sh", *COMMAND, "run"]
+    result = replace(run("--url", miniature, command=command, folder=disk / "run"), folder=tmp_path / "run")
+    assert_incomplete_with_results(result, "the disk is full")
+
+
+def test_a_fault_that_was_seen_before_sigterm_stands(miniature, tmp_path):
+    with proxy(miniature, alternatives_carry_the_sampled_id) as url:
+        process = start(tmp_path, "--url", url, "--workers", 0)
+        next(line for line in process.stdout if "pass" in line)
+        process.terminate()
+        result = finish(process, tmp_path)
+    assert (result.status, result.outcomes["logprobs.alternative-labels"]) == (1, "fail"), result.output
 
 
 def test_one_reset_connection_is_not_a_finding(run, miniature):

@@ -5,8 +5,9 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays, integer_dtypes, unsigned_integer_dtypes
 
 from vllm_conformance.wire.routing import decode_routing
 
@@ -49,6 +50,20 @@ def test_corrupt_routing_is_refused_and_never_unpickled(value, monkeypatch):
         decode_routing(value)
 
 
+@seed(1)
+@settings(database=None, deadline=None)
+@given(
+    arrays(
+        integer_dtypes(sizes=(8, 16, 32)) | unsigned_integer_dtypes(sizes=(8, 16, 32)),
+        array_shapes(min_dims=3, max_dims=3),
+    ),
+    st.booleans(),
+)
+def test_whatever_numpy_saves_comes_back(array, fortran):
+    assert decode_routing(encoded(npy(np.asfortranarray(array) if fortran else array))).tolist() == array.tolist()
+
+
+@seed(2)
 @settings(database=None, deadline=None, max_examples=300)
 @given(st.integers(0, len(npy(ROUTING)) - 1), st.binary(min_size=1, max_size=4))
 @pytest.mark.filterwarnings("ignore")

@@ -1,4 +1,4 @@
-"""The folder of a matrix: its cells' runs, and the reports over them all. It is what an interrupted one resumes from."""
+"""The folder of a matrix: its cells' runs, and the reports over them all. An interrupted one resumes from it."""
 
 import fcntl
 import itertools

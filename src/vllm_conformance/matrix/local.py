@@ -23,7 +23,7 @@ class Local:
         return len(self.gpus)
 
     def run(self, jobs: Sequence[Job], workers: int, ended: Callable[[Job, str], None]) -> None:
-        """The largest go first, and smaller ones fill what is left. A CPU server takes all the cores, so those queue."""
+        """The largest go first, and smaller ones fill what is left. CPU cells take all the cores, so they queue."""
         waiting = sorted(jobs, key=lambda job: -job.gpus)
         running: list[tuple[Job, ChildRun, list[str]]] = []
         with ExitStack() as children:

@@ -65,6 +65,7 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
         _compare_client(old, new, after.report, changes)
     changes.fields = list(shapes.reply_changes(before.surface.replies, after.surface.replies))
     changes.fields += shapes.listed_changes(before.surface.request_fields, after.surface.request_fields)
+    changes.fields.sort(key=lambda change: change.how.startswith("added"))  # What can break a caller comes first.
     changes.flags = shapes.listed_changes(before.surface.flags, after.surface.flags)
     changes.settings, changes.drift = shapes.setting_changes(before, after), shapes.drift(before, after)
     if not (before.surface.flags and after.surface.flags):

@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import ssl
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import httpx
@@ -53,6 +56,12 @@ class Answer:
 
     def __str__(self) -> str:
         return describe(self.status, self.text)
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    """Loading them takes as long as twenty requests."""
+    return httpx.create_ssl_context()
 
 
 class _TooLargeError(Exception):
@@ -122,13 +131,27 @@ class Connection:
         self._halted = halted
         self._loop = asyncio.Runner()
         self._pending_bytes = 0
-        self._client = httpx.AsyncClient(
-            base_url=url,
-            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+        self._idle_clients: list[httpx.AsyncClient] = []
+
+    @contextmanager
+    def _client(self) -> Iterator[httpx.AsyncClient]:
+        """One for each request under way: the time that httpx's own pool takes grows with the square of its size."""
+        client = self._idle_clients.pop() if self._idle_clients else self._new_client()
+        try:
+            yield client
+        finally:
+            self._idle_clients.append(client)
+
+    def _new_client(self) -> httpx.AsyncClient:
+        key = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+        return httpx.AsyncClient(
+            base_url=self.url,
+            headers={"Accept-Encoding": "identity", **key},
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
             # vLLM closes an idle connection after 5 s; reusing one just then would look like a reset.
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
-            trust_env=not is_this_machine(url),
+            limits=httpx.Limits(keepalive_expiry=2),
+            verify=_certificates(),
+            trust_env=not is_this_machine(self.url),
         )
 
     @property
@@ -136,7 +159,8 @@ class Connection:
         return self._halted() is not None
 
     def close(self) -> None:
-        self._loop.run(self._client.aclose())
+        for client in self._idle_clients:
+            self._loop.run(client.aclose())
         self._loop.close()
 
     def ask(self, path: str, body: dict[str, Any] | None = None, seconds: float = HEALTH_SECONDS) -> Answer:
@@ -230,7 +254,8 @@ class Connection:
         status: int | None = None
         try:
             async with asyncio.timeout(seconds):
-                status, text = await self._read(call, bytearray() if content is None else content)
+                with self._client() as client:
+                    status, text = await self._read(client, call, bytearray() if content is None else content)
         except TimeoutError:
             waited = seconds or 0.0
             return Answer(None, f"no answer within {waited:.0f} s", started, waited)
@@ -243,14 +268,14 @@ class Connection:
             text = text.replace(self._api_key, "[API key]")
         return Answer(status, text, started, time.monotonic() - clock)
 
-    async def _read(self, call: Call, content: bytearray) -> tuple[int, str]:
-        request = self._client.build_request(call.method, call.path, json=call.body)
+    async def _read(self, client: httpx.AsyncClient, call: Call, content: bytearray) -> tuple[int, str]:
+        request = client.build_request(call.method, call.path, json=call.body)
         for name, value in call.headers.items():
             if value is None:
                 request.headers.pop(name, None)
             else:
                 request.headers[name] = value
-        response = await self._client.send(request, stream=True)
+        response = await client.send(request, stream=True)
         try:
             async for chunk in response.aiter_bytes():
                 content += chunk

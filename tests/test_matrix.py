@@ -1,0 +1,165 @@
+"""The matrix's packing, resuming and Ray. Its servers forward to one real vLLM, and its GPUs are made up."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+from ray_cluster import ENVIRONMENT as RAY_ENVIRONMENT
+from runs import COMMAND, VLLM, VLLM_WITH_ROUTING, call, finish, start
+
+MATRIX = (*COMMAND, "matrix")
+MODELS = """
+models:
+  one: {miniature: {architecture: qwen3}, gpus: 1, variants: {faulty: {flags: [--drop-stop-ids]}, slow: {flags: [--hang]}}}
+  two: {miniature: {architecture: qwen3}, flags: [--tensor-parallel-size, 2]}
+  four: {miniature: {architecture: qwen3}, gpus: 4}
+  dead: {miniature: {architecture: qwen3}, flags: [--crash]}
+"""
+NVIDIA_SMI = """#!/bin/sh
+for n in 0 1 2 3; do
+  case $1 in
+    --list-gpus) echo "GPU $n: Made-up (UUID: GPU-$n)" ;;
+    *) echo "$n, GPU-$n, $((n == 1 ? 70000 : 3)), 80000" ;;
+  esac
+done
+"""
+
+
+@pytest.fixture
+def machine(miniature, tmp_path):
+    """It has four GPUs, of which GPU 1 is someone else's."""
+    env, journal = tmp_path / "env", tmp_path / "journal"
+    (record := env / "lib/python3/site-packages/vllm-0.32.0.dist-info").mkdir(parents=True)
+    (record / "METADATA").write_text("Name: vllm\nVersion: 0.32.0\n")
+    (env / "bin").mkdir()
+    (env / "bin/python").symlink_to(sys.executable)
+    tests = Path(__file__).parent
+    serve = f'PYTHONPATH="{tests}" exec "{sys.executable}" -m forwarding_vllm {miniature} "{journal}" "$@"'
+    for name, script in {"vllm": f"#!/bin/sh\n{serve}", "nvidia-smi": NVIDIA_SMI}.items():
+        (env / "bin" / name).write_text(script)
+        (env / "bin" / name).chmod(0o755)
+    (tmp_path / "models.yaml").write_text(MODELS)
+    return SimpleNamespace(
+        words=("--vllm", env, "--models", tmp_path / "models.yaml", "--only", "finish.stop-id", "--workers", 0),
+        options={"command": MATRIX, "env": {"PATH": f"{env / 'bin'}:{os.environ['PATH']}", **RAY_ENVIRONMENT}},
+        events=lambda: [line.split() for line in journal.read_text().splitlines()] if journal.exists() else [],
+        hang=journal.with_suffix(".hang"),
+    )
+
+
+def cells(result):
+    listed = json.loads((result.folder / "matrix.json").read_bytes())["cells"]
+    return {" ".join(filter(None, [cell["model"], cell["variant"]])): cell for cell in listed}
+
+
+def outcomes(result):
+    return {name: cell["outcome"] for name, cell in cells(result).items()}
+
+
+@contextmanager
+def ray_cluster(cpus, gpus, env=None):
+    words = [sys.executable, Path(__file__).with_name("ray_cluster.py"), str(cpus), str(gpus)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True, env=os.environ | (env or {})) as cluster:
+        yield cluster.stdout.readline().strip()
+
+
+EVERY_KIND = [*(f"--model={name}" for name in ("one", "two", "four", "dead")), "--variant=default", "--variant=Faulty"]
+THEIR_OUTCOMES = {"one": "pass", "one faulty": "fail", "two": "pass", "four": "not-run", "dead": "not-run"}
+
+
+@pytest.mark.live
+def test_cells_are_packed_onto_the_free_gpus(run, machine):
+    result = run(*machine.words, *EVERY_KIND, **machine.options)
+    assert (result.status, outcomes(result)) == (1, THEIR_OUTCOMES), result.output
+    assert "needs 4 GPUs on one machine, and at most 3" in cells(result)["four"]["reason"]
+    assert "no room for the KV cache" in cells(result)["dead"]["reason"]
+    held, most = set(), 0
+    for event, _, names in machine.events():
+        gpus = set(names.split(","))
+        assert event == "stop" or held.isdisjoint(gpus)
+        held = held - gpus if event == "stop" else held | gpus
+        most = max(most, len(held))
+        assert "1" not in held
+    assert (held, most) == (set(), 3)
+    suites = ElementTree.parse(result.folder / "junit.xml").findall("testsuite")
+    assert sorted((each.get("failures"), each.get("errors")) for each in suites) == [("0", "0")] * 2 + [
+        ("0", "1")
+    ] * 2 + [("2", "0")]
+    assert f"{cells(result)['two']['folder']}/report.html" in (result.folder / "report.html").read_text()
+
+
+@pytest.mark.live
+def test_sigterm_leaves_no_process_and_the_same_command_resumes(run, machine, tmp_path):
+    words, folder = (*machine.words, "--model=one", "--variant=default", "--variant=slow"), tmp_path / "matrix"
+    machine.hang.touch()
+    process = start(folder, *words, **machine.options)
+    next(line for line in process.stdout if line.endswith(": pass\n"))
+    while "hanging" not in [event for event, *_ in machine.events()]:
+        time.sleep(0.1)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    stopped = finish(process, folder)
+    assert (stopped.status, outcomes(stopped)) == (2, {"one": "pass", "one slow": "not-run"}), stopped.output
+    assert children
+    assert [each for each in psutil.wait_procs(children, timeout=5)[1] if each.status() != psutil.STATUS_ZOMBIE] == []
+
+    machine.hang.unlink()
+    run(*words, "--strict", folder=folder, **machine.options).assert_refused("other options (strict)")
+    resumed = run(*words, folder=folder, **machine.options)
+    assert (resumed.status, set(outcomes(resumed).values())) == (0, {"pass"}), resumed.output
+    assert [event for event, *_ in machine.events()].count("start") == 3
+    assert "SIGTERM" in next(folder.glob("*.attempt-1/report.json")).read_text()
+
+
+@pytest.mark.live
+def test_a_ray_cluster_gives_the_same_verdicts_and_sends_the_folders_back(run, machine):
+    with ray_cluster(cpus=1, gpus=2, env=machine.options["env"]) as address:
+        result = run(*machine.words, *EVERY_KIND, "--ray", address, **machine.options)
+        baseline = ("--model=one", "--variant=faulty", "--baseline", result.folder)
+        next_night = run(*machine.words, *baseline, "--ray", address, **machine.options)
+    assert (result.status, outcomes(result)) == (1, THEIR_OUTCOMES), result.output
+    assert (next_night.status, outcomes(next_night)) == (0, {"one faulty": "pass"}), next_night.output
+    good, faulty = (result.folder / cells(result)[name]["folder"] for name in ("one", "one faulty"))
+    assert "finish.stop-id: pass -> fail" in call("diff", good, faulty).output
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--variant", "fast"], "variant 'fast'"),
+        (["--model", "smol"], "Unknown model"),
+        (["--only", "finsh"], "Did you mean finish"),
+        (["--vllm", "numpy"], "names no vLLM"),
+        (["--ray", "127.0.0.1:1"], "Cannot reach a Ray cluster"),
+        (["--baseline", "nowhere"], "matrix.json"),
+    ],
+)
+def test_bad_input_is_refused_before_any_cell(tmp_path, words, cause):
+    call("matrix", "--vllm", VLLM, "--out", tmp_path, *words).assert_refused(cause)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_matrix_in_which_nothing_fits_is_no_pass(tmp_path):
+    result = call("matrix", "--vllm", VLLM, "--model", "qwen3-30b-a3b", "--out", tmp_path)
+    assert (result.status, "needs a GPU build" in result.output) == (2, True)
+
+
+@pytest.mark.extended
+def test_two_real_releases_and_two_models_locally_and_through_ray(run):
+    words = ("--vllm", VLLM_WITH_ROUTING, "--vllm", VLLM, "--model", "mini-qwen3", "--model", "smollm2")
+    words += ("--client", "prime-rl", "--only", "finish,logprobs", "--seed", 0)
+    local = run(*words, command=MATRIX)
+    with ray_cluster(cpus=1, gpus=0) as address:
+        remote = run(*words, "--ray", address, command=MATRIX, env=RAY_ENVIRONMENT)
+    for result in (local, remote):
+        listed = json.loads((result.folder / "matrix.json").read_bytes())["cells"]
+        assert [cell["outcome"] for cell in listed] == ["pass", "pass", "fail", "fail"], result.output
