@@ -18,7 +18,9 @@ from runs import COMMAND, VLLM, VLLM_WITH_ROUTING, call, finish, start
 MATRIX = (*COMMAND, "matrix")
 MODELS = """
 models:
-  one: {miniature: {architecture: qwen3}, gpus: 1, variants: {faulty: {flags: [--drop-stop-ids]}, slow: {flags: [--hang]}}}
+  one:
+    miniature: {architecture: qwen3}
+    variants: {faulty: {flags: [--drop-stop-ids]}, slow: {flags: [--hang]}}
   two: {miniature: {architecture: qwen3}, flags: [--tensor-parallel-size, 2]}
   four: {miniature: {architecture: qwen3}, gpus: 4}
   dead: {miniature: {architecture: qwen3}, flags: [--crash]}

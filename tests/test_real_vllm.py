@@ -27,7 +27,7 @@ ALL_BUT_LETHAL = ("--disruptive", "--only", ",".join(sorted(EVERY_CLAUSE - LETHA
 SPOILS_AN_MOE = {"lifecycle.reload-weights"}
 AVOIDABLE_FAULTS = {"logprobs.chosen-ids", "logprobs.chosen-ids-alone", "finish.min-tokens-alone"}
 UPSTREAM_FAULTS = AVOIDABLE_FAULTS | {
-    *("isolation.chosen-ids", "stream.prompt-logprobs"),
+    *("isolation.chosen-ids", "stream.prompt-logprobs", "shape.accepted"),
     *("render.sampling-params", "render.derender", "render.routes-agree"),
 }
 OLDER_FAULTS = {"isolation.allowed-ids", "stream.choices", "lifecycle.abort", "lifecycle.pause-abort"}

@@ -67,3 +67,9 @@ def _runs_past_stop_string(reply: Reply, violation: Violation, target: Target) -
     speculative = not target.has("logit_bias")
     stopped = all(completion.finish_reason == "stop" for completion in reply.completions)
     return speculative and stopped and bool(reply.request.stop_strings) and violation.observed > violation.expected
+
+
+@symptom("grammar-rejects-tool-call")
+def _grammar_rejects_tool_call(reply: Reply, violation: Violation, target: Target) -> bool:
+    under_a_grammar = "structured_outputs" in reply.request.params and target.has("reasoning_parser")
+    return under_a_grammar and reply.answer == "HTTP 500: Internal server error"

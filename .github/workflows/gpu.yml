@@ -1,0 +1,69 @@
+# For a self-hosted runner with the label `gpu`. docs/nightly.md says what to set.
+name: vLLM conformance
+
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+    inputs:
+      job:
+        type: choice
+        options: [nightly, pre-upgrade, sign-off]
+        required: true
+      vllm:
+        description: The release to check, or to upgrade to
+        default: 0.35.0
+      current:
+        description: For pre-upgrade, the release that you run now
+        default: 0.32.0
+
+permissions:
+  contents: read
+
+concurrency: vllm-conformance-gpu
+
+env:
+  VLLM: ${{ inputs.vllm || vars.CONFORMANCE_VLLM || '0.35.0' }}
+  CURRENT: ${{ inputs.current }}
+  MODEL: ${{ vars.CONFORMANCE_MODEL || 'qwen3-0.6b' }}
+  CLIENT: ${{ vars.CONFORMANCE_CLIENT }}
+  WAIVERS: ${{ vars.CONFORMANCE_WAIVERS || 'waivers.yaml' }}
+  HF_TOKEN: ${{ secrets.HF_TOKEN }}
+
+jobs:
+  nightly:
+    if: github.event_name == 'schedule' || inputs.job == 'nightly'
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 240
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/conformance
+        with:
+          # `exec` lets the runner's signals reach the suite, which then stops its servers.
+          run: >-
+            exec vllm-conformance matrix --vllm "$VLLM" --model "$MODEL" --variant default --variant processed
+            ${CLIENT:+--client "$CLIENT"} --profile nightly --budget 30 --out runs/ci
+
+  pre-upgrade:
+    if: inputs.job == 'pre-upgrade'
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/conformance
+        with:
+          run: >-
+            exec vllm-conformance upgrade --from "$CURRENT" --to "$VLLM" --model "$MODEL"
+            ${CLIENT:+--client "$CLIENT"} --out runs/ci
+
+  sign-off:
+    if: inputs.job == 'sign-off'
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/conformance
+        with:
+          run: >-
+            exec vllm-conformance run --vllm "$VLLM" --model "$MODEL"
+            ${CLIENT:+--client "$CLIENT"} --strict --waivers "$WAIVERS" --out runs/ci
