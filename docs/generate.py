@@ -60,7 +60,9 @@ def compatibility_page(reports: list[Report]) -> str:
     for results in by_client:
         for name, client in zip(names, results, strict=True):
             for breach in client.breaches:
-                causes.setdefault(f"{client.name}: `{breach.assumption}` is false, so {breach.effect}", []).append(name)
+                causes.setdefault(f"{client.name} assumes `{breach.assumption}`. Effect: {breach.effect}", []).append(
+                    name
+                )
     parts = [
         "# Compatibility",
         "Made by `python docs/generate.py compatibility RUN...` from one real quick run on each release, with\n"
@@ -68,7 +70,7 @@ def compatibility_page(reports: list[Report]) -> str:
         "An intermittent [known fault](known-faults.md)\nshows only where its run met it.",
         *(f"{each.settings['vllm']} does not start: {each.problems[0]}" for each in reports if not each.server),
         table(["Family", *names], families),
-        "n/a: no clause of the family applies to this model and build.",
+        "n/a: no clause of the family applies to this model and build. Routing needs an MoE, and on a CPU 0.30.",
         table(["Client", *names], [[each[0].name, *map(client_cell, each)] for each in by_client]),
         "\n".join(f"- {cause} ({', '.join(releases)})." for cause, releases in causes.items()),
     ]

@@ -1,5 +1,6 @@
 """The pytest plugin: options, fixtures, and the running of a clause. `conftest.py` loads it."""
 
+import gc
 import inspect
 import shlex
 from collections.abc import Generator, Iterable
@@ -90,6 +91,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         for each in group
     ]
     metafunc.parametrize("contract", params)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if CONTROLLER in session.config.stash or _orders(session.config):
+        gc.freeze()  # Replies come and go by the thousand, and each full collection would walk all the imports.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -32,6 +32,8 @@ def test_deepest_allowed_nesting():
         ("[Infinity]", "Infinity is not"),
         ("[-Infinity]", "-Infinity is not"),
         ("-1e999", "-1e999 overflows"),
+        ("1.5E+400", "overflows"),
+        ("1.0000000000000001e400", "overflows"),
         (str(2**64), "does not fit in 64 bits"),
         (str(-(2**63) - 1), "does not fit in 64 bits"),
         pytest.param("9" * 5000, r"9\.\.\. does not fit", id="5000 digits"),

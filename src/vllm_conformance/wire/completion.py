@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
 from vllm_conformance.wire.connection import describe, json_object
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.request import Request
@@ -15,16 +17,14 @@ MASKED = -9999.0
 """What vLLM writes for minus infinity, and for a logprob that it does not have."""
 
 
-@dataclass(frozen=True, slots=True)
-class Score:
+class Score(msgspec.Struct, frozen=True, gc=False):  # A frozen dataclass takes ten times as long to make.
     token_id: int | None
     """`None` when the label is not a token id."""
     logprob: float
     rank: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Position:
+class Position(msgspec.Struct, frozen=True, gc=False):
     """The score of the token at one position, and the alternatives listed with it, in wire order."""
 
     own: Score
@@ -32,7 +32,7 @@ class Position:
 
     @property
     def best_first(self) -> list[float]:
-        return sorted((score.logprob for score in self.alternatives), reverse=True)
+        return sorted([score.logprob for score in self.alternatives], reverse=True)
 
     @property
     def by_token(self) -> dict[int, float] | None:

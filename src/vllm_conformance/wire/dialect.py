@@ -143,7 +143,7 @@ def _positions(route: Route, logprobs: dict[str, Any] | None) -> list[Position] 
             if logprob is not None
         ]
     return [
-        Position(_score(entry), tuple(_score(other) for other in entry.get("top_logprobs") or ()))
+        Position(_score(entry), tuple(map(_score, entry.get("top_logprobs") or ())))
         for entry in logprobs.get("content") or ()
     ]
 

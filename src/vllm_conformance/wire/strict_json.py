@@ -3,12 +3,14 @@
 import json
 import math
 from collections import Counter
+from itertools import chain
 from typing import Any, NoReturn
 
 MAX_DEPTH = 64
 # Wide enough for a signed or an unsigned 64-bit field.
 _INTEGERS = range(-(2**63), 2**64)
 _INTEGER_CHARACTERS = 20
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789E", b"000000000e")
 
 
 def loads(raw: bytes | str) -> Any:
@@ -16,9 +18,7 @@ def loads(raw: bytes | str) -> Any:
     try:
         # Given bytes, `json` would guess UTF-16 and let encoded surrogates through.
         text = raw.decode("utf-8") if isinstance(raw, bytes) else raw
-        document = json.loads(
-            text, parse_constant=_constant, parse_float=_float, parse_int=_integer, object_pairs_hook=_object
-        )
+        document = (_CAREFUL if _may_overflow(text) else _FAST).decode(text)
     except UnicodeDecodeError as error:
         raise ValueError(f"invalid UTF-8 at byte {error.start}: {error.reason}") from None
     except json.JSONDecodeError as error:
@@ -27,6 +27,12 @@ def loads(raw: bytes | str) -> Any:
         raise _too_deep() from None
     _check_depth(document)
     return document
+
+
+def _may_overflow(text: str) -> bool:
+    """Only a number with 19 digits before its point, or 3 in its exponent, can. Few bodies hold anything like it."""
+    outline = text.encode("utf-8", "replace").translate(_DIGITS_AS_ZEROS).replace(b"." + b"0" * 16, b".")
+    return b"0" * 19 in outline or b"0e000" in outline or b"e+000" in outline or b".e000" in outline
 
 
 def _constant(literal: str) -> NoReturn:
@@ -58,10 +64,10 @@ def _check_depth(document: Any) -> None:
     # A fixed limit, because what just fits the parser's stack would overflow that of later code.
     level = [document]
     for _ in range(MAX_DEPTH + 1):
-        containers = [value for value in level if isinstance(value, dict | list)]
+        containers = [value for value in level if type(value) in (dict, list)]
         if not containers:
             return
-        level = [child for value in containers for child in (value.values() if isinstance(value, dict) else value)]
+        level = list(chain.from_iterable([value.values() if type(value) is dict else value for value in containers]))
     raise _too_deep()
 
 
@@ -71,3 +77,7 @@ def _too_deep() -> ValueError:
 
 def _clip(text: str) -> str:
     return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+_FAST = json.JSONDecoder(parse_constant=_constant, object_pairs_hook=_object)
+_CAREFUL = json.JSONDecoder(parse_constant=_constant, parse_float=_float, parse_int=_integer, object_pairs_hook=_object)
