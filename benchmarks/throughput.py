@@ -18,7 +18,7 @@ from typing import Any
 
 from vllm_conformance.harness.clause import Phase, all_clauses
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.signoff.stored_run import add_case
+from vllm_conformance.wire.cases import add_case
 from vllm_conformance.wire.request import NEUTRAL, Request
 
 BATCH = 32

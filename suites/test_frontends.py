@@ -7,7 +7,7 @@ from vllm_conformance.rules.routers import (
     each_spoilt,
     field_names,
     open_sessions,
-    send_both_ways,
+    send_routed_and_direct,
     send_traced,
     settled_values,
 )
@@ -42,7 +42,7 @@ def test_a_session_stays_on_its_worker(server: Server, target: Target, case: Cas
 @clause("shape.router-fields", cases=routers.forced_with_every_field, tokens=100, needs=["workers"])
 def test_a_reply_loses_no_field(server: Server, target: Target, case: Case) -> None:
     """A reply through the router has every field of a worker's own, with the same tokens, text, ending and usage."""
-    for routed, direct in send_both_ways(server, target, case):
+    for routed, direct in send_routed_and_direct(server, target, case):
         if routed.exchange.status == direct.exchange.status == 200:
             lost = sorted(field_names(direct) - field_names(routed))
             if expect(routed, direct).equal("fields lost in the router", observed=lost, expected=[]):
@@ -55,7 +55,7 @@ def test_a_reply_loses_no_field(server: Server, target: Target, case: Case) -> N
 def test_a_request_loses_no_parameter(server: Server, target: Target, case: Case) -> None:
     """The router drops no parameter: a value of the wrong type that a worker refuses is refused through it too."""
     names, requests = zip(*each_spoilt(case), strict=True)
-    for name, (routed, direct) in zip(names, send_both_ways(server, target, requests), strict=True):
+    for name, (routed, direct) in zip(names, send_routed_and_direct(server, target, requests), strict=True):
         if direct.exchange.status == 400:
             expect(routed, direct).that(
                 f"{name} through the router", routed.exchange.status != 200, expected="refused", observed=routed.answer

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
+import msgspec
 from packaging.version import InvalidVersion, Version
 
 from vllm_conformance.servers.model_facts import ModelFacts
@@ -212,12 +213,4 @@ class Target:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        nested: dict[str, Any] = {
-            "dialect": Dialect(**data["dialect"]),
-            "mode": LogprobsMode(**data["mode"]),
-            "model": data["model"] and ModelFacts(**data["model"]),
-            "words": [Word(**word) for word in data["words"]],
-            "chat_frame": data["chat_frame"] and ChatFrame(**data["chat_frame"]),
-            "tolerance": Tolerance(**data["tolerance"]),
-        }
-        return cls(**(data | nested))
+        return msgspec.convert(data, cls)

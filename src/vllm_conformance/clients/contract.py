@@ -13,6 +13,7 @@ from jsonschema import Draft202012Validator, SchemaError
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.resources import FIXTURES, SCHEMAS
+from vllm_conformance.results.report import client_id
 from vllm_conformance.target import Target
 from vllm_conformance.wire.request import ROUTES, Request
 from vllm_conformance.yaml_file import load_yaml
@@ -74,7 +75,7 @@ class Contract:
 
     @property
     def clause_id(self) -> str:
-        return f"client.{self.name}"
+        return client_id(self.name)
 
 
 def _filled(value: Any, target: Target) -> Any:

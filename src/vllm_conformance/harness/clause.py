@@ -15,6 +15,7 @@ from hypothesis.strategies import SearchStrategy, just
 from vllm_conformance.clients.contract import Contract
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.resources import SUITES
+from vllm_conformance.results.report import GUARDS as GUARDS
 from vllm_conformance.target import Feature, Target
 from vllm_conformance.wire.request import Request
 
@@ -22,9 +23,6 @@ FAMILIES = (
     *("shape", "logprobs", "finish", "sampling", "stream", "isolation"),
     *("chat", "render", "routing", "reference", "lifecycle", "errors", "client"),
 )
-
-GUARDS = ("shape.accepted", "shape.schema", "shape.vocabulary", "routing.decodes", "routing.shape", "routing.experts")
-"""Other clauses skip what these reject, so they always run. Unless selected, they are reported only when they fail."""
 
 Case = list[Request]
 Cases = Callable[[Target], SearchStrategy[Case]]
@@ -90,7 +88,8 @@ def clause(
     """Marks a test as a clause; its docstring is the rule.
 
     With `cases` it is a scenario, called with `server` and one `case` at a time, the strategy's simplest case first.
-    A `quiet` one has the server to itself. Without `cases` it is a reply rule, called once with the run's traffic.
+    A `quiet` one has the server to itself. Without `cases` it is a reply rule, called on a few replies at a
+    time; a `pooled` one is called once, with an iterator over the recording.
     """
     phase = Phase.QUIET if quiet else phase
     if cases is None:

@@ -6,7 +6,7 @@ from typing import Self
 from vllm_conformance.clients.contract import Contract, resolve_clients, shipped, shipped_files
 from vllm_conformance.harness.clause import Clause, all_clauses, client_clause, names_in, select
 from vllm_conformance.harness.options import RunOptions
-from vllm_conformance.results.report import Waiver
+from vllm_conformance.results.report import Waiver, client_id
 from vllm_conformance.servers.catalog import load_catalog
 from vllm_conformance.signoff.stored_run import Contracts, StoredRun
 from vllm_conformance.signoff.waivers import load_waivers
@@ -47,7 +47,7 @@ def _named(given: list[Contract], only: set[str], replayed: StoredRun | None) ->
     """`--only` can name a client too."""
     every = "client" in only and not given
     known = [*replayed.contracts.named] if replayed else []
-    known += shipped() if every or only & {f"client.{name}" for name in shipped_files()} else []
+    known += shipped() if every or only & {client_id(name) for name in shipped_files()} else []
     named = {each.name: each for each in given}
     for contract in known:
         if every or contract.clause_id in only:

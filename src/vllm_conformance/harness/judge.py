@@ -11,20 +11,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from vllm_conformance.errors import ConformanceError, ServerLostError
+from vllm_conformance.files import is_full_disk
 from vllm_conformance.harness.clause import Case, Clause, Phase
 from vllm_conformance.harness.expect import Ledger, Symptom, recording_into, shown
 from vllm_conformance.harness.scenario import Scenario
 from vllm_conformance.harness.watch import Body, Harvest, Watch, for_the_reply_rules, new_ledger
 from vllm_conformance.reference.reference import Reference, reference_pass
 from vllm_conformance.results.curl import curl_line
-from vllm_conformance.results.folder import DISK_FULL, RunFolder, is_full_disk
-from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Outcome, finding_from_json
+from vllm_conformance.results.folder import DISK_FULL, RunFolder
+from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Outcome
 from vllm_conformance.results.text import difference
 from vllm_conformance.servers.catalog import ModelEntry
-from vllm_conformance.signoff.stored_run import add_case, read_cases
 from vllm_conformance.target import Target
 from vllm_conformance.wire.address import API_KEY_VARIABLE
+from vllm_conformance.wire.cases import add_case, read_cases
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.exchange import Exchange, Purpose, Recorder, count_exchanges, read_exchanges
@@ -70,9 +73,7 @@ class Judgement:
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        data = json.loads(text)
-        findings = [finding_from_json(finding) for finding in data["findings"]]
-        return cls(ClauseResult(**data["result"]), findings, data["spoiled_senders"], data["cut_short"], data["notes"])
+        return msgspec.convert(json.loads(text), cls)
 
 
 class Judge:

@@ -6,11 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.files import replace_file
 from vllm_conformance.harness.recall import Recall, failing_cases
-from vllm_conformance.results.folder import replace_file
 from vllm_conformance.servers.cache import cache_folder, cache_key
-from vllm_conformance.signoff.stored_run import StoredRun, case_from_json, case_text
+from vllm_conformance.signoff.stored_run import StoredRun
 from vllm_conformance.target import Target
+from vllm_conformance.wire.cases import case_from_json, case_text
 
 MOST_KEPT = 200
 

@@ -13,8 +13,7 @@ from typing import Any, Self
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.launch import DEVICES, is_device
 from vllm_conformance.servers.command import masked
-from vllm_conformance.servers.install import without_passwords
-from vllm_conformance.wire.address import base_url
+from vllm_conformance.wire.address import base_url, without_passwords
 
 PROFILES = {"quick": 1, "nightly": 20}
 """A profile is a token budget: how many times its quick share each scenario may spend."""

@@ -9,10 +9,11 @@ from typing import Any
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import Case, Clause, Phase, all_traffic
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.report import Finding
-from vllm_conformance.signoff.stored_run import StoredRun, add_case, case_from_json, case_text, read_cases
+from vllm_conformance.results.report import Finding, is_client
+from vllm_conformance.signoff.stored_run import StoredRun
 from vllm_conformance.signoff.surface import RECALLED_TRAFFIC
 from vllm_conformance.target import Feature, Target
+from vllm_conformance.wire.cases import add_case, case_from_json, case_text, read_cases
 from vllm_conformance.wire.exchange import Exchange, read_exchanges
 from vllm_conformance.wire.request import ROUTES, Request
 
@@ -108,7 +109,7 @@ def every_case(run: StoredRun, prefix: str = "") -> Iterator[Sent]:
 
 def failing_cases(run: StoredRun, findings: Sequence[Finding]) -> Iterator[Sent]:
     """A scenario's is its smallest case. A reply rule's is the requests that were under way with its evidence."""
-    findings = [finding for finding in findings if not finding.clause.startswith("client.")]
+    findings = [finding for finding in findings if not is_client(finding.clause)]
     yield from ((each.clause, case_from_json(each.case)) for each in findings if each.case)
     wanted = {shown.id for finding in findings if not finding.case for shown in finding.exchanges}
     if not wanted:

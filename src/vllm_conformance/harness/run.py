@@ -4,12 +4,14 @@ import os
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.files import is_full_disk
 from vllm_conformance.harness.clause import Clause, Phase
 from vllm_conformance.harness.inputs import Inputs
 from vllm_conformance.harness.judge import STOPPED_EARLY, Briefing, Judge, Judgement
@@ -28,7 +30,7 @@ from vllm_conformance.probe.rendering import probe_rendering
 from vllm_conformance.probe.survey import survey
 from vllm_conformance.probe.vocabulary import probe_vocabulary, texts_to_encode
 from vllm_conformance.reference.reference import absent_features
-from vllm_conformance.results.folder import DISK_FULL, RunFolder, is_full_disk
+from vllm_conformance.results.folder import DISK_FULL, RunFolder
 from vllm_conformance.results.report import Report
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.command import check_flags, serve_environment
@@ -132,13 +134,11 @@ class Run:
         if baseline:
             require_same_model(baseline, target, self.tally.model)
             recall.add(failing_cases(baseline, baseline.report.findings), baseline.target)
-        if not (baseline and self.options.same_cases):
-            return []
-        recall.add(every_case(baseline), baseline.target)
-        for reason in dict.fromkeys(recall.refused.values()):
-            count = list(recall.refused.values()).count(reason)
-            self.tally.notes.append(f"{count} scenarios drew cases of their own, from the same seed: {reason}.")
-        return sorted(recall.taken - recall.refused.keys())
+        if baseline and self.options.same_cases:
+            recall.add(every_case(baseline), baseline.target)
+        for reason, count in Counter(recall.refused.values()).items():
+            self.tally.notes.append(f"Earlier cases of {count} scenarios were not sent again: {reason}.")
+        return sorted(recall.taken - recall.refused.keys()) if self.options.same_cases else []
 
     def _identify(self, connection: Connection, has_key: bool) -> Identity | Megatron:
         try:
@@ -303,7 +303,9 @@ class Run:
         coverage = judge.gathered.coverage
         report.coverage, report.drift = coverage.to_json(judge.target), sorted(coverage.drift)
         report.reference = judge.reference.summary if judge.reference else {}
-        surface = replace(judge.gathered.surveyor.surface, request_fields=self._request_fields, flags=self._flags)
+        surface = replace(
+            judge.gathered.surface_builder.surface, request_fields=self._request_fields, flags=self._flags
+        )
         folder.write_json(folder.surface, asdict(surface))
         run = StoredRun(folder, report, judge.target)
         # What an interruption kept from being checked is not coverage that the server lost.

@@ -15,9 +15,9 @@ from vllm_conformance.results.report import ClauseResult, Report, Waiver
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.command import masked
 from vllm_conformance.servers.gpus import hardware
-from vllm_conformance.servers.install import without_passwords
 from vllm_conformance.signoff.waivers import apply_waivers
 from vllm_conformance.target import Target
+from vllm_conformance.wire.address import without_passwords
 
 
 @dataclass
@@ -79,7 +79,8 @@ class Tally:
         if not (self.entry and self.target) or self.target.dialect.is_megatron:
             return {}
         absent, entry = self.target.absent, self.entry
-        return {name: f"{entry.name} requires {name}: {absent[name]}" for name in entry.requires if name in absent}
+        required = [name for name in entry.requires if not (name == "chat" and self.target.frontend == "dynamo")]
+        return {name: f"{entry.name} requires {name}: {absent[name]}" for name in required if name in absent}
 
     def _settings(self) -> dict[str, Any]:
         options = self.options

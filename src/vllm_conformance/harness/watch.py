@@ -12,7 +12,7 @@ from vllm_conformance.harness import known_faults
 from vllm_conformance.harness.clause import Clause, Phase
 from vllm_conformance.harness.coverage import Coverage
 from vllm_conformance.harness.expect import Ledger
-from vllm_conformance.signoff.surface import Surveyor
+from vllm_conformance.signoff.surface import SurfaceBuilder
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Reply, completions_of
 
@@ -37,14 +37,14 @@ class Harvest:
 
     ledgers: dict[str, Ledger] = field(default_factory=dict)
     coverage: Coverage = field(default_factory=Coverage)
-    surveyor: Surveyor = field(default_factory=Surveyor)
+    surface_builder: SurfaceBuilder = field(default_factory=SurfaceBuilder)
 
     def merge(self, other: "Harvest") -> None:
         for name, ledger in other.ledgers.items():
             if self.ledgers.setdefault(name, ledger) is not ledger:
                 self.ledgers[name].merge(ledger)
         self.coverage.merge(other.coverage)
-        self.surveyor.merge(other.surveyor)
+        self.surface_builder.merge(other.surface_builder)
 
     def to_text(self) -> str:
         """For the way from a worker to the controller. It is never stored."""
@@ -60,7 +60,7 @@ class Watch:
     def __init__(
         self, rules: Mapping[Clause, Body], target: Target, running: Callable[[Ledger], AbstractContextManager[None]]
     ) -> None:
-        """It takes those of `rules` that judge each reply by itself."""
+        """It takes those of `rules` that judge each reply by itself. One with fixtures of its own counts as pooled."""
         names = {clause: inspect.signature(body).parameters.keys() for clause, body in rules.items()}
         self.rules = {
             clause: (body, names[clause])
@@ -103,7 +103,7 @@ class Watch:
                     body(**{name: given[name] for name in names})
         self._harvest.coverage.add(pending, self._target)
         for reply in pending:
-            self._harvest.surveyor.add(reply)
+            self._harvest.surface_builder.add(reply)
 
     def take(self) -> Harvest:
         """All since the last call."""

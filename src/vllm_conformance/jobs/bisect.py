@@ -79,9 +79,7 @@ def _trial(options: RunOptions, clause: str, out: Path) -> Trial:
     child = ChildRun(replace(options, out=out), 0, log_of(out))
     child.finish()
     folder = RunFolder(out)
-    result = (
-        next((each for each in folder.load().clauses if each.id == clause), None) if folder.surface.exists() else None
-    )
+    result = next((each for each in folder.load().clauses if each.id == clause), None) if folder.finished else None
     if result is None:
         return Trial(None, child.error)
     return Trial(result.outcome != "pass" if result.checked else None, result.reason or "")

@@ -6,18 +6,19 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import names_in
 from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.harness.score import recorded_entry
+from vllm_conformance.results.report import client_id, is_client
 from vllm_conformance.signoff.stored_run import StoredRun
 
 
 def replaying(run: StoredRun, clause: str | None, options: RunOptions) -> RunOptions:
     """The options of a run that fails if a finding recurs, be it a known fault. Without a clause it takes them all."""
     report = run.report
-    failing = [each.id for each in report.clauses if each.id.startswith("client.") and each.outcome == "fail"]
+    failing = [each.id for each in report.clauses if is_client(each.id) and each.outcome == "fail"]
     only = names_in([clause]) if clause else {*failing, *(finding.clause for finding in report.findings)}
     if not only:
         raise ConformanceError(f"The run in {run.folder.path} has no findings. Name a clause to rerun its cases.")
     for client in report.clients:
-        if f"client.{client.name}" in only:
+        if client_id(client.name) in only:
             only |= {breach.clause for breach in client.breaches if breach.clause}
     model = options.model
     if model is None and run.model:

@@ -9,10 +9,10 @@ from vllm_conformance.harness.inputs import Inputs
 from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.jobs.child import ChildRun, log_of
 from vllm_conformance.results.folder import RunFolder, new_folder
-from vllm_conformance.servers.install import install, without_passwords
+from vllm_conformance.servers.install import install
 from vllm_conformance.servers.process import Say
 from vllm_conformance.signoff.stored_run import StoredRun
-from vllm_conformance.wire.address import base_url
+from vllm_conformance.wire.address import base_url, without_passwords
 
 _URL = re.compile(r"https?://(?!.*\.(whl|zip|tar\.gz)(#|$)).+|([\w.-]+|\[[\da-f:]+\]):\d+(/.*)?", re.IGNORECASE)
 
@@ -52,6 +52,6 @@ def _run(side: str, options: RunOptions, workers: int, say: Say) -> StoredRun:
     say(f"Checking {side}; its log is {log}")
     child = ChildRun(options, workers, log)
     child.finish()
-    if not RunFolder(options.out).surface.exists():
+    if not RunFolder(options.out).finished:
         raise ConformanceError(f"{side} was not checked. {child.error}")
     return StoredRun.open(options.out)

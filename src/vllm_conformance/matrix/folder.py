@@ -9,9 +9,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.files import read_json, replace_file
 from vllm_conformance.jobs.child import log_of
 from vllm_conformance.results.cells import Cell, combined_verdict
-from vllm_conformance.results.folder import new_folder, read_json, replace_file
+from vllm_conformance.results.folder import new_folder
 from vllm_conformance.results.html import matrix_html
 from vllm_conformance.results.junit import matrix_junit_xml
 from vllm_conformance.results.report import FORMAT

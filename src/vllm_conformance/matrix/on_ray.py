@@ -115,7 +115,7 @@ def _bring_back(archive: bytes, scratch: str, options: RunOptions) -> None:
     assert options.out
     _unpack(archive, options.out.parent)
     folder = RunFolder(options.out)
-    if folder.surface.exists():
+    if folder.finished:
         report = folder.load()
         report.settings["baseline"] = options.baseline and str(options.baseline)
         for finding in report.findings:

@@ -10,7 +10,8 @@ from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.servers.cache import cache_key
 from vllm_conformance.servers.catalog import CPU_DEFAULT, GPU_DEFAULT, resolve_model
 from vllm_conformance.servers.command import check_flags, gpus_needed
-from vllm_conformance.servers.install import is_cpu_build, without_passwords
+from vllm_conformance.servers.install import is_cpu_build
+from vllm_conformance.wire.address import without_passwords
 
 PLAIN = "default"
 

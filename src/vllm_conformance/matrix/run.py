@@ -16,8 +16,8 @@ from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.text import reasons
 from vllm_conformance.servers.cache import cache_key
-from vllm_conformance.servers.install import without_passwords
 from vllm_conformance.servers.process import Say
+from vllm_conformance.wire.address import without_passwords
 
 UNFINISHED = "the matrix stopped before this cell had finished; the same command resumes it"
 
@@ -89,7 +89,7 @@ def _state(options: RunOptions, resumed: State | None, seed_given: bool, folder:
 
 def _is_finished(cell: Cell | None, folder: Path) -> bool:
     """An incomplete one gets another try."""
-    return cell is not None and cell.outcome in ("pass", "fail") and RunFolder(folder / cell.folder).surface.exists()
+    return cell is not None and cell.outcome in ("pass", "fail") and RunFolder(folder / cell.folder).finished
 
 
 def _too_large(job: Job, runner: Runner) -> str | None:
@@ -101,7 +101,7 @@ def _too_large(job: Job, runner: Runner) -> str | None:
 def _ended(job: Job, error: str) -> Cell:
     assert job.options.out
     folder = RunFolder(job.options.out)
-    if not (folder.surface.exists() and (folder.path / "report.html").exists()):
+    if not folder.finished:
         return _cell(job, "not-run", error)
     report = folder.load()
     reason = " ".join([*report.problems[:1], *reasons(report)])

@@ -8,8 +8,6 @@ from vllm_conformance.target import Feature, Target
 from vllm_conformance.wire import metrics
 from vllm_conformance.wire.server import Server
 
-_CACHE_QUERIES = "vllm:prefix_cache_queries_total"
-
 _ONE_WORKERS_METRICS = "a router's /metrics is that of any one worker; give a worker's own --url"
 _BEHIND_A_ROUTER: dict[Feature, str] = {
     "dev_routes": "a router sends pause, sleep and reset to one worker, without their query; give a worker's own --url",
@@ -37,7 +35,7 @@ _ON_DYNAMO: dict[Feature, str] = {
 
 def probe_frontend(server: Server, target: Target) -> Target:
     # The Rust frontend does not say whether prefix caching is on, but by now the probes would have looked in the cache.
-    if target.frontend == "rust" and server.counter(_CACHE_QUERIES) == 0:
+    if target.frontend == "rust" and server.counter(metrics.CACHE_QUERIES) == 0:
         target = target.lacking({"prefix_cache": "prefix caching is off"})
     if target.frontend == "dynamo":
         target = _without(target, _ON_DYNAMO)

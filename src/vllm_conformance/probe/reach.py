@@ -7,6 +7,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.metrics import cache_config
+from vllm_conformance.wire.rendering import NO_SUCH_ROUTE
 from vllm_conformance.wire.request import PATHS
 
 _GPU_BLOCK_SIZE = 16
@@ -121,7 +122,7 @@ def _served_model(connection: Connection, has_key: bool, model_source: str | Non
 def _check_generate_route(connection: Connection, handler: str) -> None:
     # An empty body costs the engine nothing: a route that is on refuses it with 400.
     answer = connection.ask(PATHS["generate"], {})
-    if answer.status in (403, 404, 405, 501):
+    if answer.status in NO_SUCH_ROUTE:
         advice = (
             "Start Dynamo with DYN_VLLM_ENABLE_INFERENCE_V1_GENERATE=1."
             if handler == "dynamo"

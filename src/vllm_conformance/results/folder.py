@@ -1,6 +1,5 @@
 """The folder that holds one run."""
 
-import errno
 import json
 import os
 import tempfile
@@ -8,11 +7,10 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
-
-import msgspec
+from typing import Any, Self
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.files import replace_file
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.html import changes_html, report_html
 from vllm_conformance.results.junit import junit_xml
@@ -23,8 +21,6 @@ DEFAULT_PARENT = Path("runs")
 DISK_FULL = "The run folder has no room left: the disk is full."
 
 _RESERVE_BYTES = 4 * 2**20
-
-Content = TypeVar("Content")
 
 
 @dataclass(frozen=True)
@@ -59,6 +55,11 @@ class RunFolder:
     @property
     def contracts(self) -> Path:
         return self.path / "clients.json"
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run reached a server and then wrote its last report."""
+        return self.surface.exists() and (self.path / "report.html").exists()
 
     @staticmethod
     def check_free(path: Path) -> None:
@@ -134,29 +135,6 @@ class RunFolder:
             return (self.path / "halted.txt").read_text(encoding="utf-8") or DISK_FULL
         except FileNotFoundError:
             return None
-
-
-def is_full_disk(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """A reader, or a run that is killed, sees the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.{time.monotonic_ns()}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def read_json(path: Path, kind: type[Content]) -> Content:
-    try:
-        return msgspec.convert(json.loads(path.read_bytes()), kind)
-    except OSError as error:
-        raise ConformanceError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise ConformanceError(f"{path} is damaged ({error}).") from error
 
 
 def new_folder(path: Path | None) -> Path:

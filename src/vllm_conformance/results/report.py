@@ -16,6 +16,18 @@ Outcome = Literal["pass", "fail", "known", "not-applicable", "not-run"]
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 2}
 
 
+GUARDS = ("shape.accepted", "shape.schema", "shape.vocabulary", "routing.decodes", "routing.shape", "routing.experts")
+"""Other clauses skip what these reject, so they always run. Unless selected, they are reported only when they fail."""
+
+
+def client_id(name: str) -> str:
+    return f"client.{name}"
+
+
+def is_client(clause_id: str) -> bool:
+    return clause_id.startswith(client_id(""))
+
+
 @dataclass(frozen=True)
 class Evidence:
     """An exchange that shows a finding. The recording has its whole response under the same id."""

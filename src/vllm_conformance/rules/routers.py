@@ -13,7 +13,6 @@ from vllm_conformance.wire.server import Server
 
 SESSION_HEADER = "x-session-id"
 
-_PROMPT_TOKENS = "vllm:prompt_tokens_total"  # It rises at the first token, so well before the reply.
 _MOST_SESSIONS = 24
 _OF_NO_TYPE = [["wrong"]]
 # What two workers, or two runs on a GPU, may rightly give other values.
@@ -35,8 +34,13 @@ def send_traced(server: Server, target: Target, request: Request, session: str) 
 
 
 def _prompt_tokens(server: Server, target: Target) -> dict[str, float]:
+    """The count rises at a request's first token, so well before its reply."""
     pages = {worker: server.connection.ask(f"{worker}/metrics").text for worker in target.worker_urls}
-    return {worker: count for worker in pages if (count := metrics.counter(pages[worker], _PROMPT_TOKENS)) is not None}
+    return {
+        worker: count
+        for worker in pages
+        if (count := metrics.counter(pages[worker], metrics.PROMPT_TOKENS)) is not None
+    }
 
 
 def open_sessions(server: Server, target: Target, opening: Request) -> list[tuple[str, Reply, str]]:
@@ -51,7 +55,7 @@ def open_sessions(server: Server, target: Target, opening: Request) -> list[tupl
     return list(by_worker.values())
 
 
-def send_both_ways(server: Server, target: Target, requests: Sequence[Request]) -> list[tuple[Reply, Reply]]:
+def send_routed_and_direct(server: Server, target: Target, requests: Sequence[Request]) -> list[tuple[Reply, Reply]]:
     """Each request's reply through the router, and straight from a worker."""
     direct = [replace(request, other_path=target.worker_urls[0] + request.path) for request in requests]
     return list(zip(server.send(requests), server.send(direct), strict=True))

@@ -21,6 +21,7 @@ from vllm_conformance.servers.install import Installation, install_router, insta
 from vllm_conformance.servers.model_facts import ModelFacts, model_location
 from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
 from vllm_conformance.servers.program import Program
+from vllm_conformance.wire.address import API_KEY_VARIABLE, api_key_from_environment
 
 _POLL_SECONDS = 0.25
 _WORKERS = ("worker-1", "worker-2")
@@ -56,7 +57,7 @@ class ManagedServer:
         self._say = say
         self._programs: list[Program] = []
         keys = command.flag_values(self._given_flags, "api-key")
-        self.api_key = keys[0] if keys else os.environ.get("VLLM_API_KEY") or None
+        self.api_key = keys[0] if keys else api_key_from_environment()
 
     def __enter__(self) -> Self:
         if not self._programs:
@@ -104,6 +105,7 @@ class ManagedServer:
         routed = self.entry.frontend == "router"
         cores = _cores() // (len(_WORKERS) if routed else 1)
         environment = command.serve_environment(self.installation, self.entry, os.environ, cores=cores)
+        environment |= {API_KEY_VARIABLE: key} if (key := api_key_from_environment()) else {}
         frontend = self._rust_environment() if self.entry.frontend == "rust" else {}
         router = install_router(self._say) if routed else None
         entry, offline = self._fetch_weights()

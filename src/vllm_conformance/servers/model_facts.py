@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.results.folder import read_json, replace_file
+from vllm_conformance.files import read_json, replace_file
 from vllm_conformance.servers.cache import cache_folder, cache_key
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.hub import WORKER, ask_worker

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from vllm_conformance.results.folder import replace_file
+from vllm_conformance.files import replace_file
 from vllm_conformance.servers.cache import cache_folder, cache_key
 from vllm_conformance.servers.install import Installation
 from vllm_conformance.servers.process import ProcessGroup

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.fault_catalogue import affects, faults
-from vllm_conformance.harness.clause import GUARDS
 from vllm_conformance.results.changes import Change, Changes
-from vllm_conformance.results.report import ClauseResult, ClientResult, Finding, Report
+from vllm_conformance.results.report import GUARDS, ClauseResult, ClientResult, Finding, Report, client_id, is_client
 from vllm_conformance.results.text import difference
 from vllm_conformance.signoff import shapes
 from vllm_conformance.signoff.stored_run import StoredRun
@@ -78,7 +77,7 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
 
 
 def _clauses(report: Report) -> dict[str, ClauseResult]:
-    return {clause.id: clause for clause in report.clauses if not clause.id.startswith("client.")}
+    return {clause.id: clause for clause in report.clauses if not is_client(clause.id)}
 
 
 def _compare_coverage(before: Report, after: Report, changes: Changes) -> None:
@@ -142,7 +141,7 @@ def _comes_and_goes(fault: _Fault, other: Target) -> bool:
 def _compare_client(old: ClientResult, new: ClientResult, report: Report, changes: Changes) -> None:
     what, earlier = f"{new.name} ({new.version})", {breach.assumption for breach in old.breaches}
     fresh = [Change(what, str(breach)) for breach in new.breaches if breach.assumption not in earlier]
-    waived = any(clause.excused for clause in report.clauses if clause.id == f"client.{new.name}")
+    waived = any(clause.excused for clause in report.clauses if clause.id == client_id(new.name))
     (changes.other_clients if not new.named else changes.waived if waived else changes.broken_clients).extend(fresh)
     if not new.named:
         return

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from vllm_conformance.clients.assess import assess
 from vllm_conformance.clients.contract import Contract
 from vllm_conformance.results.changes import Changes
-from vllm_conformance.results.report import ClientResult, Outcome, Report
+from vllm_conformance.results.report import ClientResult, Outcome, Report, client_id
 from vllm_conformance.signoff.compare import compare
 from vllm_conformance.signoff.stored_run import StoredRun
 from vllm_conformance.signoff.waivers import apply_waivers
@@ -43,7 +43,7 @@ def _assess(run: StoredRun, named: Sequence[Contract], others: Sequence[Contract
 def _settle_clause(client: ClientResult, report: Report) -> None:
     """Its clause saw only its own calls, and it also breaks with the clauses that it relies on."""
     for clause in report.clauses:
-        if clause.id == f"client.{client.name}" and clause.outcome != "not-applicable":
+        if clause.id == client_id(client.name) and clause.outcome != "not-applicable":
             clause.outcome = _OUTCOMES[client.status]
             clause.faults = {breach.assumption: [] for breach in client.breaches}
             clause.see = [breach.clause for breach in client.breaches if breach.clause]
@@ -52,7 +52,7 @@ def _settle_clause(client: ClientResult, report: Report) -> None:
 
 def _excuse_what_the_baseline_had(report: Report, baseline: Report, clients: Sequence[ClientResult]) -> None:
     earlier = {clause.id: set(clause.faults) for clause in baseline.clauses}
-    earlier |= {f"client.{each.name}": {breach.assumption for breach in each.breaches} for each in clients}
+    earlier |= {client_id(each.name): {breach.assumption for breach in each.breaches} for each in clients}
     for clause in report.clauses:
         new = clause.faults.keys() - earlier.get(clause.id, set())
         known = {finding.key for finding in report.findings if finding.known_fault}

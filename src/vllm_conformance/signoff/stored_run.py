@@ -1,7 +1,5 @@
 """A run folder, opened."""
 
-import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,13 +7,14 @@ from typing import Any, Self
 
 from vllm_conformance.clients.contract import Contract
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.results.folder import RunFolder, read_json
+from vllm_conformance.files import read_json
+from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import Finding, Report
 from vllm_conformance.results.surface import Surface
-from vllm_conformance.signoff.surface import Surveyor, request_digest
+from vllm_conformance.signoff.surface import SurfaceBuilder, request_digest
 from vllm_conformance.target import Target
-from vllm_conformance.wire.exchange import append_line, count_exchanges, read_exchanges
-from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.cases import case_from_json, case_text, stored_texts
+from vllm_conformance.wire.exchange import count_exchanges, read_exchanges
 
 
 @dataclass(frozen=True)
@@ -60,47 +59,17 @@ class StoredRun:
     def surface(self) -> Surface:
         if self.folder.surface.exists():
             return read_json(self.folder.surface, Surface)
-        surveyor = Surveyor()
+        surface_builder = SurfaceBuilder()
         for exchange in read_exchanges(self.folder.exchanges):
-            surveyor.add(self.target.dialect.read(exchange))
-        return surveyor.surface
+            surface_builder.add(self.target.dialect.read(exchange))
+        return surface_builder.surface
 
     def has_sent(self, finding: Finding) -> bool:
         """Whether this run sent the stored case of another run's finding."""
         if finding.case:
-            return case_text(case_from_json(finding.case)) in _whole_lines(
-                self.folder.cases / f"{finding.clause}.jsonl"
-            )
+            return case_text(case_from_json(finding.case)) in stored_texts(self.folder.cases, finding.clause)
         return {request_digest(each.path, each.request) for each in finding.exchanges} <= set(self.surface.sent)
 
     @property
     def contracts(self) -> Contracts:
         return read_json(self.folder.contracts, Contracts) if self.folder.contracts.exists() else Contracts([], [])
-
-
-def case_text(case: list[Request]) -> str:
-    return json.dumps([vars(request) for request in case])
-
-
-def case_from_json(data: list[dict[str, Any]]) -> list[Request]:
-    """Its types are not checked, since some cases are invalid on purpose."""
-    return [Request(**request) for request in data]
-
-
-def add_case(folder: Path, sender: str, case: list[Request]) -> None:
-    folder.mkdir(exist_ok=True)
-    append_line(folder / f"{sender}.jsonl", case_text(case))
-
-
-def read_cases(folder: Path, sender: str) -> Iterator[list[Request]]:
-    path = folder / f"{sender}.jsonl"
-    try:
-        yield from (case_from_json(json.loads(line)) for line in _whole_lines(path))
-    except (ValueError, TypeError) as error:
-        raise ConformanceError(f"{path} is damaged ({error}).") from error
-
-
-def _whole_lines(path: Path) -> Iterator[str]:
-    if path.exists():
-        with path.open(encoding="ascii", errors="replace") as file:
-            yield from (line[:-1] for line in file if line.endswith("\n"))

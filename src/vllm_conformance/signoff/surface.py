@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from typing import Any
 
+from vllm_conformance.results.report import is_client
 from vllm_conformance.results.surface import Member, Shape, Surface
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.rendering import RENDER
@@ -27,7 +28,7 @@ def request_digest(path: str, body: dict[str, Any]) -> str:
     return digest(path + json.dumps(telling, sort_keys=True))
 
 
-class Surveyor:
+class SurfaceBuilder:
     def __init__(self) -> None:
         self.surface = Surface()
         self._seen: Counter[tuple[str, str]] = Counter()
@@ -43,10 +44,10 @@ class Surveyor:
         if exchange.sender == "traffic.fixed-texts" and (positions := reply.prompt_positions):
             self.surface.scores[digest(repr(reply.prompt_ids))] = [each.own.logprob for each in positions]
         # Which clients are sent differs between runs, and some of their replies are keyed by text.
-        if label in _DESCRIBED and not exchange.sender.startswith("client."):
+        if label in _DESCRIBED and not is_client(exchange.sender):
             self._describe_reply(reply)
 
-    def merge(self, other: "Surveyor") -> None:
+    def merge(self, other: "SurfaceBuilder") -> None:
         self.surface.sent += other.surface.sent
         self.surface.scores |= other.surface.scores
         for place, theirs in other.surface.replies.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.fault_catalogue import faults
 from vllm_conformance.resources import SCHEMAS
-from vllm_conformance.results.report import ClauseResult, Report, Waiver
+from vllm_conformance.results.report import ClauseResult, Report, Waiver, is_client
 from vllm_conformance.yaml_file import load_yaml
 
 
@@ -28,7 +28,7 @@ def _checked(waiver: Waiver, clause_ids: Collection[str]) -> Waiver:
     if not (waiver.clause or waiver.fault) or (waiver.subject and not waiver.clause):
         raise ValueError("say what it accepts, with `fault` or with `clause`.")
     for kind, name, known in [("known fault", waiver.fault, faults()), ("clause", waiver.clause, clause_ids)]:
-        if name and name not in known and not name.startswith("client."):
+        if name and name not in known and not is_client(name):
             hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
             raise ValueError(f"{name!r} is no {kind}.{hint}")
     try:
@@ -50,7 +50,7 @@ def apply_waivers(report: Report) -> None:
 
 
 def _accepts(waiver: Waiver, clause: ClauseResult, key: str, report: Report) -> bool:
-    if clause.id.startswith("client."):  # Accepting a fault is not accepting that it breaks a client.
+    if is_client(clause.id):  # Accepting a fault is not accepting that it breaks a client.
         return waiver.clause == clause.id and waiver.subject in (None, key)
     findings = report.findings_of(clause.id)
     # A fault without a finding of its own was folded into another clause's.

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from vllm_conformance.strategies.tokens import words
 from vllm_conformance.target import Target
+from vllm_conformance.wire.chat_choice import REASONING_KEYS
 from vllm_conformance.wire.request import NEUTRAL, Request
 
 Message = dict[str, Any]
@@ -17,7 +18,6 @@ _AWKWARD = [" e\u0301 \U0001f30d\n", "你好", "a\r\n\tb", "\u2028\u00a0", '"{{ 
 _texts = st.sampled_from(_AWKWARD) | st.text(st.characters(codec="utf-8"), min_size=1, max_size=6)
 _usually = st.sampled_from([True, False])
 
-BOTH_KEYS = ("reasoning", "reasoning_content")
 """Clients send earlier reasoning under either key, or both."""
 
 
@@ -47,7 +47,7 @@ def _tool_round(draw: st.DrawFn, thought: Message) -> list[Message]:
 
 
 @st.composite
-def _conversation(draw: st.DrawFn, tools: bool, reasoning_keys: tuple[str, ...] = BOTH_KEYS) -> Request:
+def _conversation(draw: st.DrawFn, tools: bool, reasoning_keys: tuple[str, ...] = REASONING_KEYS) -> Request:
     """With `tools` the simplest ends in a tool's result, and without them in a second question."""
     thought = dict.fromkeys(reasoning_keys, draw(st.just("Hm") | _texts)) if draw(_usually) else {}
     messages = [{"role": "system", "content": draw(st.just("Hi") | _texts)}] if draw(_usually) else []
@@ -86,7 +86,7 @@ def of_every_kind(target: Target) -> st.SearchStrategy[list[Request]]:
 
 
 def with_either_reasoning_key(target: Target) -> st.SearchStrategy[list[Request]]:
-    one_key = st.sampled_from(BOTH_KEYS[::-1]).flatmap(lambda key: _conversation(True, (key,)))
+    one_key = st.sampled_from(REASONING_KEYS[::-1]).flatmap(lambda key: _conversation(True, (key,)))
     return st.builds(lambda kinds, another: [*kinds, another], of_every_kind(target), one_key)
 
 

@@ -43,3 +43,7 @@ def api_key_from_environment() -> str | None:
     if not (key.isascii() and key.isprintable()):
         raise ConformanceError(f"{API_KEY_VARIABLE} holds characters that an HTTP header cannot carry.")
     return key or None
+
+
+def without_passwords(text: object) -> str:
+    return re.sub(r"://[^/\s]*@", "://", str(text))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.files import append_line
 
 # A probe may be refused without fault, shrinking repeats failures on purpose, and only its sender judges a private one.
 Purpose = Literal["check", "probe", "shrink", "private"]
@@ -51,18 +52,6 @@ class Recorder:
 
     def add(self, exchange: Exchange) -> None:
         append_line(self._path, json.dumps(vars(exchange)))
-
-
-def append_line(path: Path, line: str) -> None:
-    """All of it or, on a full disk, none: a part would spoil the line after it."""
-    with path.open("ab", buffering=0) as file:
-        end, content = file.tell(), line.encode("ascii") + b"\n"
-        try:
-            while content:
-                content = content[file.write(content) :]
-        except BaseException:
-            file.truncate(end)
-            raise
 
 
 def read_exchanges(folder: Path, containing: str = "", every: int = 1) -> Iterator[Exchange]:
