@@ -48,6 +48,8 @@ def test_the_shipped_contracts_name_real_clauses_and_faults():
         ("{type: number}", "{type: real}", "no JSON Schema"),
         ("token_ids: $prompt", "stream: true", "streamed"),
         ("path: /inference/v1/generate", "path: http://elsewhere/", "path"),
+        ("    body:", "    headers: {Authorization: Bearer k}\n    body:", "VLLM_API_KEY"),
+        ("token_ids: $prompt", "token_ids: 5", "list or a text"),
         ("calls:", "calls: [", "not valid YAML"),
     ],
 )

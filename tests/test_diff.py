@@ -7,8 +7,12 @@ import shutil
 import pytest
 from runs import RELEASED_RUN, call
 
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.harness.clause import all_clauses, select
+from vllm_conformance.harness.recall import recall_for_replay
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.signoff.stored_run import StoredRun
+from vllm_conformance.wire.request import PATHS
 
 KNOWN = "finish.min-tokens-alone"
 
@@ -121,6 +125,40 @@ def test_a_known_fault_in_a_newly_checked_clause_is_no_regression(edited):
 def test_an_unfinished_run_gives_no_pass(edited):
     killed = edited(in_json("report.json", lambda report: report.update(problems=["It was killed."])))
     assert call("diff", killed, RELEASED_RUN).status == call("diff", RELEASED_RUN, killed).status == 2
+
+
+def failing_on(*paths):
+    unknown = in_json("report.json", lambda report: report["findings"][0].update(known_fault=None))
+    return unknown, outcome(KNOWN, "fail", faults={"answer to a valid request": list(paths)})
+
+
+def test_a_failure_that_spreads_to_another_route_is_a_regression(edited):
+    one, both = edited(*failing_on(PATHS["chat"])), edited(*failing_on(PATHS["chat"], PATHS["generate"]))
+    assert "now on generate too" in call("diff", one, both).output
+    assert (call("diff", one, both).status, call("diff", both, one).status) == (1, 0)
+
+
+def test_a_guard_that_was_too_clean_to_be_listed_can_regress(edited):
+    def into_a_guard(report):
+        report["clauses"].append({"id": "shape.accepted", "rule": "", "outcome": "known"})
+        report["findings"][0]["clause"] = "shape.accepted"
+
+    after = edited(in_json("report.json", into_a_guard), outcome(KNOWN, "pass"))
+    assert "shape.accepted: pass -> known" in call("diff", edited(outcome(KNOWN, "pass")), after).output
+
+
+def test_an_interrupted_run_has_lost_no_coverage(edited):
+    stopped = in_json("report.json", lambda report: report.update(interrupted=True))
+    assert call("diff", RELEASED_RUN, edited(stopped, outcome("finish.stop-id", "not-run"))).status == 2
+
+
+def test_a_finding_on_a_private_request_is_not_replayed_to_a_pass(edited, tmp_path):
+    def into_a_reply_rule(report):
+        report["findings"][0].update(clause="shape.schema", case=None)
+
+    run = StoredRun.open(edited(in_json("report.json", into_a_reply_rule)))
+    with pytest.raises(ConformanceError, match="only its own scenario"):
+        recall_for_replay(RunFolder(tmp_path), run.target, run, select(all_clauses(), ["shape.schema"]))
 
 
 def test_fields_are_reported_and_fail_nothing(edited):

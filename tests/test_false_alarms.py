@@ -1,5 +1,7 @@
 """Each statistical test keeps its rate in 10,000 simulated healthy runs, and still has power."""
 
+import itertools
+
 import pytest
 from simulation import AGREEMENTS, agreement_alarms, distribution_alarms
 
@@ -20,6 +22,13 @@ def test_a_temperature_wrong_by_a_fifth(error):
 @pytest.mark.parametrize("name", AGREEMENTS)
 def test_healthy_noise(name):
     assert agreement_alarms(RUNS, **AGREEMENTS[name]) <= 1
+
+
+def test_a_night_of_ten_thousand_cases_on_a_server_so_noisy_that_fixed_limits_fail_it():
+    rescoring, numbers = AGREEMENTS["rescoring, dense"] | {"spread": 0.08}, itertools.count(1)
+    nightly = rescoring | {"tolerance_of": lambda noise: rescoring["tolerance_of"](noise).for_case(next(numbers))}
+    assert agreement_alarms(RUNS // 10, **rescoring) > 3
+    assert agreement_alarms(RUNS, **nightly) == 0
 
 
 def test_a_bias_of_five_hundredths_against_the_reference():

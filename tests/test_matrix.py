@@ -120,6 +120,8 @@ def test_sigterm_leaves_no_process_and_the_same_command_resumes(run, machine, tm
     assert (resumed.status, set(outcomes(resumed).values())) == (0, {"pass"}), resumed.output
     assert [event for event, *_ in machine.events()].count("start") == 3
     assert "SIGTERM" in next(folder.glob("*.attempt-1/report.json")).read_text()
+    os.utime(folder / "matrix.json", (0, 0))
+    run(*words, folder=folder, **machine.options).assert_refused("nothing would run")
 
 
 @pytest.mark.live

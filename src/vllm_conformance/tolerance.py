@@ -1,7 +1,8 @@
 """How far two computations of one logprob may lie apart on a healthy server."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 # Floor and ceiling in nats, for bfloat16: one step of a logit between 16 and 32 is already 0.125.
@@ -13,6 +14,8 @@ _REFERENCE_MOE = {"token": (1.0, 2.0), "sequence": (0.25, 0.45), "mean": (0.15, 
 _REFERENCE_SCALE = {"float32": 1.0, "bfloat16": 1.5}
 _TIMES_NOISE = {"token": 10.0, "sequence": 3.0, "mean": 1.5, "bias": 0.5}
 _FLOOR_SCALE = {"float16": 0.5, "float32": 0.25}
+_CASES_AT_FULL_STRENGTH = 2
+_WIDENING_A_DECADE = 0.5
 _ROUNDING = 1e-3
 _MAX_SLACK = 0.5
 
@@ -30,6 +33,13 @@ class Tolerance:
     """For values inside one reply."""
     single_tokens_count: bool
     """False when the model is or may be MoE: a near-tie in a router can move one token's scores by any amount."""
+    widening: float = 1.0
+    """What the limits of a comparison are multiplied by."""
+
+    def for_case(self, nth: int) -> Self:
+        """A night makes thousands of comparisons, and at fixed limits some would fail by chance. A fault that is small
+        and steady shows in the first cases, and one that is rare and gross in any."""
+        return replace(self, widening=1 + _WIDENING_A_DECADE * math.log10(max(nth / _CASES_AT_FULL_STRENGTH, 1)))
 
     @classmethod
     def from_noise(cls, noise: float, dtype: str | None, moe: bool | None, overrides: Mapping[str, float]) -> Self:

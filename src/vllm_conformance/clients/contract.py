@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -15,11 +16,14 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.resources import FIXTURES, SCHEMAS
 from vllm_conformance.results.report import client_id
 from vllm_conformance.target import Target
+from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.request import ROUTES, Request
 from vllm_conformance.yaml_file import load_yaml
 
 CALL_HEADER = "x-conformance-call"
 """Ties a recorded exchange to the call that it was made from."""
+
+_SECRET_HEADER = re.compile("auth|cookie|key|token|secret", re.IGNORECASE)
 
 Breaks = Literal["raises", "silent"]
 
@@ -134,6 +138,11 @@ def load_contract(path: Path) -> Contract:
 
 def _problem(call: Call) -> str | None:
     body = call.body or {}
+    if secret := next((name for name in call.headers if _SECRET_HEADER.search(name)), None):
+        return f"remove the header {secret}, which reports would show. The key is read from {API_KEY_VARIABLE}."
+    prompts = (body[name] for name in ("token_ids", "prompt", "messages") if name in body and call.path in ROUTES)
+    if not all(isinstance(prompt, list | str) for prompt in prompts):
+        return "its prompt must be a list or a text."
     if body.get("stream"):
         return "a streamed call cannot be read here. Rely on the `stream.` clauses instead."
     if call.path in ROUTES and not (call.body and isinstance(body.get("sampling_params", {}), dict)):

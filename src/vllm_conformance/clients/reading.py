@@ -74,9 +74,13 @@ def _wrong(read: Read, found: _Found, reply: Reply) -> str | None:
 def _count(read: Read, found: _Found, reply: Reply) -> int:
     if read.one_per == "token":
         return len(_token_ids(found, reply))
-    prompt: list[Any] = reply.prompt_ids
-    prompts = prompt if prompt and isinstance(prompt[0], list) else [prompt]
-    return len(prompts[0]) if read.one_per == "prompt_token" else len(prompts) * (reply.request.params.get("n") or 1)
+    prompt: Any = reply.request.prompt
+    prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], list | str) else [prompt]
+    samples: int = reply.request.params.get("n") or 1
+    if read.one_per == "sample":
+        return len(prompts) * samples
+    own = prompts[min(found.indexes[0] // samples, len(prompts) - 1) if found.indexes else 0]
+    return len(own if own and isinstance(own, list) else reply.echoed_prompt or ())
 
 
 def _token_ids(found: _Found, reply: Reply) -> list[Any]:

@@ -1,12 +1,13 @@
 """Runs one clause, in whichever process, and turns its ledger into an outcome with findings."""
 
+import itertools
 import json
 import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -199,9 +200,16 @@ class Judge:
     def _run_scenario(self, clause: Clause, body: Body, arguments: dict[str, Any], ledger: Ledger) -> None:
         assert clause.cases
         briefing = self._briefing
-        share = briefing.shares.get(clause.id)
+        share, numbers = briefing.shares.get(clause.id), itertools.count(1)
+
+        def run_case(case: Case) -> None:
+            given: dict[str, Any] = {"case": case}
+            if self.target.nightly and "target" in arguments:
+                given["target"] = replace(self.target, tolerance=self.target.tolerance.for_case(next(numbers)))
+            body(**arguments | given)
+
         scenario = Scenario(
-            lambda case: body(**arguments | {"case": case}),
+            run_case,
             arguments["server"],
             ledger,
             tokens=clause.tokens * briefing.token_factor,

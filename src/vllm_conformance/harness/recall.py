@@ -118,7 +118,8 @@ def failing_cases(run: StoredRun, findings: Sequence[Finding]) -> Iterator[Sent]
     batches: dict[str, list[Exchange]] = defaultdict(list)
     for exchange in filter(_may_be_resent, read_exchanges(run.folder.exchanges)):
         for evidence in shown:
-            if _together(exchange, evidence) and len(batches[evidence.id]) < _LARGEST_BATCH:
+            # A neighbour that was refused, as a probe may rightly be, would come back as a check.
+            if exchange.status == 200 and _together(exchange, evidence) and len(batches[evidence.id]) < _LARGEST_BATCH:
                 batches[evidence.id].append(exchange)
     for evidence in shown:
         yield RECALLED_TRAFFIC, [_as_sent(each) for each in (evidence, *batches[evidence.id])]
@@ -129,11 +130,17 @@ def recall_for_replay(folder: RunFolder, target: Target, run: StoredRun, clauses
     recall = Recall(folder, target, one_at_a_time=True)
     draws_traffic = False
     for clause in clauses:
-        recall.add(_cases_to_replay(run, clause), run.target)
+        own = [finding for finding in run.report.findings if finding.clause == clause.id and not is_client(clause.id)]
+        recall.add(failing := list(failing_cases(run, own)), run.target)
+        if own and not failing:
+            raise ConformanceError(
+                f"{clause.id} failed on a request that only its own scenario may send. Check the server with `run`."
+            )
+        _require_fit(recall, {sender for sender, _ in failing})
+        recall.add(_other_cases(run, clause, bool(own)), run.target)
+        _require_fit(recall, recall.refused.keys() - recall.taken)
+        recall.refused.clear()
         draws_traffic |= clause.cases is None and _takes_all_traffic(run, clause) and not run.folder.cases.exists()
-    if lost := recall.refused.keys() - recall.taken:
-        sender = min(lost)
-        raise ConformanceError(f"The stored case of {sender} does not fit this server: {recall.refused[sender]}.")
     return sorted(recall.taken | (set() if draws_traffic else {each.id for each in all_traffic()}))
 
 
@@ -142,16 +149,16 @@ def _takes_all_traffic(run: StoredRun, clause: Clause) -> bool:
     return clause.pooled or clause.phase == Phase.REFERENCE or not has_own_finding
 
 
-def _cases_to_replay(run: StoredRun, clause: Clause) -> Iterator[Sent]:
-    findings = run.report.findings_of(clause.id)
-    own = [finding for finding in findings if finding.clause == clause.id]
-    if clause.cases:
-        yield from (
-            failing_cases(run, own) if own else ((clause.id, each) for each in read_cases(run.folder.cases, clause.id))
-        )
-        return
-    yield from failing_cases(run, own or [finding for finding in findings if not finding.case])
-    if _takes_all_traffic(run, clause):
+def _require_fit(recall: Recall, senders: set[str]) -> None:
+    for sender in sorted(senders & recall.refused.keys()):
+        raise ConformanceError(f"The stored case of {sender} does not fit this server: {recall.refused[sender]}.")
+
+
+def _other_cases(run: StoredRun, clause: Clause, has_own_finding: bool) -> Iterator[Sent]:
+    if clause.cases and not has_own_finding:
+        yield from ((clause.id, case) for case in read_cases(run.folder.cases, clause.id))
+    elif clause.cases is None and _takes_all_traffic(run, clause):
+        yield from failing_cases(run, [finding for finding in run.report.findings_of(clause.id) if not finding.case])
         yield from every_case(run, "traffic.")
 
 

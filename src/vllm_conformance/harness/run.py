@@ -285,7 +285,7 @@ class Run:
         if judge:
             self._add_what_the_watch_found(judge)
         halted = self.folder.halted()
-        report = self.tally.report([halted] if halted else [])
+        report = self.tally.report([halted] if halted else [], self.interrupted or halted == DISK_FULL)
         report.requests = count_exchanges(self.folder.exchanges)
         if judge:
             self._complete(report, judge, self.folder)
@@ -308,8 +308,7 @@ class Run:
         )
         folder.write_json(folder.surface, asdict(surface))
         run = StoredRun(folder, report, judge.target)
-        # What an interruption kept from being checked is not coverage that the server lost.
-        conclude(run, self.inputs.baseline, compares=not (self.interrupted or folder.halted() == DISK_FULL))
+        conclude(run, self.inputs.baseline)
         if self.options.nightly:
             try:
                 keep_failures(failures_folder(self.options.failures, judge.target), run)

@@ -30,7 +30,7 @@ def score_run(
     report = folder.load()
     if device == "off":
         raise ConformanceError("score is the reference pass, so --reference cannot be off.")
-    baseline = StoredRun.open(Path(report.settings["baseline"])) if report.changes else None
+    baseline = _baseline(report, folder)
     entry = resolve_model(model, models_file) if model else recorded_entry(report, models_file)
     with closing(Judge(Briefing(str(folder.path)), "score", _target(folder, entry, say))) as judge:
         if (found := count_exchanges(folder.exchanges)) != report.requests or not found:
@@ -59,6 +59,14 @@ def score_run(
     conclude(StoredRun(folder, report, judge.target), baseline)
     folder.publish(report)
     return report
+
+
+def _baseline(report: Report, folder: RunFolder) -> StoredRun | None:
+    """An upgrade's first run lies beside its second, wherever the two have been moved."""
+    if report.changes is None:
+        return None
+    recorded = Path(report.settings["baseline"])
+    return StoredRun.open(recorded if recorded.exists() else folder.path.with_name(recorded.name))
 
 
 def recorded_entry(report: Report, models_file: Path | None) -> ModelEntry:

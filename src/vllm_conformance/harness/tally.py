@@ -44,7 +44,7 @@ class Tally:
         self.judgements[clause.id] = judgement
         return True
 
-    def report(self, problems: Sequence[str]) -> Report:
+    def report(self, problems: Sequence[str], interrupted: bool = True) -> Report:
         judgements = [self.judgements[each.id] for each in self.clauses if each.id in self.judgements]
         findings = merge_findings(finding for judgement in judgements for finding in judgement.findings)
         spoiled = {judgement.result.id: set(judgement.spoiled_senders) for judgement in judgements}
@@ -58,6 +58,7 @@ class Tally:
             problems=list(dict.fromkeys([*problems, *self.problems, *self._missing_requirements().values()])),
             notes=[*self.notes, *(f"{each.result.id}: {text}" for each in judgements for text in each.notes)],
             waivers=self.waivers,
+            interrupted=interrupted,
         )
         apply_waivers(report)
         return report

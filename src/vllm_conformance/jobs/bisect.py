@@ -11,7 +11,6 @@ from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.jobs.child import ChildRun, log_of
 from vllm_conformance.jobs.replay import replaying
 from vllm_conformance.results.folder import RunFolder, new_folder
-from vllm_conformance.servers.command import MASK
 from vllm_conformance.servers.install import releases_between
 from vllm_conformance.servers.process import Say
 from vllm_conformance.signoff.stored_run import StoredRun
@@ -34,13 +33,8 @@ class Boundary:
 
 
 def bisect(run: StoredRun, clause: str, good: str, bad: str, options: RunOptions, say: Say) -> Boundary:
-    clause, settings = clause.strip().lower(), run.report.settings
-    flags = [] if MASK in " ".join(settings.get("extra_flags", ())) else settings.get("extra_flags", [])
-    options = replace(
-        replaying(run, clause, options),
-        variant=options.variant or settings.get("variant"),
-        server_flags=options.server_flags or flags,
-    )
+    clause = clause.strip().lower()
+    options = replaying(run, clause, options)
     if clause not in [each.id for each in Inputs.read(options).require_selection()]:
         raise ConformanceError(f"{clause} is a family. Name one of its clauses.")
     releases = releases_between(good, bad, say)

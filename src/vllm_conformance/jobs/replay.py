@@ -7,6 +7,7 @@ from vllm_conformance.harness.clause import names_in
 from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.harness.score import recorded_entry
 from vllm_conformance.results.report import client_id, is_client
+from vllm_conformance.servers.command import MASK
 from vllm_conformance.signoff.stored_run import StoredRun
 
 
@@ -20,6 +21,13 @@ def replaying(run: StoredRun, clause: str | None, options: RunOptions) -> RunOpt
     for client in report.clients:
         if client_id(client.name) in only:
             only |= {breach.clause for breach in client.breaches if breach.clause}
+    if options.url is None:
+        flags = report.settings.get("extra_flags", [])
+        options = replace(
+            options,
+            variant=report.settings.get("variant") if options.model is None else None,
+            server_flags=options.server_flags or ([] if MASK in " ".join(flags) else flags),
+        )
     model = options.model
     if model is None and run.model:
         entry = recorded_entry(report, options.models)

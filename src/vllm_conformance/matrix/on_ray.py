@@ -39,7 +39,6 @@ class Cluster:
             self._ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
             raise ConformanceError(f"Cannot join the Ray cluster at {address}: {error}") from error
-        self._nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         self._say = say
 
     def __enter__(self) -> Self:
@@ -53,7 +52,8 @@ class Cluster:
         return self._most("GPU")
 
     def _most(self, resource: str) -> int:
-        return int(max((node.get(resource, 0) for node in self._nodes), default=0))
+        living = (node["Resources"] for node in self._ray.nodes() if node["Alive"])
+        return int(max((node.get(resource, 0) for node in living), default=0))
 
     def run(self, jobs: Sequence[Job], workers: int, ended: Callable[[Job, str], None]) -> None:
         ray, version = self._ray, metadata.version("vllm-conformance")
@@ -74,6 +74,10 @@ class Cluster:
                 else:
                     _bring_back(archive, scratch, job.options)
                 ended(job, error)
+            gpus, cpus = self.most_gpus, self._most("CPU")
+            for stranded in [each for each, job in pending.items() if (job.gpus > gpus if job.gpus else cores > cpus)]:
+                ray.cancel(stranded)  # Ray would wait for ever for such a node to join.
+                ended(pending.pop(stranded), "the nodes that could hold it have left the cluster")
 
 
 def _require_a_listener(address: str) -> None:

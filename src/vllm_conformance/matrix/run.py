@@ -1,5 +1,6 @@
 """`matrix`, from its plan to its verdict."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from vllm_conformance.wire.address import without_passwords
 
 UNFINISHED = "the matrix stopped before this cell had finished; the same command resumes it"
 
+_HOURS_THAT_A_VERDICT_STANDS = 6
 _BEARING = ("profile", "only", "budget", "strict", "reference", "reference_dtype", "server_flags", "baseline")
 
 
@@ -35,8 +37,7 @@ def run_matrix(
 ) -> Result:
     """`options.baseline` is an earlier matrix, in which each cell finds its own."""
     Inputs.read(replace(options, baseline=None)).require_selection()
-    earlier = matrix_folder.read_state(options.baseline).cells if options.baseline else []
-    baselines = {cell.folder for cell in earlier if cell.outcome in ("pass", "fail")}
+    baselines = _baselines(jobs, options.baseline.resolve()) if options.baseline else {}
     with matrix_folder.opened(options.out) as (folder, resumed):
         state = _state(options, resumed, seed_given, folder)
         cells = {cell.folder: cell for cell in state.cells}
@@ -49,28 +50,54 @@ def run_matrix(
             cells[job.name] = _cell(job, "not-run", obstacle or UNFINISHED)
             if not obstacle:
                 matrix_folder.set_aside(folder / job.name)
-                baseline = options.baseline.resolve() / job.name if options.baseline and job.name in baselines else None
+                baseline = baselines.get(job.name)
                 due.append(
                     replace(
                         job, options=replace(job.options, out=folder / job.name, seed=state.seed, baseline=baseline)
                     )
                 )
 
+        if resumed and not due:
+            _require_recent(folder)
+            say("Nothing was left to run.")
+
         def save() -> None:
             state.cells = list(cells.values())
             matrix_folder.save(folder, state)
 
         def ended(job: Job, error: str) -> None:
-            cells[job.name] = _ended(job, error)
+            cells[job.name] = cell = _ended(job, error)
+            if options.baseline and job.name not in baselines:
+                cells[job.name] = replace(cell, reason=f"{cell.reason} The baseline has no run to compare it with.")
             say(f"{job.name}: {cells[job.name].outcome}")
             save()
 
-        save()
+        if list(cells.values()) != state.cells:
+            save()
         try:
             runner.run(due, workers, ended)
         except KeyboardInterrupt:
             say("Interrupted.")
         return Result(folder, state.cells)
+
+
+def _baselines(jobs: Sequence[Job], folder: Path) -> dict[str, Path]:
+    """Each cell's own or, where the release has changed, the only one with its model and variant."""
+    earlier = [cell for cell in matrix_folder.read_state(folder).cells if cell.outcome in ("pass", "fail")]
+    found = {}
+    for job in jobs:
+        alike = [cell for cell in earlier if (cell.model, cell.variant) == (job.options.model, job.options.variant)]
+        if len(matching := [cell for cell in alike if cell.folder == job.name] or alike) == 1:
+            found[job.name] = folder / matching[0].folder
+    if not found:
+        raise ConformanceError(f"No cell of the matrix in {folder} can be a baseline for one of these.")
+    return found
+
+
+def _require_recent(folder: Path) -> None:
+    """A retried CI step may ask again. A nightly job that reuses its --out must not pass on an old night's results."""
+    if time.time() - (folder / "matrix.json").stat().st_mtime > _HOURS_THAT_A_VERDICT_STANDS * 3600:
+        raise ConformanceError(f"The matrix in {folder} finished earlier, so nothing would run. Give another --out.")
 
 
 def _state(options: RunOptions, resumed: State | None, seed_given: bool, folder: Path) -> State:

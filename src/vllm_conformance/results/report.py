@@ -160,6 +160,8 @@ class Report:
     waivers: list[Waiver] = field(default_factory=list)
     changes: Changes | None = None
     """Since the baseline, if there is one."""
+    interrupted: bool = False
+    """It is still going, or was stopped by something other than the server."""
 
     @property
     def outcomes(self) -> Counter[Outcome]:
@@ -208,6 +210,6 @@ def report_from_json(data: dict[str, Any]) -> Report:
     for clause in report.clauses:
         if clause.outcome in ("fail", "known") and not clause.faults:  # Older reports lack the field.
             findings = report.findings_of(clause.id)
-            clause.faults = {each.key: [shown.path for shown in each.exchanges] for each in findings}
+            clause.faults = {each.key: [] for each in findings}
             clause.faults = clause.faults or {clause.reason or clause.outcome: []}
     return report

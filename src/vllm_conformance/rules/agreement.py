@@ -77,11 +77,10 @@ def rule_on_sequence(differences: Sequence[float], tolerance: Tolerance) -> Ruli
     counted = sizes if tolerance.single_tokens_count else sorted(sizes)[: -1 - math.ceil(len(sizes) / 8)]
     if not counted:
         return None
-    mean, limit = statistics.fmean(counted), tolerance.sequence + tolerance.token / len(counted)
-    if tolerance.single_tokens_count and (share := max(sizes) / tolerance.token) > mean / limit:
-        return Ruling(
-            share, f"within {tolerance.token:.3g}", f"{max(sizes):.3g} off at position {sizes.index(max(sizes))}"
-        )
+    token = tolerance.widening * tolerance.token
+    mean, limit = statistics.fmean(counted), tolerance.widening * tolerance.sequence + token / len(counted)
+    if tolerance.single_tokens_count and (share := max(sizes) / token) > mean / limit:
+        return Ruling(share, f"within {token:.3g}", f"{max(sizes):.3g} off at position {sizes.index(max(sizes))}")
     return Ruling(mean / limit, f"within {limit:.3g} on average", f"{mean:.3g} off on average")
 
 
@@ -95,7 +94,7 @@ def rule_on_bias(sequences: Sequence[Sequence[float]], tolerance: Tolerance) -> 
     if (count := len(sequences)) >= _FEWEST_SEQUENCES_FOR_SPREAD:
         residuals = np.array([sum(each) - bias * len(each) for each in sequences])
         error = max(error, math.sqrt(count / (count - 1) * (residuals**2).sum()) / len(pooled))
-    limit = tolerance.bias + _STANDARD_ERRORS * error
+    limit = tolerance.widening * (tolerance.bias + _STANDARD_ERRORS * error)
     return Ruling(
         float(abs(bias) / limit), f"a signed bias within {limit:.3g}", f"{bias:+.3g} over {len(pooled)} tokens"
     )
@@ -105,7 +104,8 @@ def rule_on_mean(sizes: Sequence[float], tolerance: Tolerance) -> Ruling | None:
     if len(sizes) < _FEWEST_TOKENS_FOR_BIAS:
         return None
     mean = float(np.mean(sizes))
-    limit = tolerance.mean + _STANDARD_ERRORS * float(np.std(sizes, ddof=1)) / math.sqrt(len(sizes))
+    error = float(np.std(sizes, ddof=1)) / math.sqrt(len(sizes))
+    limit = tolerance.widening * (tolerance.mean + _STANDARD_ERRORS * error)
     return Ruling(mean / limit, f"a pooled mean within {limit:.3g}", f"{mean:.3g} off over {len(sizes)} tokens")
 
 
@@ -189,7 +189,8 @@ def expect_same_greedy(subject: str, pairs: Sequence[tuple[Completion, Completio
     groups: dict[str, list[tuple[Completion, Completion, str | None]]] = defaultdict(list)
     for scored, other in pairs:
         if scored.positions and len(scored.positions[0].alternatives) > 1 and other.token_ids:
-            groups[other.request.route].append((scored, other, _clear_split(scored, other, target.tolerance.token)))
+            tie = target.tolerance.widening * target.tolerance.token
+            groups[other.request.route].append((scored, other, _clear_split(scored, other, tie)))
     for group in groups.values():
         splits = sum(split is not None for _, _, split in group)
         decided = target.tolerance.single_tokens_count or (splits > 1 and 2 * splits > len(group))

@@ -7,11 +7,22 @@ from dataclasses import dataclass
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.fault_catalogue import affects, faults
 from vllm_conformance.results.changes import Change, Changes
-from vllm_conformance.results.report import GUARDS, ClauseResult, ClientResult, Finding, Report, client_id, is_client
+from vllm_conformance.results.report import (
+    GUARDS,
+    Breach,
+    ClauseResult,
+    ClientResult,
+    Finding,
+    Report,
+    client_id,
+    is_client,
+)
 from vllm_conformance.results.text import difference
 from vllm_conformance.signoff import shapes
 from vllm_conformance.signoff.stored_run import StoredRun
+from vllm_conformance.signoff.waivers import waiver_for
 from vllm_conformance.target import Target
+from vllm_conformance.wire.request import ROUTES
 
 
 @dataclass
@@ -58,10 +69,11 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
         gaps = [f"{clause.id} could not be checked." for clause in report.clauses if report.leaves_a_gap(clause)]
         if problems := report.problems or gaps or (["No clause was checked."] if report.checked_nothing else []):
             changes.problems.append(f"The {side} run is not whole: {problems[0]}")
-    _compare_coverage(before.report, after.report, changes)
+    if not after.report.interrupted:  # What an interruption kept from being checked, the server has not lost.
+        _compare_coverage(before.report, after.report, changes)
     _compare_faults(before, after, changes)
     for old, new in clients:
-        _compare_client(old, new, after.report, changes)
+        _compare_client(old, new, before.target, after.report, changes)
     changes.fields = list(shapes.reply_changes(before.surface.replies, after.surface.replies))
     changes.fields += shapes.listed_changes(before.surface.request_fields, after.surface.request_fields)
     changes.fields.sort(key=lambda change: change.how.startswith("added"))  # What can break a caller comes first.
@@ -110,42 +122,69 @@ def _compare_faults(before: StoredRun, after: StoredRun, changes: Changes) -> No
     old, new = _faults(before.report), _faults(after.report)
     was, now = _clauses(before.report), _clauses(after.report)
     for fault in (each for name, each in new.items() if name not in old):
-        outcomes = [was[clause.id].outcome if clause.id in was else "not-run" for clause in fault.clauses]
+        outcomes = [_outcome(was, clause.id) for clause in fault.clauses]
         if fault.known and not {"pass", "known"} & set(outcomes):
             continue  # It is newly checked, or it failed before without being recognised.
-        if _comes_and_goes(fault, before.target):
+        if _comes_and_goes(fault.key, before.target):
             changes.intermittent.append(fault.change())
-        elif all(clause.excused for clause in fault.clauses):
+        elif all(waiver_for(clause, fault.key, after.report) for clause in fault.clauses):
             changes.waived.append(fault.change())
         else:
             changes.regressed.append(fault.change(f"{outcomes[0]} -> {'known' if fault.known else 'fail'}; "))
+    for name in old.keys() & new.keys():
+        if routes := _spread(old[name], new[name], after.report):
+            changes.regressed.append(new[name].change(f"now on {' and '.join(routes)} too; "))
     newly_failing = {clause for clause, key in new if clause and (clause, key) not in old}
     for fault in (each for name, each in old.items() if name not in new):
-        later = [now[clause.id] for clause in fault.clauses if clause.id in now]
-        if not any(clause.checked for clause in later) or any(clause.id in newly_failing for clause in later):
+        checked = [_outcome(now, clause.id) in ("pass", "known", "fail") for clause in fault.clauses]
+        if not any(checked) or any(clause.id in newly_failing for clause in fault.clauses):
             continue
-        if _comes_and_goes(fault, after.target):
+        if _comes_and_goes(fault.key, after.target):
             changes.intermittent.append(fault.change())
-        elif fault.finding and after.has_sent(fault.finding) and all(clause.checked for clause in later):
+        elif fault.finding and after.has_sent(fault.finding) and all(checked):
             changes.fixed.append(fault.change())
         else:
             changes.unconfirmed.append(fault.change())
 
 
-def _comes_and_goes(fault: _Fault, other: Target) -> bool:
+def _outcome(clauses: dict[str, ClauseResult], name: str) -> str:
+    return clauses[name].outcome if name in clauses else "pass" if name in GUARDS else "not-run"
+
+
+def _spread(old: _Fault, new: _Fault, report: Report) -> list[str]:
+    """The further routes that an uncatalogued fault has reached. The catalogue bounds a known one's."""
+    (was, *_), (now, *_) = old.clauses, new.clauses
+    if new.known or not was.faults[old.key] or waiver_for(now, new.key, report):
+        return []
+    return [ROUTES[path] for path in now.faults[new.key] if path in ROUTES and path not in was.faults[old.key]]
+
+
+def _comes_and_goes(key: str, other: Target) -> bool:
     """The other server has this fault too, and its run happened not to meet it."""
-    listed = faults().get(fault.key, {}) if fault.known else {}
+    listed = faults().get(key, {})
     return bool(listed.get("intermittent")) and affects(listed, other)
 
 
-def _compare_client(old: ClientResult, new: ClientResult, report: Report, changes: Changes) -> None:
-    what, earlier = f"{new.name} ({new.version})", {breach.assumption for breach in old.breaches}
-    fresh = [Change(what, str(breach)) for breach in new.breaches if breach.assumption not in earlier]
-    waived = any(clause.excused for clause in report.clauses if clause.id == client_id(new.name))
-    (changes.other_clients if not new.named else changes.waived if waived else changes.broken_clients).extend(fresh)
+def new_breaches(old: ClientResult, new: ClientResult, old_target: Target, report: Report) -> list[Breach]:
+    earlier = {breach.assumption for breach in old.breaches}
+    by_chance = {
+        clause.id for clause in report.clauses if all(_comes_and_goes(key, old_target) for key in clause.faults)
+    }
+    return [each for each in new.breaches if each.assumption not in earlier and each.clause not in by_chance]
+
+
+def _compare_client(old: ClientResult, new: ClientResult, old_target: Target, report: Report, changes: Changes) -> None:
+    what, fresh = f"{new.name} ({new.version})", new_breaches(old, new, old_target, report)
+    clause = next((each for each in report.clauses if each.id == client_id(new.name)), None)
+    for breach in fresh:
+        waived = clause and waiver_for(clause, breach.assumption, report)
+        section = changes.other_clients if not new.named else changes.waived if waived else changes.broken_clients
+        section.append(Change(what, str(breach)))
     if not new.named:
         return
+    earlier = {breach.assumption for breach in old.breaches}
     changes.fixed += [Change(what, f"this holds again: {text}") for text in new.held if text in earlier]
-    changes.notes += [f"{what} is broken on both: {each}" for each in new.breaches if each.assumption in earlier]
+    changes.notes += [f"{what} is broken on both: {each}" for each in new.breaches if each not in fresh]
+    changes.notes += [f"{new.name}: {text}" for text in new.notes]
     if new.status == "unchecked":
         changes.problems.append(f"{what} could not be checked in full: {new.unchecked[0]}")

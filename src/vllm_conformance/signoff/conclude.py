@@ -6,14 +6,14 @@ from vllm_conformance.clients.assess import assess
 from vllm_conformance.clients.contract import Contract
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import ClientResult, Outcome, Report, client_id
-from vllm_conformance.signoff.compare import compare
+from vllm_conformance.signoff.compare import compare, new_breaches
 from vllm_conformance.signoff.stored_run import StoredRun
-from vllm_conformance.signoff.waivers import apply_waivers
+from vllm_conformance.signoff.waivers import apply_waivers, waiver_for
 
 _OUTCOMES: dict[str, Outcome] = {"works": "pass", "broken": "fail", "unchecked": "not-run"}
 
 
-def conclude(run: StoredRun, baseline: StoredRun | None, compares: bool = True) -> None:
+def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
     report, contracts = run.report, run.contracts
     report.clients = _assess(run, contracts.named, contracts.others)
     for client in report.clients:
@@ -21,10 +21,9 @@ def conclude(run: StoredRun, baseline: StoredRun | None, compares: bool = True) 
     apply_waivers(report)
     if baseline:
         earlier = _assess(baseline, contracts.named, contracts.others)
-        if compares:
-            report.changes = compare(baseline, run, list(zip(earlier, report.clients, strict=True)))
+        report.changes = compare(baseline, run, list(zip(earlier, report.clients, strict=True)))
         if not report.strict:  # Whatever is new fails the changes, and so the run.
-            _excuse_what_the_baseline_had(report, baseline.report, earlier)
+            _excuse_what_the_baseline_had(report, baseline, earlier)
 
 
 def diff(before: StoredRun, after: StoredRun, clients: Sequence[Contract]) -> Changes:
@@ -50,11 +49,17 @@ def _settle_clause(client: ClientResult, report: Report) -> None:
             clause.reason = None if client.status == "works" else str([*client.breaches, *client.unchecked][0])
 
 
-def _excuse_what_the_baseline_had(report: Report, baseline: Report, clients: Sequence[ClientResult]) -> None:
-    earlier = {clause.id: set(clause.faults) for clause in baseline.clauses}
-    earlier |= {client_id(each.name): {breach.assumption for breach in each.breaches} for each in clients}
+def _excuse_what_the_baseline_had(report: Report, baseline: StoredRun, clients: Sequence[ClientResult]) -> None:
+    had = {clause.id: set(clause.faults) for clause in baseline.report.clauses}
+    for old, new in zip(clients, report.clients, strict=True):
+        fresh = new_breaches(old, new, baseline.target, report)
+        had[client_id(new.name)] = {breach.assumption for breach in new.breaches if breach not in fresh}
+    known = {finding.key for finding in report.findings if finding.known_fault}
     for clause in report.clauses:
-        new = clause.faults.keys() - earlier.get(clause.id, set())
-        known = {finding.key for finding in report.findings if finding.known_fault}
-        if clause.outcome == "fail" and not clause.excused and new <= known:
+        unexplained = clause.faults.keys() - had.get(clause.id, set()) - known
+        if (
+            clause.outcome == "fail"
+            and not clause.excused
+            and all(waiver_for(clause, key, report) for key in unexplained)
+        ):
             clause.excused = "as in the baseline"

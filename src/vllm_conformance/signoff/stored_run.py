@@ -38,6 +38,9 @@ class StoredRun:
         report = folder.load()
         if not report.server:
             raise ConformanceError(f"The run in {folder.path} never reached a server. {' '.join(report.problems)}")
+        model = report.settings.get("model")
+        if model and not (isinstance(model, dict) and {"name", "source", "revision"} <= model.keys()):
+            raise ConformanceError(f"{folder.path / 'report.json'} is damaged (its model is {model!r}).")
         # A run that was killed has not counted its exchanges.
         if (found := count_exchanges(folder.exchanges)) < report.requests:
             raise ConformanceError(

@@ -39,33 +39,39 @@ def _checked(waiver: Waiver, clause_ids: Collection[str]) -> Waiver:
 
 def apply_waivers(report: Report) -> None:
     """Excuses each clause of which every fault is accepted, and gives each waiver its status."""
-    today, needed = datetime.now(UTC).date().isoformat(), set()
     for clause in report.clauses:
-        by_fault = [[each for each in report.waivers if _accepts(each, clause, key, report)] for key in clause.faults]
-        needed |= {waiver for waivers in by_fault for waiver in waivers}
-        reasons = [next((each.reason for each in waivers if each.expires >= today), None) for waivers in by_fault]
-        whole = reasons and all(reasons)
-        clause.excused = f"waived: {' '.join(dict.fromkeys(filter(None, reasons)))}" if whole else None
-    report.waivers = [_with_status(waiver, waiver in needed, today, report) for waiver in report.waivers]
+        waivers = [waiver_for(clause, key, report) for key in clause.faults]
+        reasons = dict.fromkeys(waiver.reason for waiver in waivers if waiver)
+        clause.excused = f"waived: {' '.join(reasons)}" if waivers and all(waivers) else None
+    report.waivers = [_with_status(waiver, report) for waiver in report.waivers]
+
+
+def waiver_for(clause: ClauseResult, key: str, report: Report) -> Waiver | None:
+    return next((each for each in report.waivers if not _expired(each) and _accepts(each, clause, key, report)), None)
+
+
+def _expired(waiver: Waiver) -> bool:
+    return waiver.expires < datetime.now(UTC).date().isoformat()
 
 
 def _accepts(waiver: Waiver, clause: ClauseResult, key: str, report: Report) -> bool:
     if is_client(clause.id):  # Accepting a fault is not accepting that it breaks a client.
         return waiver.clause == clause.id and waiver.subject in (None, key)
     findings = report.findings_of(clause.id)
-    # A fault without a finding of its own was folded into another clause's.
+    # A fault without a finding of its own was folded into another.
     own = [each for each in findings if each.key == key and (each.known_fault or each.clause == clause.id)]
     return any(
         waiver.fault in (None, finding.known_fault and finding.key)
         and waiver.clause in (None, finding.clause, clause.id)
         and waiver.subject in (None, finding.subject)
-        for finding in own or [each for each in findings if not each.known_fault and each.clause != clause.id]
+        for finding in own or [each for each in findings if not each.known_fault]
     )
 
 
-def _with_status(waiver: Waiver, needed: bool, today: str, report: Report) -> Waiver:
+def _with_status(waiver: Waiver, report: Report) -> Waiver:
+    needed = any(_accepts(waiver, clause, key, report) for clause in report.clauses for key in clause.faults)
     checked = [clause.id for clause in report.clauses if clause.checked]
     looked = waiver.clause in checked if waiver.clause else not (report.settings.get("only") or report.problems)
-    if waiver.expires < today and (needed or not looked):
+    if _expired(waiver) and (needed or not looked):
         return replace(waiver, status="expired")
     return replace(waiver, status="applied" if needed else "unneeded" if looked else "unchecked")
