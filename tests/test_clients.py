@@ -59,6 +59,17 @@ def test_a_broken_contract_is_named_with_its_cause(tmp_path, old, new, cause):
         resolve_clients([str(tmp_path / "own.yaml")], CLAUSE_IDS)
 
 
+def test_keywords_may_have_any_letter_case(tmp_path):
+    for name, text in {
+        "clean": EXAMPLE,
+        "loud": EXAMPLE.replace(": silent", ": Silent").replace(": token\n", ": TOKEN\n"),
+    }.items():
+        (tmp_path / name).write_text(text)
+    assert resolve_clients([str(tmp_path / "clean")], CLAUSE_IDS) == resolve_clients(
+        [str(tmp_path / "loud")], CLAUSE_IDS
+    )
+
+
 def test_an_unknown_client_is_refused_before_any_request(run):
     run("--url", "127.0.0.1:1", "--client", "primerl").assert_refused("prime-rl")
     assert "client.nemo-gym" in call("clauses").output

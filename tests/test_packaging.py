@@ -32,6 +32,9 @@ def test_an_installed_wheel_ignores_the_project_around_it(run, miniature, tmp_pa
 
     assert (result.status, set(result.outcomes.values())) == (0, {"pass", "not-applicable"}), result.output
     # The core has no torch, and says what that left unchecked.
-    assert result.having("not-applicable") == {"reference.sampled", "reference.alternatives", "reference.prompt"}
+    assert result.having("not-applicable") == {
+        *("reference.sampled", "reference.alternatives", "reference.prompt"),
+        *("shape.router-fields", "shape.router-parameters"),
+    }
     assert 'pip install ".[reference]"' in result.output
     assert set(project.iterdir()) == before

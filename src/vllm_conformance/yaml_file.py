@@ -5,7 +5,7 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,20 +38,16 @@ def load_yaml(path: Path, schema_path: Path) -> Any:
     """Return the file's content as JSON types, or raise an error that names the line and key at fault.
 
     Keys and dates are text. Where the schema's type is `string`, a bare number or boolean keeps its
-    spelling, so that the revision `0012345` is not read as octal.
+    spelling, so that the revision `0012345` is not read as octal. A keyword may have any letter case.
     """
     validator = Draft202012Validator(json.loads(schema_path.read_text(encoding="utf-8")))
     document = _Document(path)
     content = document.content()
-    document.verbatim = {
-        tuple(error.absolute_path)
-        for error in validator.iter_errors(content)
-        if error.validator == "type" and error.validator_value == "string" and isinstance(error.instance, int | float)
-    }
-    if document.verbatim:
-        content = document.content()
-
     errors = list(validator.iter_errors(content))
+    document.respelt = {tuple(error.absolute_path): respell for error in errors if (respell := _respelling(error))}
+    if document.respelt:
+        content = document.content()
+        errors = list(validator.iter_errors(content))
     # A misspelt key also makes a required one go missing, and is the better clue.
     errors = [error for error in errors if error.validator == "additionalProperties"] or errors
     problems = [*map(_explain, errors), *_non_finite(content, ())]
@@ -61,13 +57,22 @@ def load_yaml(path: Path, schema_path: Path) -> Any:
     return content
 
 
+def _respelling(error: ValidationError) -> Callable[[str], str] | None:
+    """How to read a scalar's own text, if that is all that is wrong with it."""
+    allowed: Any = error.validator_value
+    if error.validator == "type" and allowed == "string" and isinstance(error.instance, int | float):
+        return str
+    is_keyword = error.validator == "enum" and isinstance(error.instance, str) and error.instance.lower() in allowed
+    return str.lower if is_keyword else None
+
+
 class _Document:
     """A parsed file that knows the line of each value."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines: dict[_Location, int] = {}
-        self.verbatim: set[_Location] = set()
+        self.respelt: dict[_Location, Callable[[str], str]] = {}
 
     def content(self) -> Any:
         text = _read_text(self.path)
@@ -100,8 +105,8 @@ class _Document:
             return self._mapping(node, location)
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, (*location, index)) for index, item in enumerate(node.value)]
-        if location in self.verbatim or node.tag in (_TAG + "str", _TAG + "timestamp"):
-            return node.value
+        if location in self.respelt or node.tag in (_TAG + "str", _TAG + "timestamp"):
+            return self.respelt.get(location, str)(node.value)
         try:
             return _Loader("").construct_object(node)
         except (ValueError, KeyError) as error:
