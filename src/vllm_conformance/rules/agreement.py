@@ -18,6 +18,8 @@ _FEWEST_TOKENS_FOR_BIAS = 10
 _FEWEST_SEQUENCES_FOR_SPREAD = 3
 _FEWEST_IN_A_KIND = 40
 _LONG_PROMPT = 100
+_PLAIN_DEPTH = 5.0
+_MOST_DISCOUNT = 3.0
 
 Diagnosis = Callable[[list[int]], str | None]
 """Gives the likely cause, from the indexes of the comparisons that failed."""
@@ -69,6 +71,11 @@ class Ruling:
         return expect(*comparison.about, cause=cause).that(
             subject, self.holds, expected=self.expected, observed=self.observed
         )
+
+
+def weighed_difference(one: float, other: float) -> float:
+    """Rounding moves a score in proportion to its distance from the best, so a very unlikely token's counts for less."""
+    return (one - other) / min(max(-max(one, other) / _PLAIN_DEPTH, 1.0), _MOST_DISCOUNT)
 
 
 def rule_on_sequence(differences: Sequence[float], tolerance: Tolerance) -> Ruling | None:
@@ -172,14 +179,16 @@ def expect_same_answers(subject: str, pairs: Sequence[tuple[Reply, Reply]], targ
 def prompt_comparison(reply: Reply, other: Reply) -> Comparison:
     """Over the tokens that both prompts begin with; one must begin the other."""
     pairs = zip(reply.prompt_positions, other.prompt_positions, strict=False)
-    return Comparison(reply, other, [[first.own.logprob - second.own.logprob] for first, second in pairs])
+    return Comparison(
+        reply, other, [[weighed_difference(first.own.logprob, second.own.logprob)] for first, second in pairs]
+    )
 
 
 def differences_until_parted(baseline: Completion, other: Completion) -> Iterator[list[float]]:
     """By order of value, which a swap of two near-equal tokens leaves alone."""
     for first, second in zip(baseline.positions, other.positions, strict=False):
         values = zip(first.best_first or [first.own.logprob], second.best_first or [second.own.logprob], strict=False)
-        yield [b - a for a, b in values if min(a, b) > MASKED] or [0.0]
+        yield [weighed_difference(b, a) for a, b in values if min(a, b) > MASKED] or [0.0]
         if first.own.token_id != second.own.token_id:
             return
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vllm_conformance.rules.agreement import Comparison, expect_close, prompt_comparison
+from vllm_conformance.rules.agreement import Comparison, expect_close, prompt_comparison, weighed_difference
 from vllm_conformance.strategies.sampling import GREEDY
 from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import Completion, Position, Reply
@@ -39,7 +39,10 @@ def expect_rescored(server: Server, target: Target, outputs: Sequence[Completion
 
 
 def sampled_differences(pairs: list[tuple[Position, Position]], target: Target) -> list[float]:
-    return [first.own.logprob - again.own.logprob - _offset(first, again, target) for first, again in pairs]
+    return [
+        weighed_difference(first.own.logprob - _offset(first, again, target), again.own.logprob)
+        for first, again in pairs
+    ]
 
 
 def alternative_differences(pairs: list[tuple[Position, Position]], target: Target) -> list[float]:
@@ -53,7 +56,7 @@ def alternative_differences(pairs: list[tuple[Position, Position]], target: Targ
         value = runner_up.logprob - _offset(first, again, target)
         # A token that the second list lacks scores no more than the last of its best.
         ceiling = again.best_first[max(len(again.alternatives) - 2, 0)]
-        differences.append(value - listed.get(runner_up.token_id or 0, min(value, ceiling)))
+        differences.append(weighed_difference(value, listed.get(runner_up.token_id or 0, min(value, ceiling))))
     return differences
 
 
