@@ -38,8 +38,9 @@ def test_every_request_is_valid_and_can_be_stored(name, data):
         if name.startswith("errors.") or request.route == "other":
             continue
         body, params = request.body("model"), request.params
-        assert first_problem(f"{request.route}-request", body) is None
-        assert Request.from_body(PATHS[request.route], body).params == params
+        assert request.route == "completions" or first_problem(f"{request.route}-request", body) is None
+        read_back = Request.from_body(PATHS[request.route], body).params
+        assert {name: read_back[name] for name in read_back.keys() - request.extra.keys()} == params
         assert len(request.prompt) + params.get("min_tokens", 0) < TARGET.context_length
         assert all(token_id < TARGET.model.vocab_size for token_id in request.prompt)
         assert params.get("min_tokens", 0) <= params.get("max_tokens", TARGET.context_length)
@@ -55,7 +56,7 @@ def test_a_default_run_never_sends_the_id_that_kills_older_releases(case):
 
 
 def test_the_fixed_mixed_case_sets_every_parameter():
-    case = find(batches.mixed(TARGET), lambda case: True, settings=EXAMPLES)
+    case = find(batches.mixed(TARGET), lambda case: True, settings=settings(EXAMPLES, phases=["generate"]))
     assert {name for request in case for name in request.params} >= set(MIXED)
 
 

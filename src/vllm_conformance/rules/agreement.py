@@ -74,7 +74,7 @@ class Ruling:
 
 
 def weighed_difference(one: float, other: float) -> float:
-    """Rounding moves a score in proportion to its distance from the best, so a very unlikely token's counts for less."""
+    """Rounding moves a score in proportion to its distance from the best, so an unlikely token's counts for less."""
     return (one - other) / min(max(-max(one, other) / _PLAIN_DEPTH, 1.0), _MOST_DISCOUNT)
 
 
