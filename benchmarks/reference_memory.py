@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import replace
 
 from vllm_conformance.harness.judge import Briefing, Judge
-from vllm_conformance.harness.watch import for_the_reply_rules
 from vllm_conformance.reference.launch import run_worker
 from vllm_conformance.reference.scored import questions
 from vllm_conformance.servers.catalog import resolve_model
@@ -18,7 +17,7 @@ ALLOWANCE = 2e9
 
 def main(run: str, model: str) -> None:
     with closing(Judge(Briefing(run), "benchmark")) as judge:
-        jobs = [asked.job for asked in questions(filter(for_the_reply_rules, judge.recording()), judge.target)]
+        jobs = [asked.job for asked in questions(judge.readable, judge.target)]
     assert judge.target.model
     for factor in (1, 10):
         # Each copy starts with another token, so that no two share a forward pass.

@@ -3,12 +3,15 @@
 import itertools
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 from runs import RELEASED_RUN, call
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.harness.clause import all_clauses, select
+from vllm_conformance.harness.coverage import coverage
+from vllm_conformance.harness.judge import Briefing, Judge
 from vllm_conformance.harness.recall import recall_for_replay
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.signoff.stored_run import StoredRun
@@ -71,6 +74,11 @@ def test_the_released_format_opens_whole():
     assert all(new.items() >= old.items() for new, old in zip(loaded["clauses"], stored["clauses"], strict=True))
     assert all(loaded[key] == stored[key] for key in stored.keys() - {"clauses"})
     assert run.surface.replies["generate reply: "].count > 10
+
+
+def test_its_recording_gives_the_coverage_that_the_released_code_counted():
+    with closing(Judge(Briefing(str(RELEASED_RUN)), "test")) as judge:
+        assert coverage(judge.replies, judge.target) == RunFolder(RELEASED_RUN).load().coverage
 
 
 def test_a_run_differs_in_nothing_from_itself(tmp_path):

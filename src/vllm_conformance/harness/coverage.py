@@ -43,9 +43,9 @@ class Coverage:
 
     def add(self, replies: Sequence[Reply], target: Target) -> None:
         kinds = _prompt_kinds(target)
+        self.drift.update(drift(replies))
         for reply in replies:
             request = reply.request
-            self.drift.update(f"{request.route}: {path}" for path in reply.unknown_fields)
             if not reply.readable or reply.exchange.sender.startswith("errors."):
                 continue
             self.routes[request.label] += 1
@@ -87,3 +87,12 @@ class Coverage:
             "parameter_pairs": len(pairs),
             "finish_reasons": dict(self.finish_reasons),
         }
+
+
+def coverage(replies: Sequence[Reply], target: Target) -> dict[str, Any]:
+    (counted := Coverage()).add(replies, target)
+    return counted.to_json(target)
+
+
+def drift(replies: Sequence[Reply]) -> list[str]:
+    return sorted({f"{reply.request.route}: {path}" for reply in replies for path in reply.unknown_fields})

@@ -104,6 +104,15 @@ class Judge:
         every = math.ceil(count_exchanges(self._folder.exchanges) / most) if most else 1
         return map(self.target.dialect.read, read_exchanges(self._folder.exchanges, every=max(every, 1)))
 
+    @property
+    def replies(self) -> list[Reply]:
+        """All of it in memory, for scripts that study a small run."""
+        return list(self.recording())
+
+    @property
+    def readable(self) -> list[Reply]:
+        return list(filter(for_the_reply_rules, self.recording()))
+
     def score(self, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]) -> None:
         replies = filter(for_the_reply_rules, self.recording(MOST_SCORED_REPLIES))
         self.reference = reference_pass(replies, self.target, entry, device, dtype, say)

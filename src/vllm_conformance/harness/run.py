@@ -269,7 +269,7 @@ class Run:
                 problem += f"; see {self.folder.keep_traceback(''.join(traceback.format_exception(error)))}"
         self.add_problem(problem)
 
-    def stop_server(self, judge: Judge | None) -> None:
+    def stop_server(self, judge: Judge | None = None) -> None:
         death_is_a_finding = judge and judge.killed_by
         if self._managed and self._managed.exit_status() is not None and not death_is_a_finding:
             self.add_problem(f"The server exited by itself: {self._managed.last_error()}")

@@ -10,7 +10,7 @@ from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
 
 
-def probe_dialect(server: Server, vocabulary: Vocabulary, features: Features, handler: str) -> Dialect:
+def probe_dialect(server: Server, vocabulary: Vocabulary, features: Features, handler: str = "python") -> Dialect:
     """Three replies vote, so that one faulty reply cannot excuse the rest."""
     asked = min(1, features.max_logprobs)
     # At this temperature the sampled token is hardly ever the best one, so a list that is not cut shows its extra.
