@@ -34,6 +34,7 @@ from vllm_conformance.results.folder import DISK_FULL, RunFolder
 from vllm_conformance.results.report import Report
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.command import check_flags, serve_environment
+from vllm_conformance.servers.hub import start_resident_worker
 from vllm_conformance.servers.install import install
 from vllm_conformance.servers.launch import ManagedServer
 from vllm_conformance.servers.model_facts import ModelFacts, load_model_facts, model_location
@@ -91,6 +92,8 @@ class Run:
             found = self._identify(connection, api_key is not None)
             if options.url is not None:
                 model = self._model_facts(self.tally.entry) if self.tally.entry else None
+            if model and model.has_chat_template:
+                start_resident_worker()
             if isinstance(found, Megatron):
                 target = self._probe_megatron(connection, found, model)
             else:

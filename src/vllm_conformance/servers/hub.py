@@ -68,6 +68,11 @@ def ask_resident_worker(task: Literal["template"], model: str, **arguments: obje
     return _result(line)
 
 
+def start_resident_worker() -> None:
+    """Its imports take seconds, which can pass while the server is probed."""
+    _resident_worker()
+
+
 @cache
 def _resident_worker() -> subprocess.Popen[bytes]:
     """However we end, its input closes, and it ends too."""

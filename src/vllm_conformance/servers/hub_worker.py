@@ -6,6 +6,7 @@ it answers one line of its input at a time, for as long as that stays open.
 
 import json
 import sys
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cache
 from pathlib import Path
@@ -195,6 +196,8 @@ def main(files: list[str]) -> None:
         answer.write_text(_answer(request.read_text(encoding="utf-8")), encoding="utf-8")
         return
     answers, sys.stdout = sys.stdout, sys.stderr  # A model's own code may print.
+    with suppress(Exception):  # The first question will meet the same error, and report it.
+        from transformers import AutoTokenizer  # noqa: F401
     for line in sys.stdin:
         print(_answer(line), file=answers, flush=True)
 
