@@ -143,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_verdict_options(add: Callable[..., Any]) -> None:
     add("--strict", action="store_true", help="also fail on catalogued upstream faults")
-    add("--workers", metavar="N", type=_count, default=DEFAULT_WORKERS, help="processes that send (2 to 4, by cores)")
+    add("--workers", metavar="N", type=_count, default=DEFAULT_WORKERS, help="processes that send (4)")
 
 
 def _add_rerun_options(add: Callable[..., Any]) -> None:

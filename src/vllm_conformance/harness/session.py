@@ -8,10 +8,8 @@ from vllm_conformance.harness.controller import CONTROLLER, OPTIONS
 from vllm_conformance.harness.options import RunOptions
 from vllm_conformance.resources import DATA_ROOT, SUITES
 from vllm_conformance.results.report import EXIT_STATUS
-from vllm_conformance.servers.gpus import usable_cores
 
-DEFAULT_WORKERS = min(4, max(2, usable_cores()))
-"""Each takes a second of a core to start, while the server waits."""
+DEFAULT_WORKERS = 4
 
 
 class _Handover:

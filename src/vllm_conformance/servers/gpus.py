@@ -1,4 +1,4 @@
-"""Counts and names GPUs and cores without importing torch."""
+"""Counts and names GPUs without importing torch."""
 
 import os
 import platform
@@ -11,10 +11,6 @@ from itertools import takewhile
 from pathlib import Path
 
 _IDLE_SHARE = 0.05  # vLLM takes 90% of a GPU by default.
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def gpu_count() -> int:

@@ -15,7 +15,7 @@ import httpx
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers import command
 from vllm_conformance.servers.catalog import CPU_DEFAULT, ModelEntry
-from vllm_conformance.servers.gpus import gpu_count, gpu_names, usable_cores
+from vllm_conformance.servers.gpus import gpu_count, gpu_names
 from vllm_conformance.servers.hub import download_weights
 from vllm_conformance.servers.install import Installation, install_router, install_rust_frontend
 from vllm_conformance.servers.model_facts import ModelFacts, model_location
@@ -103,7 +103,7 @@ class ManagedServer:
     def _plan(self) -> list[Program]:
         """Those with an engine come first, since a failure of theirs explains the others'."""
         routed = self.entry.frontend == "router"
-        cores = usable_cores() // (len(_WORKERS) if routed else 1)
+        cores = _cores() // (len(_WORKERS) if routed else 1)
         environment = command.serve_environment(self.installation, self.entry, os.environ, cores=cores)
         environment |= {API_KEY_VARIABLE: key} if (key := api_key_from_environment()) else {}
         frontend = self._rust_environment() if self.entry.frontend == "rust" else {}
@@ -230,3 +230,7 @@ def _free_ports(count: int) -> list[int]:
     with ExitStack() as held:
         probes = [held.enter_context(socket.create_server((command.HOST, 0))) for _ in range(count)]
         return [int(probe.getsockname()[1]) for probe in probes]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
