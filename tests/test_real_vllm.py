@@ -109,7 +109,11 @@ def test_a_bare_url_run_is_safe_on_a_shared_server_and_names_the_flags_that_chec
 
 
 @pytest.mark.server("processed")
-@pytest.mark.parametrize("fault", [lambda call: None, partial(gpu_noise, processed=True)], ids=["exact", "noisy"])
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(lambda call: None, marks=pytest.mark.extended), partial(gpu_noise, processed=True)],
+    ids=["exact", "noisy"],
+)
 def test_processed_logprobs_are_detected_and_judged_as_such(run, miniature, fault):
     with proxy(miniature, fault) as url:
         result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL)
@@ -213,12 +217,14 @@ def test_routing_and_its_replay_even_under_noise(run, miniature):
     assert min(reference["routing_overlap_by_layer"].values()) > 0.95
 
 
+@pytest.mark.extended
 @pytest.mark.server("preemption")
 def test_a_server_that_preempts(run, miniature):
     result = run("--url", miniature, "--model", "mini-qwen3", "--variant", "preemption", *ALL_BUT_LETHAL)
     assert_healthy(result, "routed_experts", "speculation")
 
 
+@pytest.mark.extended
 @pytest.mark.server("ngram")
 def test_a_server_that_speculates(run, miniature):
     result = run("--url", miniature, "--model", "mini-qwen3", "--variant", "ngram")

@@ -6,6 +6,10 @@ from faults import KINDS, SEEDED
 from vllm_conformance.harness.clause import all_clauses
 
 
+def marks_of(fault):
+    return [pytest.mark.server(fault.server), *[pytest.mark.extended] * fault.rare]
+
+
 def test_every_clause_has_a_seeded_fault():
     assert {fault.clause for fault in SEEDED} == {clause.id for clause in all_clauses()}
 
@@ -17,7 +21,7 @@ def test_every_kind_of_fault_is_seeded():
 @pytest.mark.live
 @pytest.mark.parametrize(
     "fault",
-    [pytest.param(each, id=f"{each.clause}:{each.name}", marks=pytest.mark.server(each.server)) for each in SEEDED],
+    [pytest.param(each, id=f"{each.clause}:{each.name}", marks=marks_of(each)) for each in SEEDED],
 )
 def test_the_clause_catches_its_fault(servers, tmp_path, fault):
     result = servers.run_behind(fault, tmp_path)
