@@ -74,6 +74,7 @@ def test_the_released_format_opens_whole():
     assert all(new.items() >= old.items() for new, old in zip(loaded["clauses"], stored["clauses"], strict=True))
     assert all(loaded[key] == stored[key] for key in stored.keys() - {"clauses"})
     assert run.surface.replies["generate reply: "].count > 10
+    assert repr(run.target.model.sampling_defaults["top_k"]) == "20"
 
 
 def test_its_recording_gives_the_coverage_that_the_released_code_counted():

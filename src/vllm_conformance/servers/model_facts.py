@@ -29,7 +29,7 @@ class ModelFacts:
     special_ids: list[int]
     dtype: str  # the checkpoint's; vLLM serves float32 in 16 bits unless told otherwise
     moe: bool
-    sampling_defaults: dict[str, float]  # under vLLM's names
+    sampling_defaults: dict[str, int | float]  # under vLLM's names; `top_k` must be read back as an integer
     encoded: list[list[int]]
     context_length: int | None = None  # the model's; a server may be given a shorter one
     model_type: str = ""
