@@ -14,7 +14,7 @@ from jsonschema import Draft202012Validator, SchemaError
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.resources import FIXTURES, SCHEMAS
-from vllm_conformance.results.report import client_id
+from vllm_conformance.results.report import Breaks, client_id
 from vllm_conformance.target import Target
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.request import ROUTES, Request
@@ -24,8 +24,6 @@ CALL_HEADER = "x-conformance-call"
 """Ties a recorded exchange to the call that it was made from."""
 
 _SECRET_HEADER = re.compile("auth|cookie|key|token|secret", re.IGNORECASE)
-
-Breaks = Literal["raises", "silent"]
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,9 @@ class Clause:
     def all_needs(self) -> tuple[Feature, ...]:
         return ("generate", *self.needs) if self.uses_generate else self.needs
 
+    def applies_to(self, target: Target) -> bool:
+        return all(map(target.has, self.all_needs))
+
     @property
     def family(self) -> str:
         return self.id.partition(".")[0]

@@ -122,7 +122,7 @@ class Run:
         target = self.tally.target
         if not (self.options.nightly and briefing.deadline and target):
             return briefing
-        applicable = [clause for clause in planned if all(map(target.has, clause.all_needs))]
+        applicable = [clause for clause in planned if clause.applies_to(target)]
         lanes = 1 if target.masks_alone else max(workers, 1)
         return replace(briefing, shares=time_shares(applicable, time.time(), briefing.deadline, lanes))
 
@@ -228,7 +228,7 @@ class Run:
         judge.restart = self._managed.restart if self._managed else None
         if clause.phase >= Phase.RECORDING:
             self.stop_server(judge)
-        applies = all(map(judge.target.has, clause.all_needs))
+        applies = clause.applies_to(judge.target)
         if clause.phase == Phase.REFERENCE and applies and self.tally.entry and not self._scored:
             self._scored = True
             try:

@@ -68,7 +68,7 @@ class Watch:
             if clause.phase == Phase.RECORDING
             and not clause.pooled
             and names[clause] <= _GIVEN
-            and all(map(target.has, clause.all_needs))
+            and clause.applies_to(target)
         }
         self._target = target
         self._running = running

@@ -12,6 +12,7 @@ from vllm_conformance.results.changes import Verdict as Verdict
 FORMAT = 1
 
 Outcome = Literal["pass", "fail", "known", "not-applicable", "not-run"]
+Breaks = Literal["raises", "silent"]
 
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 2}
 
@@ -102,7 +103,7 @@ class Breach:
 
     assumption: str
     observed: str
-    breaks: Literal["raises", "silent"]
+    breaks: Breaks
     effect: str
     clause: str | None = None
     """The clause that shows it, unless the client's own call does."""
