@@ -2,7 +2,7 @@
 
 usage: python3 bootstrap.py demo [run options]   check a real vLLM that serves a small model on the CPU
        python3 bootstrap.py test [pytest args]   run the tests
-       python3 bootstrap.py lint                 run ruff and mypy
+       python3 bootstrap.py lint                 run ruff, import-linter and mypy
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> NoReturn:
     os.chdir(ROOT)
     if task == "test":
         become("pytest", "--numprocesses=2", "--dist=loadgroup", *([] if names_tests(rest) else ["tests"]), *rest)
-    checks = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]]
+    checks = [["ruff", "check"], ["ruff", "format", "--check"], ["lint-imports", "--no-cache"], ["mypy"]]
     statuses = [subprocess.call([BIN / tool, *options]) for tool, *options in checks]
     sys.exit(next((status for status in statuses if status), 0))
 

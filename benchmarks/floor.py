@@ -20,8 +20,9 @@ from pathlib import Path
 
 import httpx
 
-from vllm_conformance.harness.clause import Phase, all_clauses, all_traffic
+from vllm_conformance.contract.clause import Phase
 from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.runner.suites import all_clauses, all_traffic
 from vllm_conformance.wire.address import base_url
 from vllm_conformance.wire.exchange import Exchange, read_exchanges
 

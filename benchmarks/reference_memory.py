@@ -7,9 +7,9 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 
-from vllm_conformance.harness.judge import Briefing, Judge
 from vllm_conformance.reference.launch import run_worker
 from vllm_conformance.reference.scored import questions
+from vllm_conformance.runner.live_judge import Briefing, Judge
 from vllm_conformance.servers.catalog import resolve_model
 
 ALLOWANCE = 2e9

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vllm_conformance.rules.rescoring import paired_positions, scoring_request
-from vllm_conformance.signoff.stored_run import StoredRun
+from vllm_conformance.checks.rescoring import paired_positions, scoring_request
+from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.exchange import Recorder
 from vllm_conformance.wire.request import NEUTRAL, Request

@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_conformance.harness.clause import Phase, all_clauses
+from vllm_conformance.contract.clause import Phase
 from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.cases import add_case
 from vllm_conformance.wire.request import NEUTRAL, Request
 

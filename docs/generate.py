@@ -8,10 +8,11 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
-from vllm_conformance.clients.contract import shipped
-from vllm_conformance.harness.clause import FAMILIES, Clause, Phase, all_clauses, client_clause
+from vllm_conformance.contract.clause import FAMILIES, Clause, Phase
+from vllm_conformance.judging.clients.contract import client_clause, shipped
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import ClientResult, Report
+from vllm_conformance.runner.suites import all_clauses
 
 DOCS = Path(__file__).parent
 

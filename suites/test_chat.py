@@ -1,17 +1,14 @@
 """`chat.`: a trainer gets the tokens that it asks for, and can follow them from turn to turn."""
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
-from vllm_conformance.rules.endings import could_have_stopped, expect_due_endings
-from vllm_conformance.rules.turns import continuations, expect_extension, expect_reasoning_as_templated
-from vllm_conformance.strategies import chats
-from vllm_conformance.target import Target
+from vllm_conformance import Case, Server, Target, Usage, clause, expect
+from vllm_conformance.checks.endings import could_have_stopped, expect_due_endings
+from vllm_conformance.families import chat
+from vllm_conformance.families.chat import continuations, expect_extension, expect_reasoning_as_templated
+from vllm_conformance.strategies.forced_chats import counted
 from vllm_conformance.wire.chat_choice import chat_choices
-from vllm_conformance.wire.completion import Usage
-from vllm_conformance.wire.server import Server
 
 
-@clause("chat.ids-on-request", cases=chats.with_and_without_ids, tokens=20, needs=["chat"], uses_generate=False)
+@clause("chat.ids-on-request", cases=chat.with_and_without_ids, tokens=20, needs=["chat"], uses_generate=False)
 def test_ids_only_on_request(server: Server, target: Target, case: Case) -> None:
     """The prompt's ids and each choice's ids come when they are asked for, and only then."""
     for reply in server.send(case):
@@ -22,7 +19,7 @@ def test_ids_only_on_request(server: Server, target: Target, case: Case) -> None
 
 
 @clause(
-    "chat.logprobs-on-request", cases=chats.with_and_without_logprobs, tokens=20, needs=["chat"], uses_generate=False
+    "chat.logprobs-on-request", cases=chat.with_and_without_logprobs, tokens=20, needs=["chat"], uses_generate=False
 )
 def test_logprobs_only_on_request(server: Server, case: Case) -> None:
     """A choice has one logprob for each generated token if they are asked for, even without the ids, and else null."""
@@ -33,7 +30,7 @@ def test_logprobs_only_on_request(server: Server, case: Case) -> None:
             expect(reply).equal("number of logprobs", observed=observed, expected=due)
 
 
-@clause("chat.usage", cases=chats.counted, tokens=20, needs=["chat"], uses_generate=False)
+@clause("chat.usage", cases=counted, tokens=20, needs=["chat"], uses_generate=False)
 def test_usage(server: Server, case: Case) -> None:
     """Usage counts the templated prompt once and the tokens of every choice, whether or not the ids are asked for."""
     with_ids, without = server.send(case)
@@ -46,7 +43,7 @@ def test_usage(server: Server, case: Case) -> None:
         expect(without, with_ids).equal("usage", observed=without.usage, expected=Usage(prompt, limit, prompt + limit))
 
 
-@clause("chat.finish-reason", cases=chats.cut_and_ended, tokens=20, needs=["chat"], uses_generate=False)
+@clause("chat.finish-reason", cases=chat.cut_and_ended, tokens=20, needs=["chat"], uses_generate=False)
 def test_finish_reason(server: Server, target: Target, case: Case) -> None:
     """An answer that an EOS or a stop id ends says `stop`. Any other has `max_tokens` tokens and says `length`."""
     completions = server.complete(case)
@@ -61,7 +58,7 @@ def test_finish_reason(server: Server, target: Target, case: Case) -> None:
             expect(completion).equal("finish reason", observed=completion.finish_reason, expected="length")
 
 
-@clause("chat.ignore-eos", cases=chats.past_the_eos, tokens=10, needs=["chat", "model_facts"], uses_generate=False)
+@clause("chat.ignore-eos", cases=chat.past_the_eos, tokens=10, needs=["chat", "model_facts"], uses_generate=False)
 def test_ignore_eos(server: Server, target: Target, case: Case) -> None:
     """With `ignore_eos`, an answer runs on past an EOS to `max_tokens`, and says `length`."""
     for completion in server.complete(case):
@@ -73,7 +70,7 @@ def test_ignore_eos(server: Server, target: Target, case: Case) -> None:
 
 
 @clause(
-    "chat.reasoning-tokens", cases=chats.unfinished_thoughts, tokens=10, needs=["reasoning_parser"], uses_generate=False
+    "chat.reasoning-tokens", cases=chat.unfinished_thoughts, tokens=10, needs=["reasoning_parser"], uses_generate=False
 )
 def test_reasoning_is_part_of_the_output(server: Server, case: Case) -> None:
     """Under a reasoning parser, the ids, the logprobs and the usage cover the reasoning too."""
@@ -87,7 +84,7 @@ def test_reasoning_is_part_of_the_output(server: Server, case: Case) -> None:
 
 @clause(
     "chat.earlier-reasoning",
-    cases=chats.earlier_reasoning,
+    cases=chat.earlier_reasoning,
     tokens=20,
     needs=["chat", "chat_template"],
     uses_generate=False,
@@ -100,7 +97,7 @@ def test_reasoning_of_earlier_turns(server: Server, target: Target, case: Case) 
 
 @clause(
     "chat.tool-loop-reasoning",
-    cases=chats.reasoning_in_tool_loops,
+    cases=chat.reasoning_in_tool_loops,
     tokens=60,
     needs=["chat_template", "reasoning"],
     uses_generate=False,
@@ -111,7 +108,7 @@ def test_reasoning_within_a_tool_loop(server: Server, target: Target, case: Case
         expect_reasoning_as_templated(reply, target)
 
 
-@clause("chat.turns-extend", cases=chats.turns, tokens=30, needs=["chat", "chat_template"], uses_generate=False)
+@clause("chat.turns-extend", cases=chat.turns, tokens=30, needs=["chat", "chat_template"], uses_generate=False)
 def test_turns_extend_each_other(server: Server, target: Target, case: Case) -> None:
     """A turn's prompt starts with the prompt and the output of the turn before, as far as the chat template keeps them.
     Where the template itself breaks that prefix, a note says so."""
@@ -125,7 +122,7 @@ def test_turns_extend_each_other(server: Server, target: Target, case: Case) -> 
         earlier = replies[0]
 
 
-@clause("chat.megatron-fields", cases=chats.megatron_switches, tokens=20, needs=["megatron"], uses_generate=False)
+@clause("chat.megatron-fields", cases=chat.megatron_switches, tokens=20, needs=["megatron"], uses_generate=False)
 def test_megatron_fields(server: Server, target: Target, case: Case) -> None:
     """Megatron puts ids, logprobs and raw text on the message, not the choice. `raw_text` comes only on request,
     `prevent_retokenization` turns the ids on too, and `generation_log_probs` repeats the choice's logprobs."""

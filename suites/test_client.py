@@ -1,10 +1,8 @@
 """`client.`: one clause for each contract. The report adds the clauses that a contract relies on."""
 
-from vllm_conformance.clients.contract import Contract
-from vllm_conformance.clients.reading import assumption, misreadings
-from vllm_conformance.harness.clause import Case
-from vllm_conformance.harness.expect import expect
-from vllm_conformance.wire.server import Server
+from vllm_conformance import Case, Server, expect
+from vllm_conformance.judging.clients.contract import Contract
+from vllm_conformance.judging.clients.reading import assumption, misreadings
 
 
 def test_the_clients_own_calls(server: Server, case: Case, contract: Contract) -> None:

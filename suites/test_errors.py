@@ -1,13 +1,8 @@
 """`errors.`: a bad request is refused at once, with a reason, and the server goes on answering."""
 
-from vllm_conformance.harness.clause import Case, Phase, clause
-from vllm_conformance.harness.expect import note
-from vllm_conformance.rules.conditions import cold
-from vllm_conformance.rules.endings import expect_accepted
-from vllm_conformance.rules.refusals import expect_refused, expect_survived
-from vllm_conformance.strategies import invalid
-from vllm_conformance.target import Target
-from vllm_conformance.wire.server import Server
+from vllm_conformance import Case, Phase, Server, Target, clause, cold, expect_accepted, note
+from vllm_conformance.families.errors import invalid
+from vllm_conformance.families.errors.refusals import expect_refused, expect_survived
 
 
 @clause("errors.token-ids", cases=invalid.token_ids, tokens=60, phase=Phase.INVALID, private=True)

@@ -1,21 +1,18 @@
 """`finish.`: an output ends exactly when that is due, and says why."""
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
-from vllm_conformance.rules.endings import (
+from vllm_conformance import Case, Completion, Server, Target, clause, expect, expect_accepted
+from vllm_conformance.checks.endings import (
     could_have_stopped,
     due_text,
-    expect_accepted,
-    expect_due_endings,
+    expect_ending,
     forced,
     stop_ids,
-    stop_reasons_of,
     token_limit,
+    tokens_to_a_stop_string,
 )
-from vllm_conformance.strategies import endings
-from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import Completion, completions_of
-from vllm_conformance.wire.server import Server
+from vllm_conformance.families import finish
+from vllm_conformance.families.finish import stop_reasons_of
+from vllm_conformance.wire.completion import completions_of
 
 
 @clause("finish.length", uses_generate=False)
@@ -67,50 +64,60 @@ def test_stop_reason_names_the_cause(completions: list[Completion], target: Targ
             expect(completion).that("stop_reason", observed in causes, expected=expected, observed=observed)
 
 
-@clause("finish.eos", cases=endings.forced_eos, tokens=25, needs=["model_facts"])
-def test_every_eos_ends_the_output(server: Server, target: Target, case: Case) -> None:
+@clause("finish.eos", cases=finish.forced_eos, tokens=25, needs=["model_facts"])
+def test_every_eos_ends_the_output(server: Server, case: Case) -> None:
     """Each of the model's EOS ids ends the output, as its last token, with finish reason `stop`."""
-    expect_due_endings(server.complete(case), target)
+    for completion in forced(server.complete(case)):
+        expect_ending(completion, tokens=1, reason="stop")
 
 
-@clause("finish.stop-id", cases=endings.forced_stop_ids, tokens=40)
-def test_every_stop_id_ends_the_output(server: Server, target: Target, case: Case) -> None:
+@clause("finish.stop-id", cases=finish.forced_stop_ids, tokens=40)
+def test_every_stop_id_ends_the_output(server: Server, case: Case) -> None:
     """Any of the request's stop ids ends the output, with finish reason `stop`. One in the prompt does not."""
-    expect_due_endings(server.complete(case), target)
+    for completion in forced(server.complete(case)):
+        if completion.request.favoured_ids[0] in completion.params.get("stop_token_ids", ()):
+            expect_ending(completion, tokens=1, reason="stop")
+        else:
+            expect_ending(completion, tokens=completion.params["max_tokens"], reason="length")
 
 
-@clause("finish.stop-string", cases=endings.forced_stop_strings, tokens=60, needs=["stop_strings"])
+@clause("finish.stop-string", cases=finish.forced_stop_strings, tokens=60, needs=["stop_strings"])
 def test_stop_string_ends_the_output(server: Server, target: Target, case: Case) -> None:
     """A stop string ends the output, with `stop`, at the token that completes it. Chat's text is cut before it."""
-    completions = server.complete(case)
-    expect_due_endings(completions, target)
-    for completion in forced(completions):
+    for completion in forced(server.complete(case)):
+        if count := tokens_to_a_stop_string(completion, target):
+            expect_ending(completion, tokens=count, reason="stop")
+        else:
+            expect_ending(completion, tokens=token_limit(completion, target), reason="length")
         if completion.text is not None:
             observed, expected = (repr(text.strip()) for text in (completion.text, due_text(completion, target)))
             expect(completion).equal("text", observed=observed, expected=expected)
 
 
-@clause("finish.immediate-stop", cases=endings.immediate_stops, tokens=30)
-def test_immediate_stop(server: Server, target: Target, case: Case) -> None:
+@clause("finish.immediate-stop", cases=finish.immediate_stops, tokens=30)
+def test_immediate_stop(server: Server, case: Case) -> None:
     """A stop on the very first token still returns that token, with finish reason `stop`."""
-    expect_due_endings(server.complete(case), target)
+    for completion in forced(server.complete(case)):
+        expect_ending(completion, tokens=1, reason="stop")
 
 
-@clause("finish.stop-on-last-token", cases=endings.stops_on_the_last_token, tokens=30)
-def test_stop_wins_over_length(server: Server, target: Target, case: Case) -> None:
+@clause("finish.stop-on-last-token", cases=finish.stops_on_the_last_token, tokens=30)
+def test_stop_wins_over_length(server: Server, case: Case) -> None:
     """A stop on the last token that `max_tokens` allows gives `stop`, not `length`."""
-    expect_due_endings(server.complete(case), target)
+    for completion in forced(server.complete(case)):
+        expect_ending(completion, tokens=completion.params["max_tokens"], reason="stop")
 
 
-@clause("finish.min-tokens", cases=endings.delayed_stops, tokens=50, needs=["logit_bias"])
-def test_min_tokens(server: Server, target: Target, case: Case) -> None:
+@clause("finish.min-tokens", cases=finish.delayed_stops, tokens=50, needs=["logit_bias"])
+def test_min_tokens(server: Server, case: Case) -> None:
     """No EOS, stop id or stop string ends the output within its first `min_tokens` tokens; the next token can."""
     control, *replies = server.send(case)
     if control.only and control.only.token_ids == control.request.params["stop_token_ids"]:
-        expect_due_endings(completions_of(replies), target)
+        for completion in forced(completions_of(replies)):
+            expect_ending(completion, tokens=completion.params["min_tokens"] + 1, reason="stop")
 
 
-@clause("finish.min-tokens-alone", cases=endings.long_minimums, needs=["logit_bias"], private=True)
+@clause("finish.min-tokens-alone", cases=finish.long_minimums, needs=["logit_bias"], private=True)
 def test_min_tokens_without_max_tokens(server: Server, target: Target, case: Case) -> None:
     """`min_tokens` may be large while `max_tokens` is omitted."""
     for reply in server.send(case):
@@ -119,19 +126,25 @@ def test_min_tokens_without_max_tokens(server: Server, target: Target, case: Cas
             expect(reply.only).at_least("number of tokens", observed=len(reply.only.token_ids), limit=minimum)
 
 
-@clause("finish.ignore-eos", cases=endings.ignored_eos, tokens=30, needs=["model_facts"])
-def test_ignore_eos(server: Server, target: Target, case: Case) -> None:
+@clause("finish.ignore-eos", cases=finish.ignored_eos, tokens=30, needs=["model_facts"])
+def test_ignore_eos(server: Server, case: Case) -> None:
     """With `ignore_eos`, no EOS id ends the output, but the request's own stop ids still do."""
-    expect_due_endings(server.complete(case), target)
+    for completion in forced(server.complete(case)):
+        if completion.request.favoured_ids[0] in completion.params.get("stop_token_ids", ()):
+            expect_ending(completion, tokens=1, reason="stop")
+        else:
+            expect_ending(completion, tokens=completion.params["max_tokens"], reason="length")
 
 
-@clause("finish.omitted-max-tokens", cases=endings.unlimited_outputs, tokens=200)
+@clause("finish.omitted-max-tokens", cases=finish.unlimited_outputs, tokens=200)
 def test_omitted_max_tokens(server: Server, target: Target, case: Case) -> None:
     """Without `max_tokens`, an output that does not stop runs on to the end of the context."""
-    expect_due_endings(server.complete(case), target)
+    for completion in forced(server.complete(case)):
+        expect_ending(completion, tokens=target.context_length - len(completion.prompt_ids), reason="length")
 
 
-@clause("finish.context-limit", cases=endings.outputs_at_the_context_limit, tokens=100)
+@clause("finish.context-limit", cases=finish.outputs_at_the_context_limit, tokens=100)
 def test_context_limit(server: Server, target: Target, case: Case) -> None:
     """When `max_tokens` reaches or passes the context limit, prompt and output fill it exactly, with `length`."""
-    expect_due_endings(server.complete(case), target)
+    for completion in forced(server.complete(case)):
+        expect_ending(completion, tokens=token_limit(completion, target), reason="length")

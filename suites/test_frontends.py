@@ -1,9 +1,8 @@
 """Every frontend takes the same requests, and a router changes nothing but where they run."""
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
-from vllm_conformance.rules.endings import expect_accepted
-from vllm_conformance.rules.routers import (
+from vllm_conformance import Case, Server, Target, clause, expect, expect_accepted
+from vllm_conformance.families.frontends import forms, routers
+from vllm_conformance.families.frontends.routers import (
     each_spoilt,
     field_names,
     open_sessions,
@@ -11,15 +10,11 @@ from vllm_conformance.rules.routers import (
     send_traced,
     settled_values,
 )
-from vllm_conformance.strategies import routers
-from vllm_conformance.strategies.sampling import awkward_forms
-from vllm_conformance.target import Target
-from vllm_conformance.wire.server import Server
 
 _OTHER_POLICY = "the router's --policy is not consistent_hash, or something before it drops the header"
 
 
-@clause("shape.parameter-forms", cases=awkward_forms, private=True)
+@clause("shape.parameter-forms", cases=forms.awkward_forms, private=True)
 def test_parameters_as_trainers_write_them(server: Server, case: Case) -> None:
     """`top_k: -1` is accepted, and so is `logit_bias` with its ids as strings, unless speculation rules that out."""
     for reply in server.send(case):

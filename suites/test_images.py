@@ -2,22 +2,19 @@
 
 from dataclasses import replace
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
-from vllm_conformance.rules.conditions import cold, send_warm
-from vllm_conformance.rules.images import (
+from vllm_conformance import Case, Server, Target, clause, cold, expect
+from vllm_conformance.checks.conditions import send_warm
+from vllm_conformance.families.render import images
+from vllm_conformance.families.render.images import (
     expect_as_on_chat,
     expect_lined_up,
     filling_a_block,
     widest_gap,
     with_image,
 )
-from vllm_conformance.rules.rendering import usable
-from vllm_conformance.strategies import images
-from vllm_conformance.target import Target
+from vllm_conformance.families.render.prompts import usable
 from vllm_conformance.wire.placeholders import per_image
 from vllm_conformance.wire.rendering import to_render
-from vllm_conformance.wire.server import Server
 
 
 @clause("render.image-placeholders", cases=images.pictures_among_words, tokens=2, needs=["images"], private=True)

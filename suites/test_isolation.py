@@ -1,15 +1,12 @@
 """`isolation.`: a request's answer does not depend on its neighbours or its history."""
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
-from vllm_conformance.rules.agreement import expect_same_answers
-from vllm_conformance.rules.conditions import cold, send_counted, send_warm
-from vllm_conformance.rules.rescoring import expect_rescored
-from vllm_conformance.strategies import isolation
-from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import MASKED, completions_of
+from vllm_conformance import MASKED, Case, Server, Target, clause, cold, expect, expect_same_answers
+from vllm_conformance.checks.conditions import send_counted, send_warm
+from vllm_conformance.checks.rescoring import expect_rescored
+from vllm_conformance.families import isolation
+from vllm_conformance.strategies import prefixes
+from vllm_conformance.wire.completion import completions_of
 from vllm_conformance.wire.metrics import DRAFT_TOKENS, PREEMPTIONS
-from vllm_conformance.wire.server import Server
 
 
 @clause("isolation.load", cases=isolation.probes_and_crowd, tokens=200, needs=["alternatives"], quiet=True)
@@ -32,7 +29,7 @@ def test_no_request_gets_anothers_tokens(server: Server, case: Case) -> None:
             expect(completion).equal("token ids", observed=completion.token_ids, expected=own)
 
 
-@clause("isolation.cached", cases=isolation.cacheable, tokens=100, needs=["prefix_cache", "alternatives"], quiet=True)
+@clause("isolation.cached", cases=prefixes.cacheable, tokens=100, needs=["prefix_cache", "alternatives"], quiet=True)
 def test_a_cache_hit_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """A request gets the same answer from a cold cache and from a prefix-cache hit."""
     first = server.send_alone(request := cold(case[0]))
@@ -55,7 +52,7 @@ def test_a_shared_prefix_changes_nothing(server: Server, target: Target, case: C
 
 @clause(
     "isolation.long-prompt",
-    cases=isolation.long_prompts,
+    cases=prefixes.long_prompts,
     tokens=100,
     needs=["chunked_prefill", "alternatives"],
     quiet=True,

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from vllm_conformance.harness.clause import Case, Phase, clause
-from vllm_conformance.harness.expect import expect, left_unjudged, not_applicable
-from vllm_conformance.rules.fresh_start import expecting_a_fresh_start
-from vllm_conformance.rules.interruptions import (
+from vllm_conformance import Case, Feature, Phase, Server, Target, clause, expect, left_unjudged, not_applicable
+from vllm_conformance.checks.endings import expect_ok
+from vllm_conformance.families import lifecycle
+from vllm_conformance.families.lifecycle import (
     answered_while_paused,
     expect_aborted,
-    expect_ok,
     expect_unbroken,
+    expecting_a_fresh_start,
     held,
     interrupted,
     joined,
@@ -18,10 +18,7 @@ from vllm_conformance.rules.interruptions import (
     send_across_a_pause,
     tokens_until_idle,
 )
-from vllm_conformance.strategies import lifecycle
-from vllm_conformance.target import Feature, Target
 from vllm_conformance.wire import control
-from vllm_conformance.wire.server import Server
 
 ABORTS: list[Feature] = ["streams", "abort"]
 PAUSES: list[Feature] = ["streams", "dev_routes"]

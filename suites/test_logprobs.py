@@ -3,18 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import Expectation, expect
-from vllm_conformance.rules.agreement import expect_same_greedy
-from vllm_conformance.rules.filters import with_known_scores
-from vllm_conformance.rules.mode import look_like_logits, mass, mode_variants, signs_of_processing
-from vllm_conformance.rules.rescoring import (
-    expect_rescored,
-)
-from vllm_conformance.strategies import scores
-from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import MASKED, Completion, Position, Reply
-from vllm_conformance.wire.server import Server
+from vllm_conformance import MASKED, Case, Completion, Expectation, Position, Reply, Server, Target, clause, expect
+from vllm_conformance.checks.agreement import expect_same_greedy
+from vllm_conformance.checks.filters import with_known_scores
+from vllm_conformance.checks.mode import look_like_logits, mass, mode_variants, signs_of_processing
+from vllm_conformance.checks.rescoring import expect_rescored
+from vllm_conformance.families import logprobs
+from vllm_conformance.strategies import texts
 
 ROUNDING = 1e-5
 
@@ -153,7 +148,7 @@ def test_prompt_logprobs(replies: list[Reply], target: Target) -> None:
                 check.at_most("prompt probability mass", observed=mass(values), limit=1, slack=target.tolerance.slack)
 
 
-@clause("logprobs.mode", cases=scores.one_text_a_route, tokens=60)
+@clause("logprobs.mode", cases=logprobs.one_text_a_route, tokens=60)
 def test_one_mode_throughout(server: Server, target: Target, case: Case) -> None:
     """Every route follows one logprobs mode, the configured one: a temperature, a filter and forcing all leave raw
     scores alone, and all change processed ones."""
@@ -176,13 +171,13 @@ def test_one_mode_throughout(server: Server, target: Target, case: Case) -> None
             expect(*variants[1::-1]).equal("logprobs mode", observed=str(target.mode), expected=target.declared_mode)
 
 
-@clause("logprobs.rescoring", cases=scores.unfiltered_samples, tokens=250)
+@clause("logprobs.rescoring", cases=logprobs.unfiltered_samples, tokens=250)
 def test_rescoring_reproduces_the_logprobs(server: Server, target: Target, case: Case) -> None:
     """Scoring prompt plus output as one prompt reproduces the logprobs of the output and of its alternatives."""
     expect_rescored(server, target, server.complete(case))
 
 
-@clause("logprobs.no-side-effect", cases=scores.greedy_texts, tokens=100, needs=["alternatives"])
+@clause("logprobs.no-side-effect", cases=logprobs.greedy_texts, tokens=100, needs=["alternatives"])
 def test_asking_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """Asking for logprobs does not change the greedy tokens, other than at a near-tie."""
     replies = server.send([*case, *(request.with_params(logprobs=None) for request in case)])
@@ -200,13 +195,13 @@ def expect_chosen_ids_scored(completions: list[Completion]) -> None:
             expect(completion, where=f"position {index}").equal(subject, observed=observed, expected=expected)
 
 
-@clause("logprobs.chosen-ids", cases=scores.counted_chosen_ids, needs=["alternatives", "chosen_ids"], quiet=True)
+@clause("logprobs.chosen-ids", cases=texts.counted_chosen_ids, needs=["alternatives", "chosen_ids"], quiet=True)
 def test_chosen_ids_are_scored(server: Server, case: Case) -> None:
     """With `logprob_token_ids` and a matching `logprobs`, each position lists the sampled token and then those ids."""
     expect_chosen_ids_scored(server.complete(case))
 
 
-@clause("logprobs.chosen-ids-alone", cases=scores.chosen_ids, needs=["alternatives", "chosen_ids"], quiet=True)
+@clause("logprobs.chosen-ids-alone", cases=texts.chosen_ids, needs=["alternatives", "chosen_ids"], quiet=True)
 def test_chosen_ids_alone_are_scored(server: Server, case: Case) -> None:
     """`logprob_token_ids` is enough to get those scores: it needs no count of alternatives beside it."""
     expect_chosen_ids_scored(server.complete(case))

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-from vllm_conformance.harness.clause import clause
+from vllm_conformance import Reference, clause
+from vllm_conformance.checks.agreement import Comparison, expect_close
 from vllm_conformance.reference.causes import likely_cause
-from vllm_conformance.reference.reference import Reference
 from vllm_conformance.reference.scored import Scored
-from vllm_conformance.rules.agreement import Comparison, expect_close
 
 
 def expect_like_the_reference(

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
-from vllm_conformance.rules.agreement import expect_same_answers
-from vllm_conformance.rules.rendering import (
+from vllm_conformance import Case, Server, Target, clause, expect, expect_same_answers
+from vllm_conformance.checks.template import ChatTemplate, default_arguments
+from vllm_conformance.families.render import conversations
+from vllm_conformance.families.render.prompts import (
     as_completions,
     ask,
     cut,
@@ -25,9 +25,6 @@ from vllm_conformance.rules.rendering import (
     to_responses,
     usable,
 )
-from vllm_conformance.rules.template import ChatTemplate, default_arguments
-from vllm_conformance.strategies import conversations
-from vllm_conformance.target import Target
 from vllm_conformance.wire.rendering import (
     RESPONSES,
     RESPONSES_RENDER,
@@ -39,7 +36,6 @@ from vllm_conformance.wire.rendering import (
     to_render_server,
     to_tokenize,
 )
-from vllm_conformance.wire.server import Server
 
 OWN_TEMPLATE = "a server started with its own --chat-template or --default-chat-template-kwargs also differs"
 

@@ -6,20 +6,14 @@ from itertools import islice
 
 import numpy as np
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
+from vllm_conformance import GREEDY, Case, Completion, Reference, Request, Server, Target, clause, cold, expect
+from vllm_conformance.checks.agreement import expect_close
+from vllm_conformance.checks.conditions import send_warm
+from vllm_conformance.checks.routing import decoded, dense_layers, due_shape, misfit, shaped
+from vllm_conformance.families.routing import expect_same_routing, routed_choices, two_turns
 from vllm_conformance.reference.jobs import NEAR_TIE
-from vllm_conformance.reference.reference import Reference
-from vllm_conformance.rules.agreement import expect_close
-from vllm_conformance.rules.conditions import cold, send_warm
-from vllm_conformance.rules.routing import decoded, dense_layers, due_shape, expect_same_routing, misfit, shaped
-from vllm_conformance.strategies import isolation
-from vllm_conformance.strategies.sampling import GREEDY
-from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import Completion
-from vllm_conformance.wire.request import Request
+from vllm_conformance.strategies import prefixes
 from vllm_conformance.wire.routing import decode_routing
-from vllm_conformance.wire.server import Server
 
 MOST_UNFAIR_SHARE = 0.05
 GROSS_SHORTFALL = 3 * NEAR_TIE
@@ -72,7 +66,7 @@ def test_every_layer_varies(completions: Iterable[Completion], target: Target) -
             )
 
 
-@clause("routing.choices", cases=isolation.routed_choices, tokens=100, needs=["routed_experts", "n", "sampling"])
+@clause("routing.choices", cases=routed_choices, tokens=100, needs=["routed_experts", "n", "sampling"])
 def test_each_choice_has_its_own_rows(server: Server, target: Target, case: Case) -> None:
     """Each of `n` choices has its own rows, aligned with its tokens: they recur when those tokens are a prompt."""
     choices = [each for each in server.complete(case) if each.prompt_ids]
@@ -80,7 +74,7 @@ def test_each_choice_has_its_own_rows(server: Server, target: Target, case: Case
         expect_same_routing("routing of a choice", again.only, choice, target)
 
 
-@clause("routing.cached", cases=isolation.cacheable, tokens=100, needs=["routed_experts", "prefix_cache"], quiet=True)
+@clause("routing.cached", cases=prefixes.cacheable, tokens=100, needs=["routed_experts", "prefix_cache"], quiet=True)
 def test_cached_tokens_keep_their_rows(server: Server, target: Target, case: Case) -> None:
     """A prompt served from the prefix cache has the same rows as when it was computed."""
     first = server.send_alone(request := cold(case[0]))
@@ -89,7 +83,7 @@ def test_cached_tokens_keep_their_rows(server: Server, target: Target, case: Cas
 
 
 @clause(
-    "routing.chunked", cases=isolation.long_prompts, tokens=100, needs=["routed_experts", "chunked_prefill"], quiet=True
+    "routing.chunked", cases=prefixes.long_prompts, tokens=100, needs=["routed_experts", "chunked_prefill"], quiet=True
 )
 def test_rows_survive_chunked_prefill(server: Server, target: Target, case: Case) -> None:
     """A prompt's rows do not depend on where its prefill is cut into chunks."""
@@ -101,7 +95,7 @@ def test_rows_survive_chunked_prefill(server: Server, target: Target, case: Case
         expect_same_routing("routing across chunks", other, whole, target)
 
 
-@clause("routing.continuation", cases=isolation.two_turns, tokens=60, needs=["routed_experts"])
+@clause("routing.continuation", cases=two_turns, tokens=60, needs=["routed_experts"])
 def test_a_second_turn_continues_the_rows(server: Server, target: Target, case: Case) -> None:
     """A second turn repeats the first one's rows, and with `routed_experts_prompt_start` gives only the new ones."""
     if (first := server.send_alone(case[0]).only) is None:

@@ -5,13 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
-from vllm_conformance.rules.conditions import cold
-from vllm_conformance.rules.contest import MARGIN, Bout, around, expect_handicap
-from vllm_conformance.rules.distribution import log_evidence, log_threshold, pools
-from vllm_conformance.rules.endings import forced
-from vllm_conformance.rules.filters import (
+from vllm_conformance import NEUTRAL, Case, Completion, Reply, Request, Server, Target, clause, cold, expect
+from vllm_conformance.checks.distribution import log_evidence, log_threshold, pools
+from vllm_conformance.checks.endings import forced
+from vllm_conformance.checks.filters import (
     below_min_p,
     beyond_top_k,
     beyond_top_p,
@@ -19,11 +16,8 @@ from vllm_conformance.rules.filters import (
     most_log_chance,
     with_known_scores,
 )
-from vllm_conformance.strategies import contests, draws
-from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import Completion, Reply
-from vllm_conformance.wire.request import NEUTRAL, Request
-from vllm_conformance.wire.server import Server
+from vllm_conformance.families.sampling import contests, draws
+from vllm_conformance.families.sampling.contests import MARGIN, Bout, around, picks
 
 NEVER_BY_CHANCE = math.log(1e-9)
 STEADY_REPEATS = 6
@@ -85,7 +79,9 @@ def test_logit_bias(server: Server, target: Target, case: Case) -> None:
         for each in server.complete(case[:: contests.TRIALS])
     ]
     if all(lifted):
-        expect_handicap(server, target, case, "token picked under logit_bias", lambda request: around(0))
+        for pick in picks(server, target, case, lambda request: around(0)):
+            check = expect(pick.completion, where=pick.lead)
+            check.equal("token picked under logit_bias", observed=pick.token, expected=pick.due)
 
 
 @clause(
@@ -96,11 +92,9 @@ def test_logit_bias(server: Server, target: Target, case: Case) -> None:
 )
 def test_presence_penalty(server: Server, target: Target, case: Case) -> None:
     """`presence_penalty` is subtracted once from the score of a token in the output. The prompt does not count."""
-
-    def bouts(request: Request) -> list[Bout]:
-        return around(request.params["presence_penalty"])
-
-    expect_handicap(server, target, case, "token picked under presence_penalty", bouts)
+    for pick in picks(server, target, case, lambda request: around(handicap=request.params["presence_penalty"])):
+        check = expect(pick.completion, where=pick.lead)
+        check.equal("token picked under presence_penalty", observed=pick.token, expected=pick.due)
 
 
 @clause(
@@ -115,14 +109,18 @@ def test_frequency_penalty(server: Server, target: Target, case: Case) -> None:
     def bouts(request: Request) -> list[Bout]:
         return around(request.params["frequency_penalty"] * request.params["min_tokens"])
 
-    expect_handicap(server, target, case, "token picked under frequency_penalty", bouts)
+    for pick in picks(server, target, case, bouts):
+        check = expect(pick.completion, where=pick.lead)
+        check.equal("token picked under frequency_penalty", observed=pick.token, expected=pick.due)
 
 
 @clause("sampling.repetition-penalty", cases=contests.repetition_contests, tokens=60, needs=["logit_bias"])
 def test_repetition_penalty(server: Server, target: Target, case: Case) -> None:
     """A `repetition_penalty` above 1 lowers the score of a token that is in the prompt or in the output."""
     bouts = [Bout(MARGIN, favourite_wins=True, penalised=False), Bout(2 * MARGIN, favourite_wins=False)]
-    expect_handicap(server, target, case, "token picked under repetition_penalty", lambda request: bouts)
+    for pick in picks(server, target, case, lambda request: bouts):
+        check = expect(pick.completion, where=pick.lead)
+        check.equal("token picked under repetition_penalty", observed=pick.token, expected=pick.due)
 
 
 def tokens_of(reply: Reply) -> list[list[int]]:

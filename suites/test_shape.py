@@ -1,14 +1,8 @@
 """`shape.`: replies are well formed, and their counts and ids agree."""
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect
-from vllm_conformance.rules.agreement import expect_same_greedy
-from vllm_conformance.rules.endings import expect_accepted
-from vllm_conformance.strategies.scores import greedy_chats
-from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import Completion, Reply, Usage
-from vllm_conformance.wire.request import Request
-from vllm_conformance.wire.server import Server
+from vllm_conformance import Case, Completion, Reply, Request, Server, Target, Usage, clause, expect, expect_accepted
+from vllm_conformance.checks.agreement import expect_same_greedy
+from vllm_conformance.families.shape import greedy_chats
 
 
 @clause("shape.accepted", uses_generate=False)

@@ -1,29 +1,30 @@
 """`stream.`: a streamed answer is the same answer, in pieces."""
 
-from vllm_conformance.harness.clause import Case, clause
-from vllm_conformance.harness.expect import expect, not_applicable
-from vllm_conformance.rules.streams import (
+from vllm_conformance import Case, Server, Target, Usage, clause, expect, not_applicable
+from vllm_conformance.checks.streams import expect_no_error, expect_scored
+from vllm_conformance.families.stream import (
+    endings,
+    endings_and_free_text,
     expect_joined_equals_whole,
-    expect_no_error,
-    expect_scored,
+    one_a_route,
+    ragged_choices,
+    rare_characters,
+    scored_prompts,
     send_both_ways,
     send_streamed,
+    spelling,
     two_token_characters,
 )
-from vllm_conformance.strategies import streams
-from vllm_conformance.target import Target
-from vllm_conformance.wire.completion import Usage
-from vllm_conformance.wire.server import Server
 from vllm_conformance.wire.stream import DONE
 
 
-@clause("stream.same-answer", cases=streams.endings_and_free_text, tokens=60, needs=["streams"])
+@clause("stream.same-answer", cases=endings_and_free_text, tokens=60, needs=["streams"])
 def test_chunks_add_up_to_the_whole(server: Server, target: Target, case: Case) -> None:
     """The chunks, joined, have the tokens, logprobs, text and finish reason of the answer that is not streamed."""
     expect_joined_equals_whole(send_both_ways(server, case), target)
 
 
-@clause("stream.one-finish", cases=streams.endings, tokens=20, needs=["streams"])
+@clause("stream.one-finish", cases=endings, tokens=20, needs=["streams"])
 def test_exactly_one_finish(server: Server, case: Case) -> None:
     """Exactly one chunk of a choice has a finish reason: its last."""
     for reply, stream in send_streamed(server, case):
@@ -32,7 +33,7 @@ def test_exactly_one_finish(server: Server, case: Case) -> None:
             expect(reply).equal("chunks with a finish reason", observed=finishing, expected=[len(pieces) - 1])
 
 
-@clause("stream.done", cases=streams.one_a_route, tokens=10, needs=["streams"])
+@clause("stream.done", cases=one_a_route, tokens=10, needs=["streams"])
 def test_done_ends_the_stream(server: Server, case: Case) -> None:
     """A stream ends with one whole `[DONE]` event."""
     for reply, stream in send_streamed(server, case):
@@ -41,7 +42,7 @@ def test_done_ends_the_stream(server: Server, case: Case) -> None:
             expect(reply).equal("events that are [DONE]", observed=places, expected=[len(stream.events) - 1])
 
 
-@clause("stream.usage", cases=streams.one_a_route, tokens=10, needs=["streams"])
+@clause("stream.usage", cases=one_a_route, tokens=10, needs=["streams"])
 def test_usage_comes_last(server: Server, case: Case) -> None:
     """With `include_usage`, the last chunk has no choice, and counts the prompt and the tokens streamed."""
     for reply, stream in send_streamed(server, case, usage=True):
@@ -55,7 +56,7 @@ def test_usage_comes_last(server: Server, case: Case) -> None:
                 expect(reply).that("last chunk", alone, expected="usage and no choice", observed=last)
 
 
-@clause("stream.choices", cases=streams.ragged_choices, tokens=30, needs=["streams", "n", "sampling"])
+@clause("stream.choices", cases=ragged_choices, tokens=30, needs=["streams", "n", "sampling"])
 def test_every_choice_is_streamed(server: Server, case: Case) -> None:
     """With `n` above 1, every choice is streamed to its own end, with a logprob for each token."""
     for reply, _ in send_streamed(server, case):
@@ -69,7 +70,7 @@ def test_every_choice_is_streamed(server: Server, case: Case) -> None:
             expect(choice).equal("finish reason", observed=choice.finish_reason, expected=due)
 
 
-@clause("stream.split-characters", cases=streams.rare_characters, needs=["streams", "chat", "tokenize", "logit_bias"])
+@clause("stream.split-characters", cases=rare_characters, needs=["streams", "chat", "tokenize", "logit_bias"])
 def test_a_split_character_loses_nothing(server: Server, target: Target, case: Case) -> None:
     """A character that is split across tokens arrives whole in chat's text, and each token keeps its id and logprob."""
     tokenized = server.send(case)
@@ -77,12 +78,12 @@ def test_a_split_character_loses_nothing(server: Server, target: Target, case: C
     if not split and all(reply.document.get("tokens") for reply in tokenized):
         not_applicable("the tokenizer splits none of the rare characters in two")
     for character, *ids in split[:1]:
-        for whole, streamed in send_both_ways(server, [streams.spelling(target, *ids)]):
+        for whole, streamed in send_both_ways(server, [spelling(target, *ids)]):
             if whole.only and whole.only.token_ids == ids and whole.only.text == character:
                 expect_joined_equals_whole([(whole, streamed)], target)
 
 
-@clause("stream.prompt-logprobs", cases=streams.scored_prompts, needs=["streams"], private=True)
+@clause("stream.prompt-logprobs", cases=scored_prompts, needs=["streams"], private=True)
 def test_prompt_logprobs_are_not_dropped(server: Server, case: Case) -> None:
     """A streamed request for prompt logprobs gets them or is refused."""
     for reply in server.send([request.streamed() for request in case]):

@@ -2,22 +2,21 @@
 
 from hypothesis import strategies as st
 
-from vllm_conformance.harness.clause import Case, traffic
-from vllm_conformance.rules.distribution import ENOUGH_INFORMATION, pools
-from vllm_conformance.strategies import batches, chats, draws, scores
-from vllm_conformance.target import Target
-from vllm_conformance.wire.server import Server
+from vllm_conformance import Case, Server, Target, traffic
+from vllm_conformance.checks.distribution import ENOUGH_INFORMATION, pools
+from vllm_conformance.families import traffic as batches
+from vllm_conformance.strategies.forced_chats import counted
 
 MOST_TOP_UPS = 20
 
 
-@traffic("long-sequences", cases=scores.long_sequences, tokens=100)
+@traffic("long-sequences", cases=batches.long_sequences, tokens=100)
 def test_long_sequences(server: Server, case: Case) -> None:
     """A long output, and one that ends the context."""
     server.send(case)
 
 
-@traffic("plain-samples", cases=draws.plain_samples, tokens=100, only_for="sampling.distribution")
+@traffic("plain-samples", cases=batches.plain_samples, tokens=100, only_for="sampling.distribution")
 def test_plain_samples(server: Server, target: Target, case: Case) -> None:
     """Unfiltered samples, until they would show a temperature that is wrong by a fifth."""
     top_up = [request.with_params(n=None) for request in case if request.route == "generate"]
@@ -35,7 +34,7 @@ def test_mixed(server: Server, case: Case) -> None:
     server.send(case)
 
 
-@traffic("filtered", cases=draws.filtered, tokens=150)
+@traffic("filtered", cases=batches.filtered, tokens=150)
 def test_filtered(server: Server, case: Case) -> None:
     """Hot sampling under each filter, with many alternatives."""
     server.send(case)
@@ -53,33 +52,33 @@ def test_block_edges(server: Server, case: Case) -> None:
     server.send(case)
 
 
-@traffic("masked", cases=draws.masked, tokens=20, quiet=True)
+@traffic("masked", cases=batches.masked, tokens=20, quiet=True)
 def test_masked(server: Server, case: Case) -> None:
     """Requests with `allowed_token_ids`, each alone, since some releases let a mask leak."""
     for request in case:
         server.send_alone(request)
 
 
-@traffic("chat-alone", cases=chats.counted, tokens=100, uses_generate=False)
+@traffic("chat-alone", cases=counted, tokens=100, uses_generate=False)
 def test_chat_alone(server: Server, target: Target, case: Case) -> None:
     """Chats, for a server that can take none of the other traffic."""
     if not target.has("generate"):
         server.send(case)
 
 
-@traffic("fixed-texts", cases=scores.fixed_texts)
+@traffic("fixed-texts", cases=batches.fixed_texts)
 def test_fixed_texts(server: Server, case: Case) -> None:
     """Prompts that every run scores."""
     server.send(case)
 
 
-@traffic("shaped-samples", cases=draws.shaped_samples, tokens=100, only_for="sampling.distribution")
+@traffic("shaped-samples", cases=batches.shaped_samples, tokens=100, only_for="sampling.distribution")
 def test_shaped_samples(server: Server, case: Case) -> None:
     """Samples under a low temperature and wide filters."""
     server.send(case)
 
 
-@traffic("seeded-samples", cases=draws.samples_with_seeds, tokens=40, quiet=True, only_for="sampling.distribution")
+@traffic("seeded-samples", cases=batches.samples_with_seeds, tokens=40, quiet=True, only_for="sampling.distribution")
 def test_seeded_samples(server: Server, case: Case) -> None:
     """Samples with seeds. They wait for a quiet server, where nothing preempts them."""
     server.send(case)

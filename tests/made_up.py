@@ -3,9 +3,9 @@
 import json
 from dataclasses import replace
 
-from vllm_conformance.servers.model_facts import ModelFacts
-from vllm_conformance.target import ChatFrame, LogprobsMode, Target, Word
-from vllm_conformance.tolerance import Tolerance
+from vllm_conformance.contract.model_facts import ModelFacts
+from vllm_conformance.contract.target import ChatFrame, LogprobsMode, Target, Word
+from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.request import PATHS, Request

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from proxy import proxy
 from runs import VLLM, VLLM_WITH_ROUTING, finish, start
 
-from vllm_conformance.harness.clause import all_clauses
+from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.install import install
 from vllm_conformance.servers.launch import ManagedServer

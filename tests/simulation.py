@@ -3,10 +3,10 @@
 import numpy as np
 from made_up import TARGET
 
-from vllm_conformance.rules.agreement import rule_on_bias, rule_on_mean, rule_on_sequence
-from vllm_conformance.rules.distribution import ENOUGH_INFORMATION, log_evidence, log_threshold, outcomes_at
-from vllm_conformance.rules.filters import View
-from vllm_conformance.tolerance import Tolerance
+from vllm_conformance.checks.agreement import rule_on_bias, rule_on_mean, rule_on_sequence
+from vllm_conformance.checks.distribution import ENOUGH_INFORMATION, log_evidence, log_threshold, outcomes_at
+from vllm_conformance.checks.filters import View
+from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.wire.request import NEUTRAL
 
 VOCABULARY = 2000

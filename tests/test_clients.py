@@ -14,14 +14,14 @@ from proxy import Raw, proxy
 from runs import call
 from uv import find_uv_bin
 
-from vllm_conformance.clients.assess import harmful_faults
-from vllm_conformance.clients.contract import CALL_HEADER, Reliance, resolve_clients, shipped, shipped_files
-from vllm_conformance.clients.reading import misreadings
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.fault_catalogue import faults
-from vllm_conformance.harness.clause import all_clauses
+from vllm_conformance.judging.clients.assess import harmful_faults
+from vllm_conformance.judging.clients.contract import CALL_HEADER, Reliance, resolve_clients, shipped, shipped_files
+from vllm_conformance.judging.clients.reading import misreadings
+from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.resources import DATA_ROOT
 from vllm_conformance.results.report import ClauseResult
+from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import read_exchanges
 

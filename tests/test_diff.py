@@ -8,13 +8,14 @@ from contextlib import closing
 import pytest
 from runs import RELEASED_RUN, call
 
+from vllm_conformance.contract.clause import select
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.harness.clause import all_clauses, select
-from vllm_conformance.harness.coverage import coverage
-from vllm_conformance.harness.judge import Briefing, Judge
-from vllm_conformance.harness.recall import recall_for_replay
+from vllm_conformance.judging.coverage import coverage
+from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.signoff.stored_run import StoredRun
+from vllm_conformance.runner.live_judge import Briefing, Judge
+from vllm_conformance.runner.recall import recall_for_replay
+from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.request import PATHS
 
 KNOWN = "finish.min-tokens-alone"

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from vllm_conformance.fault_catalogue import faults
+from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.resources import DATA_ROOT
 from vllm_conformance.servers.catalog import load_catalog
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from simulation import AGREEMENTS, agreement_alarms, distribution_alarms
 
-from vllm_conformance.rules.distribution import FALSE_ALARM_RATE
+from vllm_conformance.checks.distribution import FALSE_ALARM_RATE
 
 RUNS = 10_000
 

@@ -8,8 +8,8 @@ from made_up import exchange, target
 from proxy import Raw, proxy
 from stand_in_dynamo import as_dynamo
 
-from vllm_conformance.harness.expect import Violation
-from vllm_conformance.harness.known_faults import recognise
+from vllm_conformance.contract.expect import Violation
+from vllm_conformance.judging.known_faults import recognise
 from vllm_conformance.wire.dialect import Dialect
 
 ROUTER_CLAUSES = {"isolation.session-affinity", "shape.router-fields", "shape.router-parameters"}

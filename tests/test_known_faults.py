@@ -3,9 +3,9 @@
 import pytest
 from made_up import exchange, target
 
-from vllm_conformance.harness.expect import Violation
-from vllm_conformance.harness.known_faults import catalogue, recognise
-from vllm_conformance.symptoms import SYMPTOMS
+from vllm_conformance.contract.expect import Violation
+from vllm_conformance.contract.symptom import SYMPTOMS
+from vllm_conformance.judging.known_faults import catalogue, recognise
 
 
 def known(version, subject, params, choices):

@@ -13,7 +13,7 @@ from faults.contract import alternatives_carry_the_sampled_id
 from proxy import Hangup, Raw, proxy
 from runs import COMMAND, VLLM, finish, start
 
-from vllm_conformance.signoff.stored_run import StoredRun
+from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.wire.exchange import read_exchanges
 
 pytestmark = pytest.mark.live

@@ -8,7 +8,7 @@ import pytest
 from proxy import Raw, proxy
 from stand_in_megatron import AFTER, BEFORE, FLAVOURS, RELEASED, megatron
 
-from vllm_conformance.harness.clause import all_clauses
+from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.megatron import SCHEMAS, flavour_of

@@ -5,8 +5,8 @@ import json
 import pytest
 from proxy import proxy
 
-from vllm_conformance.harness.clause import Clause, Phase
-from vllm_conformance.harness.schedule import time_shares
+from vllm_conformance.contract.clause import Clause, Phase
+from vllm_conformance.runner.budget import time_shares
 
 
 def scenario(name, phase, tokens):

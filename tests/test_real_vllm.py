@@ -15,8 +15,9 @@ from gpu_noise import gpu_noise
 from proxy import proxy
 from runs import VLLM
 
-from vllm_conformance.harness.clause import Phase, all_clauses
+from vllm_conformance.contract.clause import Phase
 from vllm_conformance.resources import DATA_ROOT, FIXTURES, SCHEMAS
+from vllm_conformance.runner.suites import all_clauses
 
 pytestmark = pytest.mark.live
 

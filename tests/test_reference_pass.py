@@ -8,12 +8,13 @@ import pytest
 from runs import COMMAND, Finished
 from safetensors.numpy import load_file, save_file
 
+from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.jobs import Orders
 from vllm_conformance.reference.reference import absent_features
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.miniature import Miniature, miniature_folder
-from vllm_conformance.servers.model_facts import ModelFacts, model_location
+from vllm_conformance.servers.model_facts import model_location
 
 GIB = 2**30
 

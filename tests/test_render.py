@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 from made_up import TARGET, target
 
-from vllm_conformance.harness.expect import Ledger, recording_into
+from vllm_conformance.contract.expect import Ledger, recording_into
+from vllm_conformance.families.render.prompts import expect_params_kept
 from vllm_conformance.probe.rendering import probe_rendering
-from vllm_conformance.rules.rendering import expect_params_kept
-from vllm_conformance.strategies.images import png
+from vllm_conformance.strategies.pictures import png
 from vllm_conformance.wire.connection import Answer
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.placeholders import safe_features

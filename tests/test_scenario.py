@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import strategies as st
 
-from vllm_conformance.harness.expect import Ledger
-from vllm_conformance.harness.scenario import SHRINK_CASES, Scenario
+from vllm_conformance.contract.expect import Ledger
+from vllm_conformance.runner.scenario import SHRINK_CASES, Scenario
 
 
 def cases_tried(seed="1", tokens=50, fails=lambda case: False, deadline=None, must_check=False):

@@ -3,7 +3,7 @@
 import pytest
 from faults import KINDS, SEEDED
 
-from vllm_conformance.harness.clause import all_clauses
+from vllm_conformance.runner.suites import all_clauses
 
 
 def marks_of(fault):

@@ -8,22 +8,23 @@ from hypothesis import HealthCheck, find, given, settings
 from hypothesis import strategies as st
 from made_up import TARGET, target
 
-from vllm_conformance.harness.clause import Phase, all_clauses
-from vllm_conformance.strategies import batches, draws, scores
-from vllm_conformance.strategies.sampling import MIXED
+from vllm_conformance.contract.clause import Phase
+from vllm_conformance.families import traffic
+from vllm_conformance.runner.suites import all_clauses
+from vllm_conformance.strategies.parameters import MIXED
 from vllm_conformance.wire.request import PATHS, Request
 from vllm_conformance.wire.schemas import first_problem
 
 TRAFFIC = [
-    batches.mixed,
-    draws.filtered,
-    batches.ragged_choices,
-    batches.block_edges,
-    scores.long_sequences,
-    draws.masked,
-    draws.plain_samples,
-    draws.shaped_samples,
-    draws.samples_with_seeds,
+    traffic.mixed,
+    traffic.filtered,
+    traffic.ragged_choices,
+    traffic.block_edges,
+    traffic.long_sequences,
+    traffic.masked,
+    traffic.plain_samples,
+    traffic.shaped_samples,
+    traffic.samples_with_seeds,
 ]
 STRATEGIES = {clause.id: clause.cases for clause in all_clauses() if clause.cases} | {f.__name__: f for f in TRAFFIC}
 EXAMPLES = settings(max_examples=15, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -56,12 +57,12 @@ def test_a_default_run_never_sends_the_id_that_kills_older_releases(case):
 
 
 def test_the_fixed_mixed_case_sets_every_parameter():
-    case = find(batches.mixed(TARGET), lambda case: True, settings=settings(EXAMPLES, phases=["generate"]))
+    case = find(traffic.mixed(TARGET), lambda case: True, settings=settings(EXAMPLES, phases=["generate"]))
     assert {name for request in case for name in request.params} >= set(MIXED)
 
 
 @EXAMPLES
-@given(batches.mixed(target(absent=dict.fromkeys(["chat", "logit_bias", "stop_strings"], ""), max_logprobs=3)))
+@given(traffic.mixed(target(absent=dict.fromkeys(["chat", "logit_bias", "stop_strings"], ""), max_logprobs=3)))
 def test_what_the_server_lacks_is_not_sent(case):
     for request in case:
         assert request.route == "generate"

@@ -8,10 +8,10 @@ from made_up import TARGET, target
 from proxy import proxy
 from runs import COMMAND, RELEASED_RUN, VLLM, VLLM_WITH_ROUTING, call
 
+from vllm_conformance.commands.bisect import Trial, search
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.harness.recall import Recall
-from vllm_conformance.jobs.bisect import Trial, search
 from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.runner.recall import Recall
 from vllm_conformance.servers.install import releases_between
 from vllm_conformance.servers.offered_flags import parse_help
 from vllm_conformance.wire.request import Request

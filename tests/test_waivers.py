@@ -4,11 +4,11 @@ import pytest
 from runs import RELEASED_RUN
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.judging.waivers import apply_waivers, load_waivers
 from vllm_conformance.resources import FIXTURES
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.junit import junit_xml
 from vllm_conformance.results.report import ClauseResult
-from vllm_conformance.signoff.waivers import apply_waivers, load_waivers
 
 CLAUSES = ["finish.min-tokens-alone", "finish.stop-id", "finish.eos"]
 

@@ -14,11 +14,26 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vllm_conformance.clients.contract import resolve_clients, shipped
+from vllm_conformance.commands.bisect import bisect
+from vllm_conformance.commands.matrix.local import Local
+from vllm_conformance.commands.matrix.on_ray import Cluster
+from vllm_conformance.commands.matrix.plan import Runner, plan
+from vllm_conformance.commands.matrix.run import run_matrix
+from vllm_conformance.commands.replay import replaying
+from vllm_conformance.commands.score import score_run
+from vllm_conformance.commands.upgrade import upgrade
+from vllm_conformance.contract.clause import in_listing_order
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.harness.clause import all_clauses, client_clause
-from vllm_conformance.harness.options import (
-    RunOptions,
+from vllm_conformance.judging.clients.contract import client_clause, resolve_clients, shipped
+from vllm_conformance.judging.conclude import diff
+from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.options import RunOptions
+from vllm_conformance.results.cells import combined_verdict
+from vllm_conformance.results.folder import RunFolder, new_folder
+from vllm_conformance.results.report import EXIT_STATUS
+from vllm_conformance.results.terminal import changes_screen, last_screen, matrix_screen, upgrade_screen
+from vllm_conformance.results.text import printable
+from vllm_conformance.runner.arguments import (
     add_check_options,
     add_clause_options,
     add_client_option,
@@ -26,24 +41,11 @@ from vllm_conformance.harness.options import (
     add_reference_options,
     add_run_options,
     add_server_options,
+    add_suite_option,
 )
-from vllm_conformance.harness.score import score_run
-from vllm_conformance.harness.session import DEFAULT_WORKERS, run_suites
-from vllm_conformance.jobs.bisect import bisect
-from vllm_conformance.jobs.replay import replaying
-from vllm_conformance.jobs.upgrade import upgrade
-from vllm_conformance.matrix.local import Local
-from vllm_conformance.matrix.on_ray import Cluster
-from vllm_conformance.matrix.plan import Runner, plan
-from vllm_conformance.matrix.run import run_matrix
-from vllm_conformance.results.cells import combined_verdict
-from vllm_conformance.results.folder import RunFolder, new_folder
-from vllm_conformance.results.report import EXIT_STATUS
-from vllm_conformance.results.terminal import changes_screen, last_screen, matrix_screen, upgrade_screen
-from vllm_conformance.results.text import printable
+from vllm_conformance.runner.session import DEFAULT_WORKERS, run_suites
+from vllm_conformance.runner.suites import all_clauses, load_suites
 from vllm_conformance.servers.gpus import free_gpus, gpu_count
-from vllm_conformance.signoff.conclude import diff
-from vllm_conformance.signoff.stored_run import StoredRun
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_score, "compare a stored run with transformers")
     add("run", metavar="RUN", type=Path, help="a run folder")
     add_model_options(add)
+    add_suite_option(add)
 
     add = command(_upgrade, "check two servers, and say what changed", serves=True)
     add("--from", dest="before", metavar="SPEC|URL", required=True, help="the vLLM that you have")
@@ -105,6 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     add("before", metavar="RUN", type=Path, help="the earlier run folder")
     add("after", metavar="RUN", type=Path, help="the later one")
     add_client_option(add)
+    add_suite_option(add)
     add("--out", metavar="DIR", type=Path, help="a new folder for the result as JSON, HTML and Markdown")
 
     add = command(_replay, "rerun a finding's stored case")
@@ -137,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     add_clause_options(add)
     _add_verdict_options(add)
 
-    command(_clauses, "list the clauses and their rules")
+    add_suite_option(command(_clauses, "list the clauses and their rules"))
     return parser
 
 
@@ -148,6 +152,7 @@ def _add_verdict_options(add: Callable[..., Any]) -> None:
 
 def _add_rerun_options(add: Callable[..., Any]) -> None:
     add_model_options(add)
+    add_suite_option(add)
     add("--out", metavar="DIR", type=Path, help="a new or empty folder for the results (default: under ./runs)")
 
 
@@ -177,7 +182,13 @@ def _run(arguments: argparse.Namespace) -> int:
 def _score(arguments: argparse.Namespace) -> int:
     """Make a run's reference pass later, or on another machine, and update its report."""
     report = score_run(
-        arguments.run, arguments.model, arguments.models, arguments.reference, arguments.reference_dtype, print
+        arguments.run,
+        arguments.model,
+        arguments.models,
+        arguments.reference,
+        arguments.reference_dtype,
+        print,
+        arguments.suites,
     )
     print("\n".join(last_screen(report, arguments.run)))
     return EXIT_STATUS[report.verdict]
@@ -193,8 +204,14 @@ def _upgrade(arguments: argparse.Namespace) -> int:
 
 def _diff(arguments: argparse.Namespace) -> int:
     """Compare two run folders. A regression, lost coverage or a newly broken client fails it."""
-    clients = resolve_clients(arguments.client, [clause.id for clause in all_clauses()]) if arguments.client else []
-    changes = diff(StoredRun.open(arguments.before), StoredRun.open(arguments.after), clients)
+    runs, own = [StoredRun.open(arguments.before), StoredRun.open(arguments.after)], load_suites(arguments.suites)
+    stored = [clause.id for run in runs for clause in run.report.clauses]
+    clients = (
+        resolve_clients(arguments.client, [*stored, *(each.id for each in all_clauses(own))])
+        if arguments.client
+        else []
+    )
+    changes = diff(runs[0], runs[1], clients)
     if arguments.out:
         RunFolder(new_folder(arguments.out)).write_changes(changes)
     print("\n".join(changes_screen(changes)))
@@ -240,7 +257,7 @@ def _matrix(arguments: argparse.Namespace) -> int:
 
 def _clauses(arguments: argparse.Namespace) -> int:
     """List the clauses and their rules."""
-    clauses = [*all_clauses(), *map(client_clause, shipped())]
+    clauses = in_listing_order([*all_clauses(load_suites(arguments.suites)), *map(client_clause, shipped())])
     width = max(len(clause.id) for clause in clauses) + 2
     columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     for clause in clauses:

@@ -2,38 +2,41 @@
 
 import gc
 import inspect
+import pickle
 import shlex
 from collections.abc import Generator, Iterable
-from pathlib import Path
 from typing import Any
 
 import pytest
 
+from vllm_conformance.contract.clause import declared_by
+from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.harness.clause import client_clause
-from vllm_conformance.harness.controller import CONTROLLER, OPTIONS, Controller
-from vllm_conformance.harness.items import (
+from vllm_conformance.judging.clients.contract import client_clause
+from vllm_conformance.judging.judge import MOST_POOLED_REPLIES
+from vllm_conformance.judging.stored_run import Contracts
+from vllm_conformance.judging.watch import VIEWS
+from vllm_conformance.options import RunOptions
+from vllm_conformance.reference.reference import Reference
+from vllm_conformance.resources import SUITES
+from vllm_conformance.results.text import explanation, printable
+from vllm_conformance.runner.arguments import add_run_options
+from vllm_conformance.runner.controller import CONTROLLER, OPTIONS, take_control
+from vllm_conformance.runner.items import (
     BRIEFING_KEY,
     HARVEST_PROPERTY,
     JUDGE,
     JUDGEMENT_PROPERTY,
     bodies,
     clause_of,
-    plan,
+    own_items,
+    supporting_items,
+    without_repeats,
 )
-from vllm_conformance.harness.judge import MOST_POOLED_REPLIES, Briefing, Judge
-from vllm_conformance.harness.options import RunOptions, add_run_options
-from vllm_conformance.harness.watch import for_the_reply_rules
-from vllm_conformance.reference.reference import Reference
-from vllm_conformance.resources import SUITES
-from vllm_conformance.results.text import explanation, printable
-from vllm_conformance.signoff.stored_run import Contracts
-from vllm_conformance.target import Target
+from vllm_conformance.runner.live_judge import LiveJudge
+from vllm_conformance.runner.suites import load_suites
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.server import Server
-
-_ALWAYS_COLLECTED = [SUITES / f"test_{name}.py" for name in ("traffic", "shape", "routing", "client")]
-_ADDED_FILES = pytest.StashKey[list[Path]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -45,21 +48,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "clause: a clause of the contract, or traffic for its reply rules")
     paths = [(config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args]
-    in_suites = any(path.is_relative_to(SUITES) for path in paths)
-    config.stash[_ADDED_FILES] = [
-        file for file in _ALWAYS_COLLECTED if in_suites and not any(file.is_relative_to(path) for path in paths)
-    ]
-    config.args += map(str, config.stash[_ADDED_FILES])
+    wanted = (
+        config.option.url
+        or config.option.vllm
+        or config.option.suites
+        or any(path.is_relative_to(SUITES) for path in paths)
+    )
     if orders := _orders(config):
-        config.stash[JUDGE] = Judge(Briefing(**orders["briefing"]), config.workerinput["workerid"])  # type: ignore[attr-defined]
+        config.stash[JUDGE] = LiveJudge(pickle.loads(orders["briefing"]), config.workerinput["workerid"])  # type: ignore[attr-defined]
         config.add_cleanup(config.stash[JUDGE].close)
-    elif (in_suites or config.option.url or config.option.vllm) and not (
-        config.option.collectonly or config.option.help
-    ):
-        if OPTIONS not in config.stash:
-            config.stash[OPTIONS] = _options_from_pytest(config)
-        config.stash[CONTROLLER] = Controller(config, config.stash[OPTIONS])
-        config.pluginmanager.register(config.stash[CONTROLLER], "vllm-conformance-controller")
+    elif wanted and CONTROLLER not in config.stash and not (config.option.collectonly or config.option.help):
+        take_control(config, config.stash.get(OPTIONS, None) or _options_from_pytest(config))
 
 
 def _orders(config: pytest.Config) -> dict[str, Any] | None:
@@ -98,17 +97,34 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         gc.freeze()  # Replies come and go by the thousand, and each full collection would walk all the imports.
 
 
+def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str, obj: object) -> pytest.Item | None:
+    """A clause needs no `test_` in its name."""
+    is_clause = inspect.isfunction(obj) and declared_by(getattr(obj, "pytestmark", ()))
+    return (
+        pytest.Function.from_parent(collector, name=name)
+        if is_clause and not collector.istestfunction(obj, name)
+        else None
+    )
+
+
 @pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
-    collected = list(items)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item], session: pytest.Session
+) -> Generator[None, None, None]:
+    orders, controller = _orders(config), config.stash.get(CONTROLLER, None)
+    if not (orders or controller):
+        return (yield)
+    suites = controller.inputs.suites if controller else load_suites(config.stash[JUDGE].briefing.options.suites)
+    items[:] = without_repeats([*items, *own_items(session, suites)])
+    collected = without_repeats([*items, *supporting_items(session)])
     yield
-    if orders := _orders(config):
+    if controller:
+        items[:] = controller.plan(collected, items)
+    elif orders:
         by_id = {item.nodeid: item for item in collected}
         items[:] = [by_id[nodeid] for nodeid in orders["nodeids"]]
         config.stash[JUDGE].start_watching(bodies(by_id[nodeid] for nodeid in orders["rules"]))
-    elif CONTROLLER in config.stash:
-        asked_for = [item for item in items if item.path not in config.stash[_ADDED_FILES]]
-        items[:] = plan(collected, asked_for, config.stash[CONTROLLER].inputs.only)
+    return None
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -165,19 +181,19 @@ def _recorded(request: pytest.FixtureRequest) -> Iterable[Reply]:
 @pytest.fixture
 def exchanges(request: pytest.FixtureRequest) -> Iterable[Reply]:
     """For the guards: every answer of the run, refusals and unreadable ones included."""
-    return (reply for reply in _recorded(request) if reply.exchange.status is not None)
+    return VIEWS["exchanges"](_recorded(request))
 
 
 @pytest.fixture
 def replies(request: pytest.FixtureRequest) -> Iterable[Reply]:
     """For reply rules: every reply of the run that fits its schema. A pooled rule can go through them only once."""
-    return filter(for_the_reply_rules, _recorded(request))
+    return VIEWS["replies"](_recorded(request))
 
 
 @pytest.fixture
-def completions(replies: Iterable[Reply]) -> Iterable[Completion]:
+def completions(request: pytest.FixtureRequest) -> Iterable[Completion]:
     """For reply rules: every choice of those replies."""
-    return (completion for reply in replies for completion in reply.completions)
+    return VIEWS["completions"](_recorded(request))
 
 
 @pytest.fixture

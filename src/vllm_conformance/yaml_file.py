@@ -1,16 +1,22 @@
 """Reads a YAML file that a person wrote, and checks it against a JSON Schema."""
 
-import codecs
 import difflib
+import functools
 import json
 import math
+import operator
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
 from jsonschema import Draft202012Validator, ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.resolver import VersionedResolver
 
 from vllm_conformance.errors import ConformanceError
 
@@ -27,11 +33,14 @@ _TYPE_NAMES = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    """Also reads `1e-3` as a number, as YAML 1.2 does."""
+class _Resolver(VersionedResolver):
+    """YAML 1.1, in which `yes` and `no` are booleans, also in a request's body. `y`, `n` and dates stay text."""
 
+    processing_version = (1, 1)
 
-_Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        return self.DEFAULT_SCALAR_TAG if value in ("y", "Y", "n", "N") or tag == _TAG + "timestamp" else tag
 
 
 def load_yaml(path: Path, schema_path: Path) -> Any:
@@ -42,12 +51,13 @@ def load_yaml(path: Path, schema_path: Path) -> Any:
     """
     validator = Draft202012Validator(json.loads(schema_path.read_text(encoding="utf-8")))
     document = _Document(path)
-    content = document.content()
+    content = document.content
+    for error in list(validator.iter_errors(content)):
+        if (respell := _respelling(error)) and (location := tuple(error.absolute_path)):
+            functools.reduce(operator.getitem, location[:-1], content)[location[-1]] = respell(
+                document.nodes[location].value
+            )
     errors = list(validator.iter_errors(content))
-    document.respelt = {tuple(error.absolute_path): respell for error in errors if (respell := _respelling(error))}
-    if document.respelt:
-        content = document.content()
-        errors = list(validator.iter_errors(content))
     # A misspelt key also makes a required one go missing, and is the better clue.
     errors = [error for error in errors if error.validator == "additionalProperties"] or errors
     problems = [*map(_explain, errors), *_non_finite(content, ())]
@@ -67,85 +77,85 @@ def _respelling(error: ValidationError) -> Callable[[str], str] | None:
 
 
 class _Document:
-    """A parsed file that knows the line of each value."""
+    """A parsed file that knows the line and the spelling of each value."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines: dict[_Location, int] = {}
-        self.respelt: dict[_Location, Callable[[str], str]] = {}
-
-    def content(self) -> Any:
-        text = _read_text(self.path)
+        self.nodes: dict[_Location, Node] = {}
+        text = _read_text(path)
         try:
-            root = yaml.compose(text, _Loader)
-            if root is None:
-                raise ConformanceError(f"{self.path} is empty.")
-            return self._value(root, ())
-        except yaml.MarkedYAMLError as error:
+            with warnings.catch_warnings(action="ignore", category=YAMLWarning):  # It frowns on `1e-3`.
+                self.content = self._parse(text)
+        except MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
             context = f" ({error.context}{start})" if error.context else ""
             raise ConformanceError(
-                f"{self.path}, line {line}: not valid YAML: {error.problem}{context}{_whitespace_hint(text, line)}"
+                f"{path}, line {line}: not valid YAML: {error.problem}{context}{_whitespace_hint(text, line)}"
             ) from error
-        except yaml.reader.ReaderError as error:
+        except ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
-            raise ConformanceError(f"{self.path}, line {line}: remove the character U+{error.character:04X}") from error
+            raise ConformanceError(f"{path}, line {line}: remove the character U+{error.character:04X}") from error
         except RecursionError as error:
-            raise ConformanceError(f"{self.path}: a value contains itself, or is nested too deeply") from error
+            raise ConformanceError(f"{path}: a value contains itself, or is nested too deeply") from error
 
     def error(self, location: _Location, problem: str) -> ConformanceError:
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(".")
         place = f"{self.path}, line {self.lines.get(location, 1)}"
         return ConformanceError(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
 
-    def _value(self, node: yaml.Node, location: _Location) -> Any:
-        self.lines.setdefault(location, node.start_mark.line + 1)
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, location)
-        if isinstance(node, yaml.SequenceNode):
-            return [self._value(item, (*location, index)) for index, item in enumerate(node.value)]
-        if location in self.respelt or node.tag in (_TAG + "str", _TAG + "timestamp"):
-            return self.respelt.get(location, str)(node.value)
+    def _parse(self, text: str) -> Any:
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Resolver = _Resolver
+        if (root := yaml.compose(text)) is None:
+            raise ConformanceError(f"{self.path} is empty.")
+        for location, node in self._index(root, (), root):
+            if isinstance(node, MappingNode):
+                self._keys_as_text(node, location)
+            elif isinstance(node, ScalarNode):
+                try:
+                    json.dumps(yaml.constructor.construct_object(node))
+                except (ValueError, LookupError, TypeError) as error:
+                    raise self.error(location, f"cannot read {node.value!r}; put it in quotes") from error
+        content = yaml.constructor.construct_document(root)
+        self.nodes = dict(self._index(root, (), root))  # Merged keys are in their places now.
         try:
-            return _Loader("").construct_object(node)
-        except (ValueError, KeyError) as error:
-            raise self.error(location, f"cannot read {node.value!r}; put it in quotes") from error
+            return json.loads(json.dumps(content))  # What an alias shares is then apart.
+        except TypeError as error:
+            raise self.error((), f"remove the !! tag: {error}") from error
 
-    def _mapping(self, node: yaml.MappingNode, location: _Location) -> dict[str, Any]:
+    def _index(self, node: Node, location: _Location, key: Node) -> Iterator[tuple[_Location, Node]]:
+        """Every value, with its line noted: that of its key, if it has one."""
+        self.lines[location] = key.start_mark.line + 1
+        yield location, node
+        if isinstance(node, MappingNode):
+            for name, value in node.value:
+                yield from self._index(value, (*location, name.value), name)
+        elif isinstance(node, SequenceNode):
+            for index, item in enumerate(node.value):
+                yield from self._index(item, (*location, index), item)
+
+    def _keys_as_text(self, mapping: MappingNode, location: _Location) -> None:
+        """The library would let a duplicate through beside a merge."""
         seen: dict[str, int] = {}
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
+        for key, _ in mapping.value:
+            if not isinstance(key, ScalarNode):
                 raise self.error(location, "a key must be plain text")
-            line = self.lines[(*location, key.value)] = key.start_mark.line + 1
+            line = self.lines[*location, key.value] = key.start_mark.line + 1
             if key.value in seen:
                 raise self.error((*location, key.value), f"duplicate key, first given on line {seen[key.value]}")
             seen[key.value] = line
-        inherited: dict[str, Any] = {}
-        for key, value in node.value:
-            if key.tag == _TAG + "merge":
-                for parent in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if not isinstance(parent, yaml.MappingNode):
-                        raise self.error(location, "`<<` takes a mapping")
-                    inherited = self._mapping(parent, location) | inherited
-        own = {key.value: value for key, value in node.value if key.tag != _TAG + "merge"}
-        self.lines |= {(*location, key): line for key, line in seen.items()}
-        return inherited | {key: self._value(value, (*location, key)) for key, value in own.items()}
+            if key.tag != _TAG + "merge":
+                key.tag = _TAG + "str"
 
 
 def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConformanceError(f"Cannot read {path}: {error.strerror}.") from error
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConformanceError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from error

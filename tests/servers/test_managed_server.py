@@ -12,12 +12,12 @@ import httpx
 import psutil
 import pytest
 
+from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers import launch
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.install import Installation
 from vllm_conformance.servers.launch import ManagedServer
-from vllm_conformance.servers.model_facts import ModelFacts
 from vllm_conformance.servers.server_log import root_error
 
 FACTS = ModelFacts(8, 8, 0, [0], [0], "bfloat16", False, {}, [])

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.miniature import Miniature, miniature_folder
-from vllm_conformance.servers.model_facts import ModelFacts, load_model_facts
+from vllm_conformance.servers.model_facts import load_model_facts
 
 
 @pytest.fixture(autouse=True)

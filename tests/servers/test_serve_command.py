@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.catalog import ModelEntry, load_catalog
 from vllm_conformance.servers.command import masked, serve_arguments, serve_environment
 from vllm_conformance.servers.install import CPU_SPEC, Installation, install
-from vllm_conformance.servers.model_facts import ModelFacts
 
 PLAIN = ModelEntry("a/b", "a/b")
 ROUTING = "--enable-return-routed-experts"

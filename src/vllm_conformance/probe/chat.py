@@ -1,8 +1,8 @@
 """What chat offers beyond a plain conversation."""
 
-from vllm_conformance.rules.turns import due_prompts, holds_reasoning
-from vllm_conformance.strategies.chats import after_reasoning, thinking_aloud
-from vllm_conformance.target import Target
+from vllm_conformance.checks.template import due_prompts, holds_reasoning
+from vllm_conformance.contract.target import Target
+from vllm_conformance.strategies.forced_chats import after_reasoning, thinking_aloud
 from vllm_conformance.wire.chat_choice import REASONING_KEYS, chat_choices
 from vllm_conformance.wire.server import Server
 

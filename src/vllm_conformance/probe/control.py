@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import replace
 
-from vllm_conformance.target import Target
+from vllm_conformance.contract.target import Target
 from vllm_conformance.wire import metrics
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.request import Request

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
+from vllm_conformance.contract.model_facts import ModelFacts
+from vllm_conformance.contract.target import release_of
 from vllm_conformance.probe.reach import Identity
-from vllm_conformance.servers.model_facts import ModelFacts
-from vllm_conformance.target import release_of
 from vllm_conformance.wire import metrics
 from vllm_conformance.wire.completion import Reply, completions_of
 

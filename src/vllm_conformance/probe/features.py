@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from vllm_conformance.contract.target import CHAT_OPENING, ChatFrame
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.vocabulary import Vocabulary
-from vllm_conformance.target import CHAT_OPENING, ChatFrame
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import error_message
 from vllm_conformance.wire.request import NEUTRAL, Request

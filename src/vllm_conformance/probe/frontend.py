@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from vllm_conformance.contract.target import Feature, Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.reach import listed_workers
-from vllm_conformance.target import Feature, Target
 from vllm_conformance.wire import metrics
 from vllm_conformance.wire.server import Server
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from vllm_conformance.checks.template import shared_length
+from vllm_conformance.contract.model_facts import ModelFacts
+from vllm_conformance.contract.target import CHAT_OPENING, ChatFrame, Feature, LogprobsMode, Target, Word
+from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.vocabulary import probe_vocabulary
-from vllm_conformance.rules.turns import shared_length
-from vllm_conformance.servers.model_facts import ModelFacts
-from vllm_conformance.target import CHAT_OPENING, ChatFrame, Feature, LogprobsMode, Target, Word
-from vllm_conformance.tolerance import Tolerance
 from vllm_conformance.wire import megatron
 from vllm_conformance.wire.connection import Answer, Connection
 from vllm_conformance.wire.dialect import Dialect

@@ -3,8 +3,8 @@
 import math
 import statistics
 
-from vllm_conformance.rules.agreement import differences_until_parted
-from vllm_conformance.rules.conditions import cold
+from vllm_conformance.checks.agreement import differences_until_parted
+from vllm_conformance.checks.conditions import cold
 from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
 

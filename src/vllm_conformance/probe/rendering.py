@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.strategies.images import picture, showing
-from vllm_conformance.target import Target
+from vllm_conformance.strategies.pictures import picture, showing
 from vllm_conformance.wire import rendering
 from vllm_conformance.wire.connection import error_message
 from vllm_conformance.wire.placeholders import safe_features, spans_in

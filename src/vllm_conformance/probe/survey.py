@@ -4,6 +4,10 @@ import time
 
 from packaging.version import Version
 
+from vllm_conformance.checks.mode import detect_mode, mode_variants
+from vllm_conformance.contract.model_facts import ModelFacts
+from vllm_conformance.contract.target import LogprobsMode, Target, release_of
+from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.dialect import probe_dialect
 from vllm_conformance.probe.engine import absent_engine_features, prefill_chunk
@@ -11,11 +15,7 @@ from vllm_conformance.probe.features import probe_features
 from vllm_conformance.probe.noise import probe_noise
 from vllm_conformance.probe.reach import Identity
 from vllm_conformance.probe.vocabulary import FEWEST_WORDS, Vocabulary
-from vllm_conformance.rules.mode import detect_mode, mode_variants
 from vllm_conformance.servers.catalog import ModelEntry
-from vllm_conformance.servers.model_facts import ModelFacts
-from vllm_conformance.target import LogprobsMode, Target, release_of
-from vllm_conformance.tolerance import Tolerance
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from vllm_conformance.contract.model_facts import ModelFacts
+from vllm_conformance.contract.target import Word
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.servers.model_facts import ModelFacts
 from vllm_conformance.strategies.tokens import prose
-from vllm_conformance.target import Word
 from vllm_conformance.wire.connection import Answer, Connection
 
 _WORDS = re.findall(r" \w+", " of to in it is we on at by up my go no so he as be do if or me us")

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_conformance.checks.agreement import rule_on_mean, rule_on_sequence
+from vllm_conformance.contract.model_facts import ModelFacts
+from vllm_conformance.contract.target import Target
+from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference.figures import figures
 from vllm_conformance.reference.jobs import REPLAYABLE
 from vllm_conformance.reference.launch import NOT_INSTALLED, is_installed, run_worker
 from vllm_conformance.reference.scored import Scored, questions, with_scores
-from vllm_conformance.rules.agreement import rule_on_mean, rule_on_sequence
 from vllm_conformance.servers.catalog import ModelEntry
-from vllm_conformance.servers.model_facts import ModelFacts
-from vllm_conformance.target import Target
-from vllm_conformance.tolerance import Tolerance
 from vllm_conformance.wire.completion import Completion, Reply
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from vllm_conformance.checks.agreement import Comparison
+from vllm_conformance.checks.filters import LOWEST_TEMPERATURE
+from vllm_conformance.checks.mode import look_like_logits
+from vllm_conformance.checks.routing import sound_routing
+from vllm_conformance.contract.target import Target
 from vllm_conformance.reference.jobs import Job, Scores
-from vllm_conformance.rules.agreement import Comparison
-from vllm_conformance.rules.filters import LOWEST_TEMPERATURE
-from vllm_conformance.rules.mode import look_like_logits
-from vllm_conformance.rules.routing import sound_routing
-from vllm_conformance.target import Target
 from vllm_conformance.wire.completion import MASKED, Completion, Position, Reply
 from vllm_conformance.wire.request import NEUTRAL
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.install import Installation
-from vllm_conformance.servers.model_facts import ModelFacts
 
 HOST = "127.0.0.1"
 MASK = "***"

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -91,11 +90,11 @@ def _result(answer: bytes) -> dict[str, Any]:
 
 
 def _cached_bytes(source: str) -> int:
-    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    home = os.environ.get("HF_HOME") or Path(shared, "huggingface")
-    folder = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+    from huggingface_hub import constants  # Only a run that fetches files needs it.
+
+    folder = Path(constants.HF_HUB_CACHE, constants.REPO_ID_SEPARATOR.join(["models", *source.split("/")]))
     total = 0
-    for blob in (folder / f"models--{source.replace('/', '--')}").glob("blobs/*"):
+    for blob in folder.glob("blobs/*"):
         with contextlib.suppress(OSError):  # renamed as it completed
             total += blob.stat().st_size
     return total

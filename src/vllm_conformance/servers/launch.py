@@ -12,13 +12,14 @@ from typing import Self
 
 import httpx
 
+from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers import command
 from vllm_conformance.servers.catalog import CPU_DEFAULT, ModelEntry
 from vllm_conformance.servers.gpus import gpu_count, gpu_names
 from vllm_conformance.servers.hub import download_weights
 from vllm_conformance.servers.install import Installation, install_router, install_rust_frontend
-from vllm_conformance.servers.model_facts import ModelFacts, model_location
+from vllm_conformance.servers.model_facts import model_location
 from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
 from vllm_conformance.servers.program import Program
 from vllm_conformance.wire.address import API_KEY_VARIABLE, api_key_from_environment

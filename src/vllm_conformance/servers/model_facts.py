@@ -1,14 +1,13 @@
-"""What a model's own files say about it."""
+"""Reads a model's facts from its config and tokenizer."""
 
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
+from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.files import read_json, replace_file
 from vllm_conformance.servers.cache import cache_folder, cache_key
@@ -16,26 +15,6 @@ from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.hub import WORKER, ask_worker
 from vllm_conformance.servers.miniature import miniature_folder
 from vllm_conformance.servers.process import Say
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    """Holds only JSON types, so `ModelFacts(**json.loads(...))` restores one."""
-
-    vocab_size: int  # the model's, which may be padded above the tokenizer's
-    tokenizer_size: int
-    eos_id: int | None  # the tokenizer's
-    eos_ids: list[int]  # every id that ends an output
-    special_ids: list[int]
-    dtype: str  # the checkpoint's; vLLM serves float32 in 16 bits unless told otherwise
-    moe: bool
-    sampling_defaults: dict[str, int | float]  # under vLLM's names; `top_k` must be read back as an integer
-    encoded: list[list[int]]
-    context_length: int | None = None  # the model's; a server may be given a shorter one
-    model_type: str = ""
-    experts: dict[str, Any] | None = None  # layers, count, per_token and dense_layers, where the layout is known
-    has_chat_template: bool = False
-    remote_code: bool = False  # whether its own code was trusted
 
 
 def model_location(entry: ModelEntry) -> str:

@@ -1,1 +1,1 @@
-"""Hypothesis strategies. Each takes its sizes from the `Target`, and its simplest example is a useful case."""
+"""Hypothesis strategies that several families share. Each takes its sizes from the `Target`."""

@@ -4,8 +4,8 @@ from functools import cache
 
 from hypothesis import strategies as st
 
+from vllm_conformance.contract.target import Target, Word
 from vllm_conformance.resources import FIXTURES
-from vllm_conformance.target import Target, Word
 from vllm_conformance.wire.request import Request, Route
 
 _STRIDE = 23  # Keeps the prompts of one simplest case apart from each other.

@@ -14,6 +14,7 @@ import httpx
 
 from vllm_conformance.errors import ServerLostError
 from vllm_conformance.wire.address import is_this_machine
+from vllm_conformance.wire.text import as_text
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_PENDING_BYTES = 256 * 2**20
@@ -287,4 +288,4 @@ class Connection:
         finally:
             self._pending_bytes -= len(content)
             await response.aclose()
-        return response.status_code, content.decode("utf-8", "surrogateescape")
+        return response.status_code, as_text(content)

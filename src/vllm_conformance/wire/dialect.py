@@ -73,8 +73,8 @@ class Dialect:
         if exchange.status != 200 or request.route == "other":
             return Reply(exchange, request)
         try:
-            stream = Stream.parse(exchange.response_bytes) if request.streams else None
-            parts = stream.chunks if stream else [strict_json.loads(exchange.response_bytes)]
+            stream = Stream.parse(exchange.response) if request.streams else None
+            parts = stream.chunks if stream else [strict_json.loads(exchange.response)]
         except ValueError as error:
             return Reply(exchange, request, SchemaProblem("the body", "valid JSON", str(error)))
         schema = self.schema(request.route, "chunk" if stream else "response")

@@ -11,6 +11,7 @@ import msgspec
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.files import append_line
+from vllm_conformance.wire.text import as_bytes
 
 # A probe may be refused without fault, shrinking repeats failures on purpose, and only its sender judges a private one.
 Purpose = Literal["check", "probe", "shrink", "private"]
@@ -35,7 +36,7 @@ class Exchange:
 
     @property
     def response_bytes(self) -> bytes:
-        return self.response.encode("utf-8", "surrogateescape")
+        return as_bytes(self.response)
 
 
 class Recorder:

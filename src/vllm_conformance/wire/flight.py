@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import Transfers, json_object
+from vllm_conformance.wire.events import split_events
 from vllm_conformance.wire.request import Request
-from vllm_conformance.wire.sse import decode_events
+from vllm_conformance.wire.text import as_text
 
 
 @dataclass
@@ -28,8 +29,7 @@ class Flight:
 
     def chunks(self, nth: int) -> list[dict[str, Any]]:
         """What the `nth` request has streamed so far, unchecked."""
-        events = decode_events(bytes(self._transfers.received[nth])).data
-        return [json_object(data.decode("utf-8", "replace")) for data in events]
+        return list(map(json_object, split_events(as_text(self._transfers.received[nth])).data))
 
     def tokens(self, nth: int) -> int:
         choices = [choice for chunk in self.chunks(nth) for choice in _as_list(chunk.get("choices"))]

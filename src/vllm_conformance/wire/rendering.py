@@ -126,14 +126,14 @@ def problem_in(reply: Reply) -> SchemaProblem | None:
     if schema is None:
         return reply.problem
     try:
-        return first_problem(schema, strict_json.loads(reply.exchange.response_bytes))
+        return first_problem(schema, strict_json.loads(reply.exchange.response))
     except ValueError as error:
         return SchemaProblem("the body", "valid JSON", str(error))
 
 
 def generate_body(rendered: Reply) -> dict[str, Any]:
     """Of a render reply that fits its schema."""
-    return rendered.document or dict(strict_json.loads(rendered.exchange.response_bytes)[0])
+    return rendered.document or dict(strict_json.loads(rendered.exchange.response)[0])
 
 
 def prompt_ids_in(reply: Reply) -> list[int] | None:

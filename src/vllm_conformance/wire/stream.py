@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_conformance.wire import strict_json
-from vllm_conformance.wire.sse import decode_events
+from vllm_conformance.wire.events import split_events
+from vllm_conformance.wire.text import as_text
 
 DONE = "[DONE]"
 
@@ -19,11 +20,11 @@ class Stream:
     leftover: str = ""
 
     @classmethod
-    def parse(cls, body: bytes) -> "Stream":
+    def parse(cls, body: str | bytes) -> "Stream":
         """Raises `ValueError` for an event that is not strict JSON."""
-        decoded = decode_events(body)
-        events = [DONE if data == DONE.encode() else strict_json.loads(data) for data in decoded.data]
-        return cls(events, decoded.leftover.decode("utf-8", "backslashreplace"))
+        split = split_events(as_text(body))
+        events = [DONE if data == DONE else strict_json.loads(data) for data in split.data]
+        return cls(events, split.leftover)
 
     @property
     def errors(self) -> list[Chunk]:

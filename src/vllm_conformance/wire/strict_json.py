@@ -6,6 +6,8 @@ from collections import Counter
 from itertools import chain
 from typing import Any, NoReturn
 
+from vllm_conformance.wire.text import as_text
+
 MAX_DEPTH = 64
 # Wide enough for a signed or an unsigned 64-bit field.
 _INTEGERS = range(-(2**63), 2**64)
@@ -15,12 +17,11 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789E", b"000000000e")
 
 def loads(raw: bytes | str) -> Any:
     """Parse one JSON document, or raise a `ValueError` that names what is wrong with it."""
+    text = as_text(raw)
     try:
-        # Given bytes, `json` would guess UTF-16 and let encoded surrogates through.
-        text = raw.decode("utf-8") if isinstance(raw, bytes) else raw
-        document = (_CAREFUL if _may_overflow(text) else _FAST).decode(text)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"invalid UTF-8 at byte {error.start}: {error.reason}") from None
+        document = (_CAREFUL if _may_overflow(text.encode()) else _FAST).decode(text)
+    except UnicodeEncodeError as error:
+        raise ValueError(f"invalid UTF-8 at byte {len(text[: error.start].encode())}") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"invalid JSON at character {error.pos}: {error.msg}") from None
     except RecursionError:
@@ -29,9 +30,9 @@ def loads(raw: bytes | str) -> Any:
     return document
 
 
-def _may_overflow(text: str) -> bool:
+def _may_overflow(body: bytes) -> bool:
     """Only a number with 19 digits before its point, or 3 in its exponent, can. Few bodies hold anything like it."""
-    outline = text.encode("utf-8", "replace").translate(_DIGITS_AS_ZEROS).replace(b"." + b"0" * 16, b".")
+    outline = body.translate(_DIGITS_AS_ZEROS).replace(b"." + b"0" * 16, b".")
     return b"0" * 19 in outline or b"0e000" in outline or b"e+000" in outline or b".e000" in outline
 
 

@@ -1,0 +1,1 @@
+"""The commands that are made of runs, or work on stored ones."""

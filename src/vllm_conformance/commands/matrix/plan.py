@@ -1,0 +1,68 @@
+"""The cells of a matrix, and what each one needs."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.options import RunOptions
+from vllm_conformance.servers.cache import cache_key
+from vllm_conformance.servers.catalog import CPU_DEFAULT, GPU_DEFAULT, resolve_model
+from vllm_conformance.servers.command import check_flags, gpus_needed
+from vllm_conformance.servers.install import is_cpu_build
+from vllm_conformance.wire.address import without_passwords
+
+PLAIN = "default"
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    """Of its folder. It is the same in every matrix that has this cell."""
+    options: RunOptions
+    gpus: int
+    obstacle: str | None = None
+
+
+class Runner(Protocol):
+    """Runs jobs, each into its `options.out`."""
+
+    @property
+    def most_gpus(self) -> int:
+        """That one job can have."""
+
+    def run(self, jobs: Sequence[Job], workers: int, ended: Callable[[Job, str], None]) -> None:
+        """`ended` also gets why the run gave no verdict, should it not have."""
+
+
+def plan(
+    specs: Sequence[str], models: Sequence[str], variants: Sequence[str], options: RunOptions, beside_gpus: bool
+) -> list[Job]:
+    check_flags(options.server_flags)
+    wanted = [name.strip().lower() for name in variants] or [PLAIN]
+    jobs = {job.name: job for spec in specs for job in _jobs(spec.strip(), models, wanted, options, beside_gpus)}
+    for name in set(wanted) - {PLAIN, "all", *(job.options.variant for job in jobs.values())}:
+        raise ConformanceError(f"None of the models has a variant {name!r}.")
+    return list(jobs.values())
+
+
+def _jobs(spec: str, models: Sequence[str], wanted: list[str], options: RunOptions, beside_gpus: bool) -> Iterator[Job]:
+    cpu = is_cpu_build(spec, beside_gpus)
+    for model in models or [CPU_DEFAULT if cpu else GPU_DEFAULT]:
+        plain = resolve_model(model, options.models)
+        for variant in (None, *plain.variants):
+            if "all" in wanted or (variant or PLAIN) in wanted:
+                entry = plain.with_variant(variant)
+                yield Job(
+                    _folder_name(spec, entry.name, variant),
+                    replace(options, vllm=spec, model=entry.name, variant=variant),
+                    gpus=0 if cpu else gpus_needed(entry, [*entry.flags, *options.server_flags]),
+                    obstacle="it needs a GPU build of vLLM" if cpu and entry.gpus and not entry.cpu else None,
+                )
+
+
+def _folder_name(spec: str, model: str, variant: str | None) -> str:
+    parts = [without_passwords(spec), model, *filter(None, [variant])]
+    readable = "_".join(re.sub(r"[^A-Za-z0-9.]+", "-", part).strip("-.")[-48:] for part in parts)
+    return f"{readable}_{cache_key(parts)[:4]}"

@@ -1,0 +1,145 @@
+"""`matrix`, from its plan to its verdict."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from vllm_conformance.commands.matrix import folder as matrix_folder
+from vllm_conformance.commands.matrix.folder import State
+from vllm_conformance.commands.matrix.plan import Job, Runner
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.judging.clients.contract import contract_file
+from vllm_conformance.options import RunOptions
+from vllm_conformance.results.cells import Cell
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.text import reasons
+from vllm_conformance.runner.inputs import Inputs
+from vllm_conformance.runner.suites import Suite
+from vllm_conformance.servers.cache import cache_key
+from vllm_conformance.servers.process import Say
+from vllm_conformance.wire.address import without_passwords
+
+UNFINISHED = "the matrix stopped before this cell had finished; the same command resumes it"
+
+_HOURS_THAT_A_VERDICT_STANDS = 6
+_BEARING = ("profile", "only", "budget", "strict", "reference", "reference_dtype", "server_flags", "baseline")
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    cells: list[Cell]
+
+
+def run_matrix(
+    jobs: Sequence[Job], runner: Runner, options: RunOptions, workers: int, seed_given: bool, say: Say
+) -> Result:
+    """`options.baseline` is an earlier matrix, in which each cell finds its own."""
+    (inputs := Inputs.read(replace(options, baseline=None))).require_selection()
+    baselines = _baselines(jobs, options.baseline.resolve()) if options.baseline else {}
+    with matrix_folder.opened(options.out) as (folder, resumed):
+        state = _state(options, inputs.suites, resumed, seed_given, folder)
+        cells = {cell.folder: cell for cell in state.cells}
+        due = []
+        for job in jobs:
+            if _is_finished(cells.get(job.name), folder):
+                say(f"Keeping {job.name}: {cells[job.name].outcome}")
+                continue
+            obstacle = job.obstacle or _too_large(job, runner)
+            cells[job.name] = _cell(job, "not-run", obstacle or UNFINISHED)
+            if not obstacle:
+                matrix_folder.set_aside(folder / job.name)
+                baseline = baselines.get(job.name)
+                due.append(
+                    replace(
+                        job, options=replace(job.options, out=folder / job.name, seed=state.seed, baseline=baseline)
+                    )
+                )
+
+        if resumed and not due:
+            _require_recent(folder)
+            say("Nothing was left to run.")
+
+        def save() -> None:
+            state.cells = list(cells.values())
+            matrix_folder.save(folder, state)
+
+        def ended(job: Job, error: str) -> None:
+            cells[job.name] = cell = _ended(job, error)
+            if options.baseline and job.name not in baselines:
+                cells[job.name] = replace(cell, reason=f"{cell.reason} The baseline has no run to compare it with.")
+            say(f"{job.name}: {cells[job.name].outcome}")
+            save()
+
+        if list(cells.values()) != state.cells:
+            save()
+        try:
+            runner.run(due, workers, ended)
+        except KeyboardInterrupt:
+            say("Interrupted.")
+        return Result(folder, state.cells)
+
+
+def _baselines(jobs: Sequence[Job], folder: Path) -> dict[str, Path]:
+    """Each cell's own or, where the release has changed, the only one with its model and variant."""
+    earlier = [cell for cell in matrix_folder.read_state(folder).cells if cell.outcome in ("pass", "fail")]
+    found = {}
+    for job in jobs:
+        alike = [cell for cell in earlier if (cell.model, cell.variant) == (job.options.model, job.options.variant)]
+        if len(matching := [cell for cell in alike if cell.folder == job.name] or alike) == 1:
+            found[job.name] = folder / matching[0].folder
+    if not found:
+        raise ConformanceError(f"No cell of the matrix in {folder} can be a baseline for one of these.")
+    return found
+
+
+def _require_recent(folder: Path) -> None:
+    """A retried CI step may ask again. A nightly job that reuses its --out must not pass on an old night's results."""
+    if time.time() - (folder / "matrix.json").stat().st_mtime > _HOURS_THAT_A_VERDICT_STANDS * 3600:
+        raise ConformanceError(f"The matrix in {folder} finished earlier, so nothing would run. Give another --out.")
+
+
+def _state(
+    options: RunOptions, suites: Sequence[Suite], resumed: State | None, seed_given: bool, folder: Path
+) -> State:
+    files = {"models": [options.models], "waivers": [options.waivers], "client": map(contract_file, options.clients)}
+    settings = {name: cache_key(str(getattr(options, name))) for name in _BEARING}
+    settings |= {name: cache_key([path.read_bytes() for path in paths if path]) for name, paths in files.items()}
+    if suites:  # Only then, so that a matrix from before the option still resumes.
+        settings["suite"] = cache_key([file.read_bytes() for suite in suites for file in suite.files])
+    if resumed is None:
+        return State(options.seed, settings)
+    differing = [name for name in settings | resumed.settings if settings.get(name) != resumed.settings.get(name)]
+    if differing := differing + ["seed"] * (seed_given and options.seed != resumed.seed):
+        raise ConformanceError(
+            f"The matrix in {folder} had other options ({', '.join(differing)}). Give another --out."
+        )
+    return resumed
+
+
+def _is_finished(cell: Cell | None, folder: Path) -> bool:
+    """An incomplete one gets another try."""
+    return cell is not None and cell.outcome in ("pass", "fail") and RunFolder(folder / cell.folder).finished
+
+
+def _too_large(job: Job, runner: Runner) -> str | None:
+    if job.gpus <= runner.most_gpus:
+        return None
+    return f"it needs {job.gpus} GPU{'s' * (job.gpus > 1)} on one machine, and at most {runner.most_gpus} can be had"
+
+
+def _ended(job: Job, error: str) -> Cell:
+    assert job.options.out
+    folder = RunFolder(job.options.out)
+    if not folder.finished:
+        return _cell(job, "not-run", error)
+    report = folder.load()
+    reason = " ".join([*report.problems[:1], *reasons(report)])
+    return _cell(job, report.verdict, reason)
+
+
+def _cell(job: Job, outcome: Literal["pass", "fail", "incomplete", "not-run"], reason: str) -> Cell:
+    options = job.options
+    return Cell(without_passwords(options.vllm), str(options.model), options.variant, job.name, outcome, reason)

@@ -1,0 +1,57 @@
+"""`upgrade`: two servers, one after the other, on the same cases."""
+
+import re
+import shutil
+from dataclasses import replace
+
+from vllm_conformance.commands.child import ChildRun, log_of
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.options import RunOptions
+from vllm_conformance.results.folder import RunFolder, new_folder
+from vllm_conformance.runner.inputs import Inputs
+from vllm_conformance.servers.install import install
+from vllm_conformance.servers.process import Say
+from vllm_conformance.wire.address import base_url, without_passwords
+
+_URL = re.compile(r"https?://(?!.*\.(whl|zip|tar\.gz)(#|$)).+|([\w.-]+|\[[\da-f:]+\]):\d+(/.*)?", re.IGNORECASE)
+
+
+def upgrade(before: str, after: str, options: RunOptions, workers: int, say: Say) -> StoredRun:
+    """Returns the second run, which holds the changes. Its folder's parent has a copy of its reports."""
+    old, new = _aimed_at(before, options), _aimed_at(after, options)
+    if options.server_flags and old.url and new.url:
+        raise ConformanceError("Server flags need a server that this run starts, and both sides are URLs.")
+    # A mistake on the second side should not have to wait for the first run.
+    Inputs.read(options).require_selection()
+    if options.out:
+        RunFolder.check_free(options.out)
+    for spec in filter(None, (old.vllm, new.vllm)):
+        install(spec, say)
+    folder = new_folder(options.out)
+    _run(before, replace(old, out=folder / "from"), workers, say)
+    run = _run(after, replace(new, out=folder / "to", baseline=folder / "from", same_cases=True), workers, say)
+    if run.report.changes is None:
+        raise ConformanceError(f"{after} was not checked. {' '.join(run.report.problems)}")
+    RunFolder(folder).write_changes(run.report.changes)
+    for name in ("report.html", "summary.md", "junit.xml"):
+        shutil.copy(run.folder.path / name, folder)
+    return run
+
+
+def _aimed_at(side: str, options: RunOptions) -> RunOptions:
+    if _URL.fullmatch(side.strip()):
+        return replace(options, url=base_url(side), server_flags=[])
+    return replace(options, vllm=side)
+
+
+def _run(side: str, options: RunOptions, workers: int, say: Say) -> StoredRun:
+    assert options.out
+    side = without_passwords(side)
+    log = log_of(options.out)
+    say(f"Checking {side}; its log is {log}")
+    child = ChildRun(options, workers, log)
+    child.finish()
+    if not RunFolder(options.out).finished:
+        raise ConformanceError(f"{side} was not checked. {child.error}")
+    return StoredRun.open(options.out)

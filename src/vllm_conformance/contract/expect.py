@@ -1,0 +1,189 @@
+"""How a clause states what it expects. Nothing raises: every check is counted, and the search goes on."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vllm_conformance.results.report import KnownFault
+from vllm_conformance.wire.cases import AnyCase
+from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.exchange import Exchange
+
+_SHOWN_CHARACTERS = 240
+
+
+@dataclass(frozen=True)
+class Violation:
+    subject: str
+    expected: Any
+    observed: Any
+    where: str
+    exchanges: tuple[Exchange, ...]
+    case: AnyCase | None
+    cause: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(len(json.dumps(exchange.request)) for exchange in self.exchanges)
+
+
+@dataclass
+class Symptom:
+    smallest: Violation
+    known_fault: KnownFault | None
+    exchange_ids: set[str] = field(default_factory=set)
+    paths: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Ledger:
+    """What one clause has checked and found."""
+
+    recognise: Callable[[Violation], KnownFault | None]
+    case: AnyCase | None = None
+    checks: Counter[str] = field(default_factory=Counter)
+    judged: int = 0
+    """How many exchanges, up to the last `settle`."""
+    unsettled: set[str] = field(default_factory=set)
+    symptoms: dict[tuple[str, KnownFault | None], Symptom] = field(default_factory=dict)
+    failures: int = 0
+    spoiled_senders: set[str] = field(default_factory=set)
+    tried_routes: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    obstacle: str | None = None
+    cut_short: str | None = None
+    seconds: float = 0.0
+
+    @property
+    def condition_met(self) -> bool:
+        return bool(self.checks) and self.tried_routes <= self.checks.keys()
+
+    def settle(self) -> None:
+        """No exchange so far will be judged again, so their ids need not be kept."""
+        self.judged += len(self.unsettled)
+        self.unsettled.clear()
+
+    def merge(self, other: "Ledger") -> None:
+        """Adds what the same rule found in other exchanges."""
+        self.checks.update(other.checks)
+        self.judged += other.judged
+        self.failures += other.failures
+        self.seconds += other.seconds
+        self.spoiled_senders |= other.spoiled_senders
+        self.cut_short = self.cut_short or other.cut_short
+        self.notes += [text for text in other.notes if text not in self.notes]
+        for key, theirs in other.symptoms.items():
+            symptom = self.symptoms.setdefault(key, theirs)
+            symptom.exchange_ids |= theirs.exchange_ids
+            symptom.paths |= theirs.paths
+            symptom.smallest = min(symptom.smallest, theirs.smallest, key=lambda each: each.size)
+
+    def add(self, violation: Violation) -> None:
+        first = violation.exchanges[0]
+        if any(first.id in seen.exchange_ids for key, seen in self.symptoms.items() if key[0] == violation.subject):
+            return
+        known_fault = self.recognise(violation)
+        # A clause may pass any value, and a ledger has to travel between processes.
+        violation = replace(violation, expected=shown(violation.expected), observed=shown(violation.observed))
+        symptom = self.symptoms.setdefault((violation.subject, known_fault), Symptom(violation, known_fault))
+        symptom.exchange_ids.add(first.id)
+        symptom.paths.update(exchange.path for exchange in violation.exchanges)
+        if violation.size < symptom.smallest.size:
+            symptom.smallest = violation
+        if known_fault is None:
+            self.failures += 1
+            self.spoiled_senders.add(first.sender)
+
+
+_ledger: ContextVar[Ledger] = ContextVar("ledger")
+
+
+@contextmanager
+def recording_into(ledger: Ledger) -> Iterator[None]:
+    token = _ledger.set(ledger)
+    try:
+        yield
+    finally:
+        _ledger.reset(token)
+
+
+@dataclass(slots=True)
+class Expectation:
+    """Each method is one check. It returns whether the check held, and never raises.
+
+    `subject` says what was looked at. It names the fault in waivers and comparisons, so keep it the same.
+    """
+
+    about: tuple[Reply | Completion, ...]
+    where: str
+    cause: str | None
+
+    def that(self, subject: str, holds: bool, *, expected: Any, observed: Any) -> bool:
+        """Checks that `holds` is true. The other two are for the finding."""
+        ledger = _ledger.get()
+        ledger.checks[self.about[0].request.label] += 1
+        ledger.unsettled.add(self.about[0].exchange.id)
+        if not holds:
+            exchanges = tuple({each.exchange.id: each.exchange for each in self.about}.values())
+            ledger.add(Violation(subject, expected, observed, self._place(), exchanges, ledger.case, self.cause))
+        return holds
+
+    def equal(self, subject: str, *, observed: Any, expected: Any) -> bool:
+        """Checks that the two are equal."""
+        return self.that(subject, observed == expected, expected=expected, observed=observed)
+
+    def at_most(self, subject: str, *, observed: float, limit: float, slack: float = 0.0) -> bool:
+        """Checks that `observed` is not above `limit` by more than `slack`."""
+        holds = observed <= limit + slack
+        return self.that(subject, holds, expected=holds or f"at most {shown(limit)}", observed=observed)
+
+    def at_least(self, subject: str, *, observed: float, limit: float, slack: float = 0.0) -> bool:
+        """Checks that `observed` is not below `limit` by more than `slack`."""
+        holds = observed >= limit - slack
+        return self.that(subject, holds, expected=holds or f"at least {shown(limit)}", observed=observed)
+
+    def _place(self) -> str:
+        first = self.about[0]
+        parts = [first.request.label + ", streamed" * first.request.streams]
+        if isinstance(first, Completion):
+            parts += [f"choice {first.index}", f"token_ids {shown(first.token_ids)}"]
+        return ", ".join(filter(None, [*parts, self.where]))
+
+
+def expect(*about: Reply | Completion, where: str = "", cause: str | None = None) -> Expectation:
+    """Starts a check on these replies, whose requests a finding shows. `where` and the likely `cause` go into it too.
+
+    Check only where the rule's condition is met: one check that holds makes the clause a pass, and a clause with no
+    checks is `not-run`.
+    """
+    return Expectation(about, where, cause)
+
+
+def note(text: str) -> None:
+    """Tells the user something that is no fault of the server. It is no check, and the same text is shown once."""
+    if text not in (notes := _ledger.get().notes):
+        notes.append(text)
+
+
+def not_applicable(reason: str) -> None:
+    """Something that is no fault keeps this case from being judged. It is the outcome if no other case is."""
+    _ledger.get().obstacle = reason
+
+
+def left_unjudged(route: str) -> None:
+    """The clause tried this route in vain. Unless another case judges it, a pass on the others is not enough."""
+    _ledger.get().tried_routes.add(route)
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    if isinstance(value, list | tuple):
+        text = f"[{', '.join(map(shown, value[:24]))}{', ...' if len(value) > 24 else ''}]"
+    else:
+        text = "null" if value is None else str(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."

@@ -1,0 +1,216 @@
+"""Everything known about the server and model under test. Strategies take their sizes from it."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import msgspec
+from packaging.version import InvalidVersion, Version
+
+from vllm_conformance.contract.model_facts import ModelFacts
+from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.wire.dialect import Dialect
+from vllm_conformance.wire.request import Request, Route
+
+Feature = Literal[
+    "generate",
+    "chat",
+    "completions",
+    "tokenize",
+    "responses",
+    "pooling",
+    "render",
+    "derender",
+    "render_server",
+    "chat_template",
+    "reasoning",
+    "reasoning_parser",
+    "images",
+    "streams",
+    "abort",
+    "metrics",
+    "dev_routes",
+    "disruption",
+    "api_key",
+    "workers",
+    "megatron",
+    "sampling",
+    "logit_bias",
+    "min_p",
+    "stop_strings",
+    "n",
+    "alternatives",
+    "normalised_logprobs",
+    "chosen_ids",
+    "batched_masks",
+    "split_seeded_prompts",
+    "prefix_cache",
+    "chunked_prefill",
+    "small_cache",
+    "speculation",
+    "routed_experts",
+    "routing_replay",
+    "model_facts",
+    "reference",
+]
+"""The closed list of what may be absent without fault."""
+
+CHAT_OPENING = "Go"
+OVERWHELMING_BIAS = 100.0
+
+
+def release_of(version: str | None) -> Version | None:
+    """The release that a build belongs to, or `None` for a fork or nightly with a version of its own."""
+    try:
+        release = Version(Version(version or "").base_version)
+    except InvalidVersion:
+        return None
+    return release if release >= Version("0.20") else None
+
+
+@dataclass(frozen=True)
+class Word:
+    """A space and a short word, which the tokenizer keeps as one ordinary token."""
+
+    id: int
+    text: str
+
+
+@dataclass(frozen=True)
+class ChatFrame:
+    """What the chat template puts around a user message made of words."""
+
+    system: list[dict[str, Any]]
+    ids_before: list[int]
+    ids_after: list[int]
+
+
+@dataclass(frozen=True)
+class LogprobsMode:
+    processed: bool = False
+    logits: bool = False
+
+    def __str__(self) -> str:
+        return f"{'processed' if self.processed else 'raw'}_{'logits' if self.logits else 'logprobs'}"
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    served_name: str
+    version: str | None
+    context_length: int
+    block_size: int
+    max_logprobs: int
+    max_choices: int
+    dialect: Dialect
+    mode: LogprobsMode
+    mode_detected: bool
+    declared_mode: str | None
+    """The mode in the server's own configuration, where it shows that."""
+    absent: dict[str, str]
+    """Each absent feature, with the reason."""
+    model: ModelFacts | None
+    text_ids: list[int]
+    words: list[Word]
+    chat_frame: ChatFrame | None
+    tolerance: Tolerance
+    seconds_per_token: float
+    seed: int = 0
+    """Turns the words and text that even a fixed case is made of."""
+    nightly: bool = False
+    """Strategies then draw longer prompts and larger batches."""
+    output_cap: int | None = None
+    """The configured limit on an output whose `max_tokens` is omitted."""
+    prefill_chunk: int | None = None
+    cache_blocks: int | None = None
+    frontend: str = "python"
+    """Or `rust`, `router`, `dynamo` or `megatron`."""
+    render_url: str | None = None
+    """A `vllm launch render` server for the same model."""
+    worker_urls: list[str] = field(default_factory=list)
+    """The servers behind a router."""
+    abort_path: str | None = None
+    model_location: str | None = None
+    """The Hugging Face id or folder of `--model`."""
+    model_revision: str | None = None
+    on_a_cpu: bool = False
+    """True only if the server says so."""
+
+    def has(self, feature: Feature) -> bool:
+        return feature not in self.absent
+
+    def lacking(self, reasons: Mapping[Feature, str | None]) -> Self:
+        """A copy in which each feature that has a reason is absent. An earlier reason stands."""
+        added: dict[str, str] = {feature: reason for feature, reason in reasons.items() if reason}
+        return replace(self, absent=added | self.absent)
+
+    @property
+    def routes(self) -> list[Route]:
+        return ["generate", "chat"] if self.has("chat") else ["generate"]
+
+    @property
+    def eos_ids(self) -> list[int]:
+        return list(self.model.eos_ids) if self.model else []
+
+    @cached_property
+    def ordinary_ids(self) -> frozenset[int]:
+        """Ids that cannot be an EOS, even when the model's EOS ids are unknown."""
+        return frozenset([*self.text_ids, *(word.id for word in self.words)])
+
+    @cached_property
+    def release(self) -> Version | None:
+        return release_of(self.version)
+
+    def is_at_least(self, release: str) -> bool:
+        return self.release is not None and self.release >= Version(release)
+
+    @property
+    def leaks_masks(self) -> bool:
+        """Before 0.31, one request's `allowed_token_ids` can confine another in its batch, ours or someone else's."""
+        return not self.is_at_least("0.31")
+
+    @property
+    def masks_alone(self) -> bool:
+        """Such a server that also refuses `logit_bias` can be forced only one request at a time."""
+        return self.leaks_masks and not self.has("logit_bias")
+
+    def confining(self, token_ids: Sequence[int]) -> dict[str, Any]:
+        """Parameters under which only these ids are generated."""
+        if self.leaks_masks and self.has("logit_bias"):
+            return {"logit_bias": {str(token_id): OVERWHELMING_BIAS for token_id in token_ids}}
+        return {"allowed_token_ids": list(token_ids)}
+
+    @cached_property
+    def filler(self) -> list[Word]:
+        """Words to fill the context. Every long prompt starts with them, so the prefix cache computes them once."""
+        return random.Random(0).choices(self.words, k=self.context_length)
+
+    def chat(self, content: str) -> Request:
+        system = self.chat_frame.system if self.chat_frame else []
+        return Request("chat", messages=[*system, {"role": "user", "content": content}])
+
+    def saying(self, route: Route, words: Sequence[Word]) -> Request:
+        """A request whose prompt holds these words. Its ids are known, on chat too if the frame is."""
+        ids = [word.id for word in words]
+        if route != "chat":
+            return Request(route, ids)
+        frame, request = self.chat_frame, self.chat(CHAT_OPENING + "".join(word.text for word in words))
+        return replace(request, prompt=frame.ids_before + ids + frame.ids_after) if frame else request
+
+    @property
+    def framed_routes(self) -> list[Route]:
+        """The routes on which a prompt's ids can be known in advance."""
+        return self.routes if self.chat_frame else ["generate"]
+
+    def of_length(self, route: Route, length: int) -> Request:
+        frame = self.chat_frame or ChatFrame([], [], [])
+        if route == "chat":
+            return self.saying(route, self.filler[: length - len(frame.ids_before) - len(frame.ids_after)])
+        return Request(route, (frame.ids_before + [word.id for word in self.filler[:length]])[:length])
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return msgspec.convert(data, cls)

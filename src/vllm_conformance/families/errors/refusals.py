@@ -1,0 +1,81 @@
+"""Sends what may harm a server one request at a time, so that a death has one cause."""
+
+from collections.abc import Callable, Sequence
+
+from vllm_conformance.contract.expect import expect
+from vllm_conformance.contract.target import Target
+from vllm_conformance.errors import ServerLostError
+from vllm_conformance.families.errors.invalid import harmless
+from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.connection import BUSY_STATUSES
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.schemas import first_problem
+from vllm_conformance.wire.server import Server
+
+REFUSAL_SECONDS = 30
+"""A refusal needs no place in the engine's queue."""
+
+
+def expect_refused(server: Server, target: Target, requests: Sequence[Request]) -> None:
+    """After a death the server is restarted for the requests that remain."""
+    for nth, request in enumerate(requests):
+        if nth == 0 or server.killed:
+            server.send_alone(harmless(target))
+        (reply,) = server.begin([request]).land(REFUSAL_SECONDS)
+        settled = _is_refusal(reply) and nth < len(requests) - 1
+        alive = settled or _expect_alive(server, target, reply, may_be_busy=_is_refusal(reply))
+        if alive and reply.exchange.status not in BUSY_STATUSES:
+            _expect_refusal(reply)
+
+
+def expect_survived(
+    server: Server, target: Target, requests: Sequence[Request], judge: Callable[[Reply], object] | None = None
+) -> None:
+    """Each may be served or refused. All provoke one fault, so the first death ends them."""
+    server.send_alone(harmless(target))
+    for request in requests:
+        # Its `max_tokens` says nothing of the time that it may fairly take.
+        (reply,) = server.begin([request]).land(server.patience.for_batch([request.with_params(max_tokens=1)]))
+        if not _expect_alive(server, target, reply):
+            return
+        (judge or _expect_answer)(reply)
+
+
+def _expect_alive(server: Server, target: Target, culprit: Reply, may_be_busy: bool = False) -> bool:
+    try:
+        afterwards = server.send_alone(harmless(target))
+        ailment = None if afterwards.exchange.status == 200 else afterwards.answer
+    except ServerLostError as error:
+        # Other users can fill a healthy server's queue. That ends the run, but it is no fault of a refused request.
+        if may_be_busy and server.connection.ask("/health").status == 200:
+            raise
+        ailment = str(error)
+    if ailment:
+        server.killed = True
+        server.was_killed(culprit)
+        where = f"it got {culprit.answer}"
+        expect(culprit, where=where).that("server after this request", False, expected="alive", observed=ailment)
+    return ailment is None
+
+
+def _is_refusal(reply: Reply) -> bool:
+    status = reply.exchange.status or 0
+    return (400 <= status < 500 and status not in BUSY_STATUSES) or bool(reply.stream and reply.stream.errors)
+
+
+def _expect_answer(reply: Reply) -> None:
+    answered = reply.exchange.status == 200 or _is_refusal(reply)
+    expect(reply).that("answer to a risky request", answered, expected="HTTP 200 or 4xx", observed=reply.answer)
+
+
+def _expect_refusal(reply: Reply) -> None:
+    expected = "HTTP 4xx or an error event" if reply.request.streams else "HTTP 4xx"
+    if not expect(reply).that(
+        "answer to an invalid request", _is_refusal(reply), expected=expected, observed=reply.answer
+    ):
+        return
+    body = reply.stream.errors[0] if reply.stream else reply.document
+    # vLLM's check of the API key answers with a bare string under "error".
+    bare = reply.exchange.status == 401 and isinstance(body.get("error"), str)
+    explained = bare or first_problem("error", body) is None
+    expect(reply).that("error body", explained, expected="an error object", observed=reply.exchange.response)

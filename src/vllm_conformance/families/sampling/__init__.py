@@ -1,0 +1,1 @@
+"""`sampling.`: contests for the penalties and the bias, and draws for the rest."""

@@ -1,1 +1,0 @@
-"""What runs the clauses. `plugin.py` ties it to pytest."""

@@ -1,1 +1,0 @@
-"""The commands that are made of runs: upgrade, replay and bisect."""

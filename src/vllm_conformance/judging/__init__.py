@@ -1,0 +1,1 @@
+"""From replies to outcomes and a verdict. Nothing here sends a request."""

@@ -1,0 +1,116 @@
+"""Whether a run bears out a contract. It reads only the run folder, so it also works long after the run."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from vllm_conformance.contract.target import Target
+from vllm_conformance.judging.clients.contract import CALL_HEADER, Call, Contract, Reliance
+from vllm_conformance.judging.clients.reading import assumption, misreadings
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.report import Breach, ClauseResult, ClientResult, Report
+from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.exchange import read_exchanges
+from vllm_conformance.wire.request import ROUTES
+
+_MOST_STAND_INS = 10
+_SHAPING = (
+    *("logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "stream", "output_mode", "echo"),
+    *("return_tokens_as_token_ids", "routed_experts_prompt_start"),
+)
+
+
+def assess(
+    contracts: Sequence[Contract], named: Collection[str], folder: RunFolder, report: Report, target: Target
+) -> list[ClientResult]:
+    by_call: dict[str | None, list[Reply]] = defaultdict(list)
+    for exchange in read_exchanges(folder.exchanges, containing=CALL_HEADER) if contracts else ():
+        if exchange.status is not None:
+            by_call[exchange.headers.get(CALL_HEADER)].append(target.dialect.read(exchange))
+
+    def replies_to(call: Call, result: ClientResult) -> list[Reply]:
+        if call.mark in by_call or not result.named or call.status != 200 or call.path not in ROUTES:
+            return by_call.get(call.mark, [])
+        if stand_ins := list(itertools.islice(_like_replies(call, folder, target), _MOST_STAND_INS)):
+            result.notes.append(f"The run did not send its {call.path} request, so replies to similar ones were read.")
+        return stand_ins
+
+    return [_assess(each, each.name in named, replies_to, report, target) for each in contracts]
+
+
+def _assess(
+    contract: Contract,
+    named: bool,
+    replies_to: Callable[[Call, ClientResult], list[Reply]],
+    report: Report,
+    target: Target,
+) -> ClientResult:
+    result = ClientResult(contract.name, contract.version, named, notes=list(contract.notes))
+    whole = [_assess_call(call, replies_to(call, result), result) for call in contract.calls]
+    clauses = {clause.id: clause for clause in report.clauses}
+    whole += [_assess_reliance(each, clauses.get(each.clause), contract, result) for each in contract.relies_on]
+    if contract.logprobs_mode and target.mode_detected and str(target.mode) != contract.logprobs_mode:
+        result.notes.insert(0, f"It serves with --logprobs-mode {contract.logprobs_mode}, and this has {target.mode}.")
+    result.status = "broken" if result.breaches else "works" if all(whole) else "unchecked"
+    result.notes = list(dict.fromkeys(result.notes))
+    return result
+
+
+def _like_replies(call: Call, folder: RunFolder, target: Target) -> Iterator[Reply]:
+    wanted = _shape(call.body or {})
+    for exchange in read_exchanges(folder.exchanges, containing=f'"path": "{call.path}"'):
+        if exchange.status == 200 and exchange.purpose == "check" and _shape(exchange.request) == wanted:
+            yield target.dialect.read(exchange)
+
+
+def _shape(body: dict[str, Any]) -> list[bool]:
+    """Which of the fields that decide a reply's shape are switched on."""
+    fields = body | body.get("sampling_params", {})
+    return [fields.get(name) is not None and fields[name] is not False for name in _SHAPING]
+
+
+def _assess_call(call: Call, replies: list[Reply], result: ClientResult) -> bool:
+    """Returns whether all of it could be judged."""
+    answered = f"{call.path} answers HTTP {call.status}"
+    if not replies:
+        result.unchecked.append(f"{answered}: no such request got an answer in this run")
+        return False
+    if refused := next((reply for reply in replies if reply.exchange.status != call.status), None):
+        result.breaches.append(Breach(answered, refused.answer, "raises", "the request fails"))
+        return True
+    result.held.append(answered)
+    whole, seen = True, set()
+    for read in call.reads:
+        assumed = f"{ROUTES.get(call.path, call.path)}: {assumption(read)}"
+        judged = [wrong for reply in replies for wrong in misreadings(read, reply)]
+        wrong = next(filter(None, judged), None)
+        if not judged:
+            whole = False
+            result.unchecked.append(f"{assumed}: the list around it was empty")
+        elif wrong is None:
+            result.held.append(assumed)
+        elif (wrong, read.breaks) not in seen:  # One missing field breaks every read below it.
+            seen.add((wrong, read.breaks))
+            result.breaches.append(Breach(assumed, wrong, read.breaks, read.effect))
+    return whole
+
+
+def _assess_reliance(reliance: Reliance, clause: ClauseResult | None, contract: Contract, result: ClientResult) -> bool:
+    assumed = f"{reliance.clause} holds"
+    if clause is None or not clause.checked:
+        result.unchecked.append(f"{reliance.clause}: {clause.reason if clause else 'it was not selected'}")
+        return clause is None or (reliance.optional and clause.outcome == "not-applicable")
+    if faults := harmful_faults(reliance, clause, contract):
+        observed = clause.reason if len(clause.faults) == 1 and clause.reason else ", ".join(faults)
+        result.breaches.append(Breach(assumed, observed, reliance.breaks, reliance.effect, clause.id))
+    else:
+        result.held.append(assumed)
+    return True
+
+
+def harmful_faults(reliance: Reliance, clause: ClauseResult, contract: Contract) -> list[str]:
+    """A fault that shows only on a generating route that the client never calls does it no harm."""
+    unused = ROUTES.keys() - {call.path for call in contract.calls}
+    relevant = (key for key, paths in clause.faults.items() if not paths or set(paths) - unused)
+    return [key for key in relevant if key not in reliance.unless]

@@ -1,0 +1,186 @@
+"""A client's contract, and the files that hold one."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from hypothesis.strategies import just
+from jsonschema import Draft202012Validator, SchemaError
+
+from vllm_conformance.contract.clause import Clause, Phase
+from vllm_conformance.contract.target import Target
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.resources import FIXTURES, SCHEMAS
+from vllm_conformance.results.report import GUARDS as GUARDS
+from vllm_conformance.results.report import Breaks, client_id
+from vllm_conformance.wire.address import API_KEY_VARIABLE
+from vllm_conformance.wire.request import ROUTES, Request
+from vllm_conformance.yaml_file import load_yaml
+
+CALL_HEADER = "x-conformance-call"
+"""Ties a recorded exchange to the call that it was made from."""
+
+_SECRET_HEADER = re.compile("auth|cookie|key|token|secret", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Read:
+    field: str
+    breaks: Breaks
+    effect: str
+    fits: dict[str, Any] | None = None
+    one_per: Literal["token", "prompt_token", "sample"] | None = None
+    names_token: str | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    body: dict[str, Any] | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+    status: int = 200
+    reads: list[Read] = field(default_factory=list)
+
+    @property
+    def mark(self) -> str:
+        sent = json.dumps([self.path, self.body, self.headers], sort_keys=True)
+        return hashlib.sha256(sent.encode()).hexdigest()[:12]
+
+    def request(self, target: Target) -> Request:
+        headers: dict[str, str | None] = {**self.headers, CALL_HEADER: self.mark}
+        if self.body is None:
+            return replace(Request.to(self.path, method="GET"), headers=headers)
+        body = {"model": target.served_name} | _filled(self.body, target)
+        return replace(Request.verbatim(self.path, body), headers=headers)
+
+
+@dataclass(frozen=True)
+class Reliance:
+    clause: str
+    breaks: Breaks
+    effect: str
+    optional: bool = False
+    unless: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Contract:
+    name: str
+    version: str
+    calls: list[Call]
+    relies_on: list[Reliance] = field(default_factory=list)
+    logprobs_mode: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def clause_id(self) -> str:
+        return client_id(self.name)
+
+
+def _filled(value: Any, target: Target) -> Any:
+    if isinstance(value, dict):
+        return {key: _filled(member, target) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_filled(member, target) for member in value]
+    return _PLACEHOLDERS[value](target) if isinstance(value, str) and value in _PLACEHOLDERS else value
+
+
+_PLACEHOLDERS: dict[str, Any] = {
+    "$prompt": lambda target: target.text_ids[:4],
+    "$stop_id": lambda target: target.words[0].id,
+    "$overlong_text": lambda target: target.words[0].text * (target.context_length + 1),
+}
+
+
+def shipped_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((FIXTURES / "clients").glob("*.yaml"))}
+
+
+@cache
+def shipped() -> list[Contract]:
+    return [load_contract(path) for path in shipped_files().values()]
+
+
+def contract_file(name: str) -> Path:
+    return shipped_files().get(name.strip().lower().replace("_", "-").replace(" ", "-"), Path(name))
+
+
+def resolve_clients(names: Sequence[str], clause_ids: Collection[str]) -> list[Contract]:
+    require_relied_on(files := read_clients(names), clause_ids)
+    return list(files.values())
+
+
+def read_clients(names: Sequence[str]) -> dict[Path, Contract]:
+    """Each is a shipped client's name, in any letter case, or a file."""
+    contracts: dict[str, tuple[Path, Contract]] = {}
+    for name in names:
+        path = contract_file(name)
+        if not (path.exists() or path.suffix or "/" in name):
+            raise ConformanceError(f"--client {name!r} is no file, and none of: {', '.join(shipped_files())}.")
+        contract = load_contract(path)
+        if contracts.setdefault(contract.name, (path, contract))[1] != contract:
+            raise ConformanceError(f"{path}: another --client is also named {contract.name}.")
+    return dict(contracts.values())
+
+
+def require_relied_on(files: Mapping[Path, Contract], clause_ids: Collection[str]) -> None:
+    for path, contract in files.items():
+        for unknown in (each.clause for each in contract.relies_on if each.clause not in clause_ids):
+            raise ConformanceError(
+                f"{path}: relies_on: {unknown!r} is no clause. `vllm-conformance clauses` lists them; "
+                "one of your own needs its --suite."
+            )
+
+
+def load_contract(path: Path) -> Contract:
+    contract = msgspec.convert(load_yaml(path, SCHEMAS / "client.schema.json"), Contract)
+    for nth, call in enumerate(contract.calls):
+        if problem := _problem(call):
+            raise ConformanceError(f"{path}: calls[{nth}]: {problem}")
+    relies_on = [replace(each, clause=each.clause.strip().lower()) for each in contract.relies_on]
+    return replace(contract, name=contract.name.lower(), relies_on=relies_on)
+
+
+def _problem(call: Call) -> str | None:
+    body = call.body or {}
+    if secret := next((name for name in call.headers if _SECRET_HEADER.search(name)), None):
+        return f"remove the header {secret}, which reports would show. The key is read from {API_KEY_VARIABLE}."
+    prompts = (body[name] for name in ("token_ids", "prompt", "messages") if name in body and call.path in ROUTES)
+    if not all(isinstance(prompt, list | str) for prompt in prompts):
+        return "its prompt must be a list or a text."
+    if body.get("stream"):
+        return "a streamed call cannot be read here. Rely on the `stream.` clauses instead."
+    if call.path in ROUTES and not (call.body and isinstance(body.get("sampling_params", {}), dict)):
+        return f"{call.path} needs a `body`, and its `sampling_params` must be a mapping."
+    for read in call.reads:
+        try:
+            Draft202012Validator.check_schema(read.fits or {})
+        except SchemaError as error:
+            return f"`fits` of {read.field} is no JSON Schema: {error.message}"
+        if '"$ref"' in json.dumps(read.fits):
+            return f"`fits` of {read.field} must stand alone, with no $ref."
+        if (read.one_per == "token" or read.names_token) and not read.field.startswith("choices[]."):
+            return f"{read.field} is compared with a choice's tokens, so it must start with `choices[].`"
+        if read.names_token and read.field.count("[]") != 2:
+            return f"`names_token` needs a field with one value for each token of each choice, not {read.field}."
+    return None
+
+
+def client_clause(contract: Contract, named: bool = True) -> Clause:
+    """One that was not named is traffic, which lets the report say how it fares."""
+    return Clause(
+        contract.clause_id,
+        f"What {contract.name} ({contract.version}) sends is answered, and what it reads and assumes holds.",
+        Phase.QUIET,
+        lambda target: just([call.request(target) for call in contract.calls]),
+        tokens=0,
+        needs=(),
+        private=True,
+        judges=named,
+    )

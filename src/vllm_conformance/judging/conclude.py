@@ -1,0 +1,65 @@
+"""The last steps to a verdict: clients, then waivers, then the baseline."""
+
+from collections.abc import Sequence
+
+from vllm_conformance.judging.clients.assess import assess
+from vllm_conformance.judging.clients.contract import Contract
+from vllm_conformance.judging.compare import compare, new_breaches
+from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.judging.waivers import apply_waivers, waiver_for
+from vllm_conformance.results.changes import Changes
+from vllm_conformance.results.report import ClientResult, Outcome, Report, client_id
+
+_OUTCOMES: dict[str, Outcome] = {"works": "pass", "broken": "fail", "unchecked": "not-run"}
+
+
+def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
+    report, contracts = run.report, run.contracts
+    report.clients = _assess(run, contracts.named, contracts.others)
+    for client in report.clients:
+        _settle_clause(client, report)
+    apply_waivers(report)
+    if baseline:
+        earlier = _assess(baseline, contracts.named, contracts.others)
+        report.changes = compare(baseline, run, list(zip(earlier, report.clients, strict=True)))
+        if not report.strict:  # Whatever is new fails the changes, and so the run.
+            _excuse_what_the_baseline_had(report, baseline, earlier)
+
+
+def diff(before: StoredRun, after: StoredRun, clients: Sequence[Contract]) -> Changes:
+    """The clients that the second run named count too, and so do its waivers."""
+    stored, given = after.contracts, {contract.name for contract in clients}
+    named = [*clients, *(each for each in stored.named if each.name not in given)]
+    others = [each for each in stored.others if each.name not in given]
+    apply_waivers(after.report)
+    return compare(before, after, list(zip(_assess(before, named, others), _assess(after, named, others), strict=True)))
+
+
+def _assess(run: StoredRun, named: Sequence[Contract], others: Sequence[Contract]) -> list[ClientResult]:
+    return assess([*named, *others], {each.name for each in named}, run.folder, run.report, run.target)
+
+
+def _settle_clause(client: ClientResult, report: Report) -> None:
+    """Its clause saw only its own calls, and it also breaks with the clauses that it relies on."""
+    for clause in report.clauses:
+        if clause.id == client_id(client.name) and clause.outcome != "not-applicable":
+            clause.outcome = _OUTCOMES[client.status]
+            clause.faults = {breach.assumption: [] for breach in client.breaches}
+            clause.see = [breach.clause for breach in client.breaches if breach.clause]
+            clause.reason = None if client.status == "works" else str([*client.breaches, *client.unchecked][0])
+
+
+def _excuse_what_the_baseline_had(report: Report, baseline: StoredRun, clients: Sequence[ClientResult]) -> None:
+    had = {clause.id: set(clause.faults) for clause in baseline.report.clauses}
+    for old, new in zip(clients, report.clients, strict=True):
+        fresh = new_breaches(old, new, baseline.target, report)
+        had[client_id(new.name)] = {breach.assumption for breach in new.breaches if breach not in fresh}
+    known = {finding.key for finding in report.findings if finding.known_fault}
+    for clause in report.clauses:
+        unexplained = clause.faults.keys() - had.get(clause.id, set()) - known
+        if (
+            clause.outcome == "fail"
+            and not clause.excused
+            and all(waiver_for(clause, key, report) for key in unexplained)
+        ):
+            clause.excused = "as in the baseline"

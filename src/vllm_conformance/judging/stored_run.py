@@ -1,0 +1,78 @@
+"""A run folder, opened."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from vllm_conformance.contract.target import Target
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.files import read_json
+from vllm_conformance.judging.clients.contract import Contract
+from vllm_conformance.judging.surface import SurfaceBuilder, request_digest
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.report import Finding, Report
+from vllm_conformance.results.surface import Surface
+from vllm_conformance.wire.cases import case_from_json, case_text, stored_texts
+from vllm_conformance.wire.exchange import count_exchanges, read_exchanges
+
+
+@dataclass(frozen=True)
+class Contracts:
+    """`clients.json`: the contracts that the run was judged by."""
+
+    named: list[Contract]
+    others: list[Contract]
+
+
+@dataclass
+class StoredRun:
+    folder: RunFolder
+    report: Report
+    target: Target
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """An upgrade's folder stands for its second run."""
+        folder = RunFolder((path / "to" if (path / "changes.json").is_file() else path).resolve())
+        report = folder.load()
+        if not report.server:
+            raise ConformanceError(f"The run in {folder.path} never reached a server. {' '.join(report.problems)}")
+        model = report.settings.get("model")
+        if model and not (isinstance(model, dict) and {"name", "source", "revision"} <= model.keys()):
+            raise ConformanceError(f"{folder.path / 'report.json'} is damaged (its model is {model!r}).")
+        # A run that was killed has not counted its exchanges.
+        if (found := count_exchanges(folder.exchanges)) < report.requests:
+            raise ConformanceError(
+                f"{folder.exchanges} is truncated: it holds {found} exchanges, and the report counts {report.requests}."
+            )
+        return cls(folder, report, read_json(folder.target, Target))
+
+    @property
+    def label(self) -> str:
+        return f"vLLM {self.target.version}" if self.target.version else self.target.url
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """Its entry's name, source and revision; empty without `--model`."""
+        model: dict[str, Any] = self.report.settings.get("model") or {}
+        return model
+
+    @cached_property
+    def surface(self) -> Surface:
+        if self.folder.surface.exists():
+            return read_json(self.folder.surface, Surface)
+        surface_builder = SurfaceBuilder()
+        for exchange in read_exchanges(self.folder.exchanges):
+            surface_builder.add(self.target.dialect.read(exchange))
+        return surface_builder.surface
+
+    def has_sent(self, finding: Finding) -> bool:
+        """Whether this run sent the stored case of another run's finding."""
+        if finding.case:
+            return case_text(case_from_json(finding.case)) in stored_texts(self.folder.cases, finding.clause)
+        return {request_digest(each.path, each.request) for each in finding.exchanges} <= set(self.surface.sent)
+
+    @property
+    def contracts(self) -> Contracts:
+        return read_json(self.folder.contracts, Contracts) if self.folder.contracts.exists() else Contracts([], [])

@@ -1,0 +1,118 @@
+"""Collects a run's judgements and problems, and builds its report from them."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+from vllm_conformance.contract.clause import Clause
+from vllm_conformance.contract.target import Target
+from vllm_conformance.judging.judge import STOPPED_EARLY, Judgement
+from vllm_conformance.judging.waivers import apply_waivers
+from vllm_conformance.options import RunOptions
+from vllm_conformance.results.merge import merge_findings, point_to_findings
+from vllm_conformance.results.report import ClauseResult, Report, Waiver
+from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.servers.command import masked
+from vllm_conformance.servers.gpus import hardware
+from vllm_conformance.wire.address import without_passwords
+
+
+@dataclass
+class Tally:
+    options: RunOptions
+    clauses: list[Clause] = field(default_factory=list)
+    entry: ModelEntry | None = None
+    target: Target | None = None
+    server_flags: list[str] | None = None
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    waivers: list[Waiver] = field(default_factory=list)
+    judgements: dict[str, Judgement] = field(default_factory=dict)
+    started: float = field(default_factory=time.time)
+
+    def add(self, clause: Clause, judgement: Judgement) -> bool:
+        """Whether it goes into the report: traffic does not, nor a guard that was not selected and found nothing."""
+        if judgement.cut_short not in (None, STOPPED_EARLY):
+            self.problems.append(f"{clause.id}: {judgement.cut_short}")
+        if clause not in self.clauses:
+            if not (clause.judges and judgement.findings):
+                return False
+            self.clauses.insert(0, clause)
+        self.judgements[clause.id] = judgement
+        return True
+
+    def report(self, problems: Sequence[str], interrupted: bool = True) -> Report:
+        judgements = [self.judgements[each.id] for each in self.clauses if each.id in self.judgements]
+        findings = merge_findings(finding for judgement in judgements for finding in judgement.findings)
+        spoiled = {judgement.result.id: set(judgement.spoiled_senders) for judgement in judgements}
+        report = Report(
+            settings=self._settings(),
+            strict=self.options.strict,
+            server=self._server_facts(self.target) if self.target else {},
+            seconds=round(time.time() - self.started, 1),
+            clauses=[point_to_findings(self._result(each), findings, spoiled) for each in self.clauses],
+            findings=findings,
+            problems=list(dict.fromkeys([*problems, *self.problems, *self._missing_requirements().values()])),
+            notes=[*self.notes, *(f"{each.result.id}: {text}" for each in judgements for text in each.notes)],
+            waivers=self.waivers,
+            interrupted=interrupted,
+        )
+        apply_waivers(report)
+        return report
+
+    @property
+    def model(self) -> dict[str, str | None]:
+        entry = self.entry
+        return {"name": entry.name, "source": entry.source, "revision": entry.revision} if entry else {}
+
+    def _result(self, clause: Clause) -> ClauseResult:
+        if clause.id not in self.judgements:
+            return ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY)
+        required = not self._missing_requirements().keys().isdisjoint(clause.all_needs)
+        required |= clause.family == "client" or self.options.replay is not None
+        return replace(self.judgements[clause.id].result, required=required)
+
+    def _missing_requirements(self) -> dict[str, str]:
+        # An entry's requirements are those of a vLLM that serves it.
+        if not (self.entry and self.target) or self.target.dialect.is_megatron:
+            return {}
+        absent, entry = self.target.absent, self.entry
+        required = [name for name in entry.requires if not (name == "chat" and self.target.frontend == "dynamo")]
+        return {name: f"{entry.name} requires {name}: {absent[name]}" for name in required if name in absent}
+
+    def _settings(self) -> dict[str, Any]:
+        options = self.options
+        return {
+            "suite_version": metadata.version("vllm-conformance"),
+            "started": datetime.fromtimestamp(self.started, UTC).isoformat(timespec="seconds"),
+            "profile": options.profile,
+            "seed": options.seed,
+            "only": options.only,
+            "suites": list(map(str, options.suites)),
+            "vllm": options.vllm and without_passwords(options.vllm),
+            "model": self.model or None,
+            "variant": options.variant,
+            "server_flags": self.server_flags,
+            "extra_flags": masked(options.server_flags),
+            "baseline": options.baseline and str(options.baseline.resolve()),
+            "command": options.command,
+            "hardware": hardware(),
+        }
+
+    @staticmethod
+    def _server_facts(target: Target) -> dict[str, Any]:
+        return {
+            "url": target.url,
+            "version": target.version,
+            "frontend": target.frontend,
+            "served_name": target.served_name,
+            "logprobs_mode": str(target.mode) if target.mode_detected else "unknown",
+            "context_length": target.context_length,
+            "block_size": target.block_size,
+            "dialect": asdict(target.dialect),
+            "absent_features": target.absent,
+            "tolerance": asdict(target.tolerance),
+        }

@@ -1,0 +1,116 @@
+"""Holds replies to the reply rules in the process that got them, so that none is kept or parsed twice."""
+
+import base64
+import inspect
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from vllm_conformance.contract.clause import Clause, Phase
+from vllm_conformance.contract.expect import Ledger
+from vllm_conformance.contract.target import Target
+from vllm_conformance.judging import known_faults
+from vllm_conformance.judging.coverage import Coverage
+from vllm_conformance.judging.surface import SurfaceBuilder
+from vllm_conformance.wire.completion import Reply
+
+Body = Callable[..., object]
+
+_CHUNK = 128
+
+
+def new_ledger(target: Target) -> Ledger:
+    return Ledger(partial(known_faults.recognise, target=target))
+
+
+def for_the_reply_rules(reply: Reply) -> bool:
+    whole = reply.readable and reply.stream is None
+    return whole and reply.exchange.purpose != "private" and reply.request.route != "other"
+
+
+VIEWS: dict[str, Callable[[Iterable[Reply]], Iterable[Any]]] = {
+    "completions": lambda replies: (
+        each for reply in filter(for_the_reply_rules, replies) for each in reply.completions
+    ),
+    "replies": lambda replies: filter(for_the_reply_rules, replies),
+    "exchanges": lambda replies: (reply for reply in replies if reply.exchange.status is not None),
+}
+"""What a reply rule gets of the run's replies, by the name of its argument."""
+
+
+@dataclass
+class Harvest:
+    """What was found in some of the run's replies."""
+
+    ledgers: dict[str, Ledger] = field(default_factory=dict)
+    coverage: Coverage = field(default_factory=Coverage)
+    surface_builder: SurfaceBuilder = field(default_factory=SurfaceBuilder)
+
+    def merge(self, other: "Harvest") -> None:
+        for name, ledger in other.ledgers.items():
+            if self.ledgers.setdefault(name, ledger) is not ledger:
+                self.ledgers[name].merge(ledger)
+        self.coverage.merge(other.coverage)
+        self.surface_builder.merge(other.surface_builder)
+
+    def to_text(self) -> str:
+        """For the way from a worker to the controller. It is never stored."""
+        return base64.b64encode(pickle.dumps(self)).decode()
+
+    @staticmethod
+    def from_text(text: str) -> "Harvest":
+        harvest: Harvest = pickle.loads(base64.b64decode(text))
+        return harvest
+
+
+class Watch:
+    def __init__(
+        self, rules: Mapping[Clause, Body], target: Target, running: Callable[[Ledger], AbstractContextManager[None]]
+    ) -> None:
+        """It takes those of `rules` that judge each reply by itself. One with fixtures of its own counts as pooled."""
+        names = {clause: inspect.signature(body).parameters.keys() for clause, body in rules.items()}
+        self.rules = {
+            clause: (body, names[clause])
+            for clause, body in rules.items()
+            if clause.phase == Phase.RECORDING
+            and not clause.pooled
+            and names[clause] <= {*VIEWS, "target"}
+            and clause.applies_to(target)
+        }
+        self._target = target
+        self._running = running
+        self._pending: list[Reply] = []
+        self._harvest = Harvest()
+
+    def add(self, reply: Reply) -> None:
+        self._pending.append(reply)
+
+    def add_all(self, replies: Iterable[Reply]) -> None:
+        for reply in replies:
+            self.add(reply)
+            if len(self._pending) == _CHUNK:
+                self.flush()
+
+    def flush(self) -> None:
+        """Between cases, where the time that it takes disturbs nothing."""
+        pending, self._pending = self._pending, []
+        if not pending:
+            return
+        views = {name: list(view(pending)) for name, view in VIEWS.items()}
+        for clause, (body, names) in self.rules.items():
+            ledger = self._harvest.ledgers.setdefault(clause.id, new_ledger(self._target))
+            if not ledger.cut_short:
+                with self._running(ledger):
+                    body(**{name: [*views[name]] if name in views else self._target for name in names})
+        self._harvest.coverage.add(pending, self._target)
+        for reply in pending:
+            self._harvest.surface_builder.add(reply)
+
+    def take(self) -> Harvest:
+        """All since the last call."""
+        self.flush()
+        harvest, self._harvest = self._harvest, Harvest()
+        return harvest

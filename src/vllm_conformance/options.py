@@ -1,0 +1,99 @@
+"""The options of a run: one object, which is passed down."""
+
+import argparse
+import secrets
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.servers.command import masked
+from vllm_conformance.wire.address import base_url, without_passwords
+
+PROFILES = {"quick": 1, "nightly": 20}
+"""A profile is a token budget: how many times its quick share each scenario may spend."""
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    url: str | None = None
+    vllm: str | None = None
+    model: str | None = None
+    models: Path | None = None
+    variant: str | None = None
+    render_url: str | None = None
+    worker_urls: list[str] = field(default_factory=list)
+    reference: str = "auto"
+    reference_dtype: str = "auto"
+    profile: str = "quick"
+    seed: int = 0
+    only: list[str] = field(default_factory=list)
+    budget: float | None = None
+    timeout: float | None = None
+    out: Path | None = None
+    disruptive: bool = False
+    strict: bool = False
+    server_flags: list[str] = field(default_factory=list)
+    clients: list[str] = field(default_factory=list)
+    waivers: Path | None = None
+    baseline: Path | None = None
+    failures: Path | None = None
+    same_cases: bool = False
+    """Send all the baseline's cases in place of fresh ones."""
+    replay: Path | None = None
+    """A run whose stored cases for the clauses of `only` are all that is sent."""
+    command: str = field(default_factory=lambda: _command_line())
+    suites: list[Path] = field(default_factory=list)
+
+    @property
+    def nightly(self) -> bool:
+        return self.profile == "nightly"
+
+    @classmethod
+    def from_arguments(cls, arguments: argparse.Namespace, *, strict: bool, server_flags: list[str]) -> Self:
+        if arguments.url is not None and arguments.vllm is not None:
+            raise ConformanceError("Give --url for a running server or --vllm for one to start, not both.")
+        if arguments.url is not None and server_flags:
+            raise ConformanceError("Server flags need a server that this run starts (--vllm), not --url.")
+        if arguments.url is None and (arguments.render_url or arguments.worker_url):
+            raise ConformanceError("--render-url and --worker-url go with --url. With --vllm, the entry starts them.")
+        if arguments.url is not None and arguments.variant and not arguments.model:
+            raise ConformanceError("--variant names a variant of an entry, so with --url it needs --model.")
+        for name in ("url", "vllm", "model"):
+            if (value := getattr(arguments, name)) is not None and not value.strip():
+                raise ConformanceError(f"--{name} is empty.")
+        named = (
+            "url",
+            "vllm",
+            "model",
+            "models",
+            "profile",
+            "budget",
+            "timeout",
+            "out",
+            "disruptive",
+            "variant",
+            "reference",
+            "reference_dtype",
+        )
+        return cls(
+            **{name: getattr(arguments, name) for name in named},
+            seed=secrets.randbelow(10**6) if arguments.seed is None else arguments.seed,
+            only=arguments.only or [],
+            clients=arguments.client or [],
+            waivers=arguments.waivers,
+            baseline=arguments.baseline,
+            failures=arguments.failures,
+            render_url=arguments.render_url and base_url(arguments.render_url),
+            worker_urls=[base_url(url) for url in arguments.worker_url or ()],
+            strict=strict,
+            suites=getattr(arguments, "suites", None) or [],
+            server_flags=server_flags,
+        )
+
+
+def _command_line() -> str:
+    program = "pytest" if "pytest" in sys.argv[0] else "vllm-conformance"
+    return without_passwords(shlex.join([program, *masked(sys.argv[1:])]))

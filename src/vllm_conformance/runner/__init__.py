@@ -1,0 +1,1 @@
+"""A live run under pytest: its phases, workers and scenarios."""

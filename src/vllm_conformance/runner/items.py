@@ -1,0 +1,118 @@
+"""Clauses as pytest items: which ones there are, which ones run, in what order, and what the processes share."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+from vllm_conformance.contract.clause import FAMILIES, Clause, Declaration, Phase, declared_by, select
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.judging.watch import VIEWS, Body
+from vllm_conformance.resources import SUITES
+from vllm_conformance.results.report import GUARDS
+from vllm_conformance.runner.declarations import require_distinct, require_sound
+from vllm_conformance.runner.live_judge import LiveJudge
+from vllm_conformance.runner.suites import Suite, our_suite
+
+JUDGE = pytest.StashKey[LiveJudge]()
+SELECTED = pytest.StashKey[bool]()
+BRIEFING_KEY = "vllm_conformance"
+JUDGEMENT_PROPERTY = "vllm_conformance"
+HARVEST_PROPERTY = "vllm_conformance_harvest"
+
+_ALWAYS_COLLECTED = [SUITES / f"test_{name}.py" for name in ("traffic", "shape", "routing", "client")]
+
+
+def clause_of(item: pytest.Item | pytest.Collector) -> Clause | None:
+    return declared_by(item.iter_markers("clause"))
+
+
+def bodies(items: Iterable[pytest.Item]) -> dict[Clause, Body]:
+    return {clause: item.obj for item in items if isinstance(item, pytest.Function) and (clause := clause_of(item))}
+
+
+def _declaration(item: pytest.Item) -> Declaration | None:
+    return next((Declaration(*pair) for pair in bodies([item]).items()), None)
+
+
+class _Loaded(pytest.Module):
+    """A file that we have loaded, so that no conftest.py or import mode around it matters."""
+
+    loaded: ModuleType
+
+    def _getobj(self) -> ModuleType:
+        return self.loaded
+
+
+def _items_in(session: pytest.Session, modules: Iterable[tuple[Path, ModuleType]]) -> list[pytest.Item]:
+    items: list[pytest.Item] = []
+    for file, module in modules:
+        collector = _Loaded.from_parent(session, path=file, nodeid=str(file))
+        collector.loaded = module
+        items += filter(clause_of, session.genitems(collector))
+    return items
+
+
+def own_items(session: pytest.Session, suites: Sequence[Suite]) -> list[pytest.Item]:
+    return _items_in(session, dict(pair for suite in suites for pair in suite.modules.items()).items())
+
+
+def supporting_items(session: pytest.Session) -> list[pytest.Item]:
+    """The traffic, the guards and the clients, which every run has, whichever files pytest was given."""
+    given = [(session.config.invocation_params.dir / argument).resolve() for argument in session.config.args]
+    missing = [file for file in _ALWAYS_COLLECTED if not any(map(file.is_relative_to, given))]
+    return _items_in(session, [(file, our_suite().modules[file]) for file in missing])
+
+
+def without_repeats(items: Iterable[pytest.Item]) -> list[pytest.Item]:
+    """One clause can be reached twice: through pytest's arguments and `--suite`, or by an import."""
+    kept: dict[object, pytest.Item] = {}
+    for item in items:
+        declared = _declaration(item)
+        kept.setdefault((declared.identity, item.name.partition("[")[2]) if declared else item, item)
+    return list(kept.values())
+
+
+def require_runnable(items: Sequence[pytest.Item]) -> None:
+    """Of the clauses from outside the package, however pytest came by them."""
+    own = {item: each for item in items if (each := _declaration(item)) and not each.is_ours}
+    if own:
+        require_distinct([*our_suite().declarations, *own.values()])
+    seen: set[str] = set()
+    for item, each in own.items():
+        if each.clause.family not in FAMILIES:
+            require_sound(each)
+        if not seen.isdisjoint(names := (each.clause.id, item.nodeid)):
+            raise ConformanceError(f"{each.place}: {each.clause.id} is parametrised, or shares the name {item.nodeid}.")
+        seen.update(names)
+        assert isinstance(item, pytest.Function)
+        for unknown in (
+            name
+            for name in item._fixtureinfo.argnames
+            if name not in item._fixtureinfo.name2fixturedefs and name != "request"
+        ):
+            known = [*VIEWS, "target", "reference", "server", "case"]
+            hint = "".join(f" Did you mean {match}?" for match in get_close_matches(unknown, known, n=1))
+            raise ConformanceError(f"{each.place}: {each.clause.id}: nothing gives it the argument `{unknown}`.{hint}")
+
+
+def plan(collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Sequence[str]) -> list[pytest.Item]:
+    """`kept` is what pytest's own filters left. The guards come back in, and the traffic if a reply rule needs it."""
+    clauses = {item: clause for item in collected if (clause := clause_of(item))}
+    selected = select([clause for clause in clauses.values() if clause.judges], only)
+    items = [item for item in kept if clauses.get(item) in selected]
+    items += [item for item, each in clauses.items() if each.family == "client" and each.judges and item not in items]
+    for item in items:
+        item.stash[SELECTED] = True
+    if any(clauses[item].cases is None for item in items):
+        wanted = {None, *(clauses[item].id for item in items)}
+        items = [item for item, clause in clauses.items() if not clause.judges and clause.only_for in wanted] + items
+    items += [item for item, clause in clauses.items() if clause.id in GUARDS and item not in items]
+    return sorted(items, key=lambda item: _place(clauses[item]))
+
+
+def _place(clause: Clause) -> tuple[int, int]:
+    """The dearest parallel scenarios start first, so that no worker is left alone with one at the end."""
+    return clause.phase, -clause.tokens if clause.phase == Phase.PARALLEL else 0

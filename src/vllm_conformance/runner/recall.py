@@ -1,0 +1,191 @@
+"""Cases from earlier runs: which ones to send again, and whether this server can take them."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vllm_conformance.contract.clause import Case, Clause, Phase
+from vllm_conformance.contract.target import Feature, Target
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.judging.surface import RECALLED_TRAFFIC
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.report import Finding, is_client
+from vllm_conformance.runner.suites import Suite, all_traffic
+from vllm_conformance.wire.cases import AnyCase, add_case, case_from_json, case_text, read_cases, requests_in
+from vllm_conformance.wire.exchange import Exchange, read_exchanges
+from vllm_conformance.wire.request import ROUTES, Request
+
+_LARGEST_BATCH = 64
+_NEEDS: dict[str, Feature] = {
+    "logit_bias": "logit_bias",
+    "min_p": "min_p",
+    "stop": "stop_strings",
+    "bad_words": "stop_strings",
+    "logprob_token_ids": "chosen_ids",
+}
+
+Sent = tuple[str, AnyCase]
+"""A case, and the clause or traffic that runs it."""
+
+
+@dataclass
+class Recall:
+    """Fills a run's `recalled` folder."""
+
+    folder: RunFolder
+    target: Target
+    one_at_a_time: bool = False
+    """Nothing else is sent meanwhile, and masks go alone."""
+    taken: set[str] = field(default_factory=set)
+    refused: dict[str, str] = field(default_factory=dict)
+    """The senders that lost a case, with the reason."""
+    _seen: set[int] = field(default_factory=set)
+
+    def add(self, cases: Iterable[Sent], source: Target) -> None:
+        for sender, case in cases:
+            if reason := self._misfit(sender, requests_in(case), source):
+                self.refused.setdefault(sender, reason)
+            elif (key := hash((sender, case_text(case)))) not in self._seen:
+                self._seen.add(key)
+                self.taken.add(sender)
+                add_case(self.folder.recalled, sender, case)
+
+    @property
+    def count(self) -> int:
+        return len(self._seen)
+
+    @property
+    def notes(self) -> list[str]:
+        counts = Counter(self.refused.values())
+        return [f"Earlier cases of {count} scenarios were not sent again: {why}." for why, count in counts.items()]
+
+    def _misfit(self, sender: str, case: Case, source: Target) -> str | None:
+        """A case was built for its own server. On another it may be invalid, unsafe, or mean something else."""
+        target = self.target
+        if source.text_ids != target.text_ids:
+            return "the model has another tokenizer"
+        if source.mode != target.mode and sender == "logprobs.rescoring":
+            return f"the logprobs mode was {source.mode}"
+        if source.chat_frame != target.chat_frame and any(request.route == "chat" for request in case):
+            return "the chat template differs"
+        if source.context_length != target.context_length and any(self._is_long(each, source) for each in case):
+            return f"the context length was {source.context_length}"
+        if sender.startswith("errors."):
+            same = (source.max_logprobs, source.model) == (target.max_logprobs, target.model)
+            lenient = target.has("tokenize") or not source.has("tokenize")
+            return None if same and lenient else "what is invalid depends on limits that differ"
+        return next(filter(None, (self._unsupported(request, source) for request in case)), None)
+
+    def _is_long(self, request: Request, source: Target) -> bool:
+        prompt = len(request.prompt) or len(json.dumps(request.messages)) // 3
+        wanted = [request.params.get(name) for name in ("max_tokens", "min_tokens")]
+        output = max((each for each in wanted if isinstance(each, int)), default=0)
+        return prompt + output > min(source.context_length, self.target.context_length) // 2
+
+    def _unsupported(self, request: Request, source: Target) -> str | None:
+        target, params = self.target, request.params
+        needs: list[Feature] = [feature for name, feature in _NEEDS.items() if params.get(name)]
+        needs += ["chat"] if request.route == "chat" else []
+        needs += ["streams"] if request.streams else []
+        needs += ["split_seeded_prompts"] if "seed" in params else []
+        needs += ["sampling"] if params.get("temperature") != 0 else []
+        if lacking := [feature for feature in needs if source.has(feature) and not target.has(feature)]:
+            return target.absent[lacking[0]]
+        if "allowed_token_ids" in params and target.leaks_masks > source.leaks_masks and not self.one_at_a_time:
+            return "before 0.31, allowed_token_ids can spoil other requests"
+        if (
+            _most(params, "n") > target.max_choices
+            or _most(params, "logprobs", "prompt_logprobs") > target.max_logprobs
+        ):
+            return "the server allows fewer choices or alternatives"
+        return None
+
+
+def _most(params: dict[str, Any], *names: str) -> int:
+    return max((params[name] for name in names if isinstance(params.get(name), int)), default=0)
+
+
+def every_case(run: StoredRun, prefix: str = "") -> Iterator[Sent]:
+    for path in sorted(run.folder.cases.glob(f"{prefix}*.jsonl")):
+        yield from ((path.stem, case) for case in read_cases(run.folder.cases, path.stem))
+
+
+def failing_cases(run: StoredRun, findings: Sequence[Finding]) -> Iterator[Sent]:
+    """A scenario's is its smallest case. A reply rule's is the requests that were under way with its evidence."""
+    findings = [finding for finding in findings if not is_client(finding.clause)]
+    yield from ((each.clause, case_from_json(each.case)) for each in findings if each.case)
+    wanted = {shown.id for finding in findings if not finding.case for shown in finding.exchanges}
+    if not wanted:
+        return
+    shown = [each for each in read_exchanges(run.folder.exchanges) if each.id in wanted and _may_be_resent(each)]
+    batches: dict[str, list[Exchange]] = defaultdict(list)
+    for exchange in filter(_may_be_resent, read_exchanges(run.folder.exchanges)):
+        for evidence in shown:
+            # A neighbour that was refused, as a probe may rightly be, would come back as a check.
+            if exchange.status == 200 and _together(exchange, evidence) and len(batches[evidence.id]) < _LARGEST_BATCH:
+                batches[evidence.id].append(exchange)
+    for evidence in shown:
+        yield RECALLED_TRAFFIC, [_as_sent(each) for each in (evidence, *batches[evidence.id])]
+
+
+def recall_baseline(recall: Recall, baseline: StoredRun, same_cases: bool) -> None:
+    recall.add(failing_cases(baseline, baseline.report.findings), baseline.target)
+    if same_cases:
+        recall.add(every_case(baseline), baseline.target)
+
+
+def recall_for_replay(
+    folder: RunFolder, target: Target, run: StoredRun, clauses: Sequence[Clause], own: Sequence[Suite] = ()
+) -> list[str]:
+    """Returns the senders that draw no cases. Those that the run stored none for draw their own."""
+    recall = Recall(folder, target, one_at_a_time=True)
+    draws_traffic = False
+    for clause in clauses:
+        found = [finding for finding in run.report.findings if finding.clause == clause.id and not is_client(clause.id)]
+        recall.add(failing := list(failing_cases(run, found)), run.target)
+        if found and not failing:
+            raise ConformanceError(
+                f"{clause.id} failed on a request that only its own scenario may send. Check the server with `run`."
+            )
+        _require_fit(recall, {sender for sender, _ in failing})
+        recall.add(_other_cases(run, clause, bool(found)), run.target)
+        _require_fit(recall, recall.refused.keys() - recall.taken)
+        recall.refused.clear()
+        draws_traffic |= clause.cases is None and _takes_all_traffic(run, clause) and not run.folder.cases.exists()
+    return sorted(recall.taken | (set() if draws_traffic else {each.id for each in all_traffic(own)}))
+
+
+def _takes_all_traffic(run: StoredRun, clause: Clause) -> bool:
+    has_own_finding = any(finding.clause == clause.id for finding in run.report.findings)
+    return clause.pooled or clause.phase == Phase.REFERENCE or not has_own_finding
+
+
+def _require_fit(recall: Recall, senders: set[str]) -> None:
+    for sender in sorted(senders & recall.refused.keys()):
+        raise ConformanceError(f"The stored case of {sender} does not fit this server: {recall.refused[sender]}.")
+
+
+def _other_cases(run: StoredRun, clause: Clause, has_own_finding: bool) -> Iterator[Sent]:
+    if clause.cases and not has_own_finding:
+        yield from ((clause.id, case) for case in read_cases(run.folder.cases, clause.id))
+    elif clause.cases is None and _takes_all_traffic(run, clause):
+        yield from failing_cases(run, [finding for finding in run.report.findings_of(clause.id) if not finding.case])
+        yield from every_case(run, "traffic.")
+
+
+def _may_be_resent(exchange: Exchange) -> bool:
+    """A private one may be meant to harm the server."""
+    return exchange.purpose != "private" and exchange.path in ROUTES
+
+
+def _together(one: Exchange, other: Exchange) -> bool:
+    overlap = one.started < other.started + other.seconds and other.started < one.started + one.seconds
+    return one.sender == other.sender and one.id != other.id and overlap
+
+
+def _as_sent(exchange: Exchange) -> Request:
+    body = {name: value for name, value in exchange.request.items() if name != "model"}
+    return replace(Request.verbatim(exchange.path, body), headers=exchange.headers)

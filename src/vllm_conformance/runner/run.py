@@ -1,0 +1,208 @@
+"""One run from start to verdict, as the controlling process sees it: what happens in which order."""
+
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+
+from vllm_conformance.contract.clause import Clause, Phase, in_listing_order
+from vllm_conformance.contract.target import Target
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.files import is_full_disk
+from vllm_conformance.judging.compare import require_same_model
+from vllm_conformance.judging.conclude import conclude
+from vllm_conformance.judging.judge import STOPPED_EARLY, Judgement
+from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.judging.tally import Tally
+from vllm_conformance.options import RunOptions
+from vllm_conformance.probe import identify, probe
+from vllm_conformance.probe.megatron import UNVERIFIED
+from vllm_conformance.probe.openapi import request_fields
+from vllm_conformance.reference.reference import absent_features
+from vllm_conformance.results.folder import DISK_FULL, RunFolder
+from vllm_conformance.results.report import Report
+from vllm_conformance.runner.briefing import Briefing
+from vllm_conformance.runner.budget import Budget
+from vllm_conformance.runner.inputs import Inputs
+from vllm_conformance.runner.kept_failures import failures_folder, keep_failures, recall_failures
+from vllm_conformance.runner.live_judge import LiveJudge
+from vllm_conformance.runner.recall import Recall, recall_baseline, recall_for_replay
+from vllm_conformance.runner.serving import Serving
+from vllm_conformance.wire.address import is_this_machine
+from vllm_conformance.wire.connection import Connection
+from vllm_conformance.wire.exchange import Recorder, count_exchanges
+
+_SAVE_SECONDS = 2.0
+_UNFINISHED = "The run has not finished: it is still going, or it was killed."
+
+
+class Run:
+    def __init__(self, options: RunOptions, say: Callable[[str], None]) -> None:
+        self.options = options
+        self.folder: RunFolder | None = None
+        self.tally = Tally(options)
+        self._say = say
+        self._serving = Serving(options, say)
+        self._scored = False
+        self._saved = 0.0
+        self._request_fields: dict[str, str] = {}
+        self.interrupted = False
+        self.inputs = Inputs()
+
+    def read_inputs(self) -> None:
+        self.inputs = Inputs.read_unchecked(self.options)
+        self.tally.waivers = self.inputs.waivers
+
+    def start(self, clauses: Sequence[Clause], planned: Sequence[Clause] = (), workers: int = 1) -> Briefing:
+        """`planned` also has the traffic and the guards. Bad input ends the run before there is a folder."""
+        options, serving = self.options, self._serving
+        self.tally.clauses = in_listing_order(clauses)
+        if not self.tally.clauses:
+            raise ConformanceError("No clause is selected.")
+        if options.out:
+            RunFolder.check_free(options.out)
+        installation = serving.prepare()
+        self.tally.entry = serving.entry
+        if installation:
+            self.tally.server_flags = list(serving.start(installation, self._open_folder().server_log).flags)
+
+        target = self.tally.target = self._probe()
+        folder = self._open_folder()
+        folder.write_json(folder.target, asdict(target))
+        folder.write_json(folder.contracts, asdict(self.inputs.contracts))
+        recalled_only = self._recall(folder, target)
+        self._say(f"Running {len(self.tally.clauses)} clauses, profile {options.profile}, seed {options.seed}")
+        budget = Budget.start(options, target, planned, workers)
+        return Briefing(options, folder.path, serving.api_key, budget, recalled_only)
+
+    def _probe(self) -> Target:
+        options, serving = self.options, self._serving
+        with closing(Connection(serving.url, serving.api_key)) as connection:
+            found = identify(connection, serving.setup)
+            target = probe(connection, serving.model, serving.setup, self._open_recorder, self._say, found)
+            self._request_fields = request_fields(connection)
+        if target.dialect.is_megatron:
+            self.tally.notes.append(UNVERIFIED)
+        absent = target.absent | absent_features(serving.model, options.reference)
+        return replace(target, seed=options.seed, nightly=options.nightly, absent=absent)
+
+    def _recall(self, folder: RunFolder, target: Target) -> list[str]:
+        """Lays out the earlier runs' cases, and returns the senders that send no others."""
+        options, inputs = self.options, self.inputs
+        if inputs.replayed:
+            return recall_for_replay(folder, target, inputs.replayed, self.tally.clauses, inputs.suites)
+        recall = Recall(folder, target)
+        if options.nightly:
+            self.tally.notes += recall_failures(failures_folder(options.failures, target), recall)
+        if inputs.baseline:
+            require_same_model(inputs.baseline, target, self.tally.model)
+            recall_baseline(recall, inputs.baseline, options.same_cases)
+        self.tally.notes += recall.notes
+        return sorted(recall.taken - recall.refused.keys()) if options.same_cases else []
+
+    def _open_recorder(self) -> Recorder:
+        return Recorder(self._open_folder().exchanges, "probe")
+
+    def _open_folder(self) -> RunFolder:
+        if self.folder is None:
+            self.folder = RunFolder.create(self.options.out)
+            self.folder.hold_reserve()
+            self.folder.save(self.tally.report([_UNFINISHED]))
+        return self.folder
+
+    def prepare_for(self, clause: Clause, judge: LiveJudge) -> None:
+        """The server goes before the reference comes, so that both fit one GPU."""
+        judge.restart = self._serving.managed.restart if self._serving.managed else None
+        if clause.phase >= Phase.RECORDING:
+            self.stop_server(judge)
+        applies = clause.applies_to(judge.target)
+        if clause.phase == Phase.REFERENCE and applies and self.tally.entry and not self._scored:
+            self._scored = True
+            try:
+                judge.score(
+                    self.tally.entry, self._reference_device(judge.target), self.options.reference_dtype, self._say
+                )
+            except ConformanceError as error:
+                judge.no_reference = f"{error} Mend that and use `vllm-conformance score`, or give --reference off."
+
+    def _reference_device(self, target: Target) -> str:
+        """A server that is not ours keeps running, and may need the GPU memory that looks free."""
+        beside_a_live_server = self.options.url is not None and is_this_machine(target.url)
+        return "cpu" if self.options.reference == "auto" and beside_a_live_server else self.options.reference
+
+    def add(self, clause: Clause, judgement: Judgement) -> None:
+        if not self.tally.add(clause, judgement):
+            return
+        if judgement.result.reason != STOPPED_EARLY:
+            done = f"[{len(self.tally.judgements):2}/{len(self.tally.clauses)}]"
+            self._say(f"{done} {judgement.result.outcome:14} {clause.id}")
+        # Saving takes milliseconds, which would add up over the many clauses that take less.
+        if judgement.findings or time.monotonic() - self._saved > _SAVE_SECONDS:
+            self._saved = time.monotonic()
+            try:
+                self._open_folder().save(self.tally.report([_UNFINISHED]))
+            except OSError as error:
+                self.halt(DISK_FULL if is_full_disk(error) else f"The report cannot be written: {error}")
+
+    def add_problem(self, problem: str) -> None:
+        self.tally.problems.append(problem)
+
+    def halt(self, reason: str) -> None:
+        self.add_problem(reason)
+        if self.folder:
+            self.folder.halt(reason)
+
+    def crashed(self, error: BaseException) -> None:
+        problem = f"vllm-conformance crashed ({type(error).__name__}: {error})"
+        if self.folder:
+            with suppress(OSError):
+                problem += f"; see {self.folder.keep_traceback(''.join(traceback.format_exception(error)))}"
+        self.add_problem(problem)
+
+    def stop_server(self, judge: LiveJudge | None = None) -> None:
+        death_is_a_finding = judge and judge.killed_by
+        if (death := self._serving.death) is not None and not death_is_a_finding:
+            self.add_problem(f"The server exited by itself: {death}")
+        self._serving.stop()
+
+    def finish(self, judge: LiveJudge | None) -> Report | None:
+        """Stops the server and writes the report, if the run got as far as a folder."""
+        self.stop_server(judge)
+        if self.folder is None:
+            return None
+        self.folder.release_reserve()
+        if judge:
+            self._add_what_the_watch_found(judge)
+        halted = self.folder.halted()
+        report = self.tally.report([halted] if halted else [], self.interrupted or halted == DISK_FULL)
+        report.requests = count_exchanges(self.folder.exchanges)
+        if judge:
+            self._complete(report, judge, self.folder)
+        self.folder.publish(report)
+        return report
+
+    def _add_what_the_watch_found(self, judge: LiveJudge) -> None:
+        """A run that was stopped has not reached its reply rules, but a fault that they saw stands."""
+        judge.gathered.merge(judge.watch.take())
+        for clause, (body, _) in judge.watch.rules.items():
+            if clause.id not in self.tally.judgements and (judgement := judge.judge(clause, body, {})).findings:
+                self.tally.add(clause, judgement)
+
+    def _complete(self, report: Report, judge: LiveJudge, folder: RunFolder) -> None:
+        coverage = judge.gathered.coverage
+        report.coverage, report.drift = coverage.to_json(judge.target), sorted(coverage.drift)
+        report.reference = judge.reference.summary if judge.reference else {}
+        surface = replace(
+            judge.gathered.surface_builder.surface,
+            request_fields=self._request_fields,
+            flags=self._serving.offered_flags,
+        )
+        folder.write_json(folder.surface, asdict(surface))
+        run = StoredRun(folder, report, judge.target)
+        conclude(run, self.inputs.baseline)
+        if self.options.nightly:
+            try:
+                keep_failures(failures_folder(self.options.failures, judge.target), run)
+            except (OSError, ConformanceError) as error:
+                report.notes.append(f"The failing cases could not be kept for the next night: {error}")

@@ -1,0 +1,91 @@
+"""The server of a run: one that the run installs, starts and stops, or someone else's."""
+
+import os
+import sys
+from contextlib import ExitStack
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+
+from vllm_conformance.contract.model_facts import ModelFacts
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.options import RunOptions
+from vllm_conformance.probe import Setup
+from vllm_conformance.probe.vocabulary import texts_to_encode
+from vllm_conformance.servers.catalog import ModelEntry, resolve_model
+from vllm_conformance.servers.command import check_flags, serve_environment
+from vllm_conformance.servers.install import Installation, install
+from vllm_conformance.servers.launch import ManagedServer
+from vllm_conformance.servers.model_facts import load_model_facts
+from vllm_conformance.servers.offered_flags import listing_flags
+from vllm_conformance.servers.process import Say
+from vllm_conformance.wire.address import api_key_from_environment, base_url
+
+
+class Serving:
+    def __init__(self, options: RunOptions, say: Say) -> None:
+        self._options = options
+        self._say = say
+        self._resources = ExitStack()
+        self.url = ""
+        self.api_key: str | None = None
+        self.entry: ModelEntry | None = None
+        self.managed: ManagedServer | None = None
+        self.offered_flags: dict[str, str] = {}
+
+    def prepare(self) -> Installation | None:
+        """All that can refuse bad input before there is a run folder. Returns the vLLM to start, if there is one."""
+        options = self._options
+        self.api_key = api_key_from_environment()
+        if options.url is not None:
+            self.url = base_url(options.url)
+            self.entry = self._resolve() if options.model else None
+            return None
+        if options.vllm is None and find_spec("vllm") is None:
+            raise ConformanceError("Give --url for a running server, or --vllm for a release to install and start.")
+        check_flags(options.server_flags)
+        if options.model:  # A mistyped model should not have to wait for an install.
+            self.entry = self._resolve()
+            assert self.model
+        installation = install(options.vllm or sys.prefix, self._say)
+        self.entry = self.entry or self._resolve(installation.cpu)
+        assert self.model
+        return installation
+
+    def _resolve(self, cpu: bool = False) -> ModelEntry:
+        return resolve_model(self._options.model, self._options.models, cpu=cpu).with_variant(self._options.variant)
+
+    @cached_property
+    def model(self) -> ModelFacts | None:
+        return load_model_facts(self.entry, texts_to_encode(), self._say) if self.entry else None
+
+    def start(self, installation: Installation, log: Path) -> ManagedServer:
+        assert self.entry and self.model
+        managed = ManagedServer(installation, self.entry, self.model, self._options.server_flags, log, self._say)
+        with listing_flags(installation, serve_environment(installation, self.entry, os.environ, cores=1)) as offered:
+            self._resources.enter_context(managed)
+            self.offered_flags = offered()
+        self.managed, self.url, self.api_key = managed, managed.url, managed.api_key
+        return managed
+
+    @property
+    def setup(self) -> Setup:
+        options, companions = self._options, self.managed or self._options
+        return Setup(
+            entry=self.entry,
+            has_key=self.api_key is not None,
+            disruptive=options.disruptive or options.url is None,
+            timeout=options.timeout,
+            server_flags=self.managed.flags if self.managed else (),
+            render_url=companions.render_url,
+            worker_urls=companions.worker_urls,
+        )
+
+    @property
+    def death(self) -> str | None:
+        """What the log says, if our own server has exited."""
+        return self.managed.last_error() if self.managed and self.managed.exit_status() is not None else None
+
+    def stop(self) -> None:
+        self.managed = None
+        self._resources.close()
