@@ -4,20 +4,22 @@ usage: python benchmarks/reference_memory.py RUN MODEL
 """
 
 import sys
-from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
+from vllm_conformance.judging.judge import Judge
+from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.reference.launch import run_worker
 from vllm_conformance.reference.scored import questions
-from vllm_conformance.runner.live_judge import Briefing, Judge
 from vllm_conformance.servers.catalog import resolve_model
 
 ALLOWANCE = 2e9
 
 
 def main(run: str, model: str) -> None:
-    with closing(Judge(Briefing(run), "benchmark")) as judge:
-        jobs = [asked.job for asked in questions(judge.readable, judge.target)]
+    stored = StoredRun.open(Path(run))
+    judge = Judge(stored.target, stored.folder)
+    jobs = [asked.job for asked in questions(judge.readable, judge.target)]
     assert judge.target.model
     for factor in (1, 10):
         # Each copy starts with another token, so that no two share a forward pass.

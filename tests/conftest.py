@@ -4,6 +4,8 @@ import pytest
 from real_servers import EXTENDED, RealServers
 from runs import finish, start
 
+import vllm_conformance.families  # noqa: F401  It registers the known faults' symptoms.
+
 
 def server_of(item):
     mark = item.get_closest_marker("server")

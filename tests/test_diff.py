@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 from runs import RELEASED_RUN, call
@@ -11,9 +10,9 @@ from runs import RELEASED_RUN, call
 from vllm_conformance.contract.clause import select
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.coverage import coverage
+from vllm_conformance.judging.judge import Judge
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.runner.live_judge import Briefing, Judge
 from vllm_conformance.runner.recall import recall_for_replay
 from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.request import PATHS
@@ -79,8 +78,8 @@ def test_the_released_format_opens_whole():
 
 
 def test_its_recording_gives_the_coverage_that_the_released_code_counted():
-    with closing(Judge(Briefing(str(RELEASED_RUN)), "test")) as judge:
-        assert coverage(judge.replies, judge.target) == RunFolder(RELEASED_RUN).load().coverage
+    run = StoredRun.open(RELEASED_RUN)
+    assert coverage(Judge(run.target, run.folder).replies, run.target) == run.report.coverage
 
 
 def test_a_run_differs_in_nothing_from_itself(tmp_path):

@@ -14,9 +14,15 @@ from vllm_conformance.servers.catalog import load_catalog
 DOCS = DATA_ROOT / "docs"
 
 
-def test_the_clause_reference_is_current():
-    page = runpy.run_path(str(DOCS / "generate.py"))["clauses_page"]()
-    assert (DOCS / "clauses.md").read_text() == page, "run: python docs/generate.py clauses"
+@pytest.mark.parametrize("name", ["clauses", "api"])
+def test_a_generated_reference_is_current(name):
+    page = runpy.run_path(str(DOCS / "generate.py"))[f"{name}_page"]()
+    assert (DOCS / f"{name}.md").read_text() == page, f"run: python docs/generate.py {name}"
+
+
+def test_the_docs_import_from_the_package_alone():
+    pages = [DATA_ROOT / "README.md", *DOCS.glob("*.md"), *(DATA_ROOT / "examples").rglob("*.py")]
+    assert [page for page in pages if re.search(r"(from|import) vllm_conformance\.", page.read_text())] == []
 
 
 def test_every_known_fault_is_described():

@@ -5,7 +5,7 @@ from made_up import exchange, target
 
 from vllm_conformance.contract.expect import Violation
 from vllm_conformance.contract.symptom import SYMPTOMS
-from vllm_conformance.judging.known_faults import catalogue, recognise
+from vllm_conformance.judging.known_faults import faults, recognise
 
 
 def known(version, subject, params, choices):
@@ -15,7 +15,7 @@ def known(version, subject, params, choices):
 
 
 def test_every_catalogued_fault_has_a_symptom():
-    assert sorted(fault["id"] for fault in catalogue()) == sorted(SYMPTOMS)
+    assert sorted(faults()) == sorted(SYMPTOMS)
 
 
 @pytest.mark.parametrize(

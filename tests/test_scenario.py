@@ -4,10 +4,11 @@ import pytest
 from hypothesis import strategies as st
 
 from vllm_conformance.contract.expect import Ledger
+from vllm_conformance.runner.budget import Budget
 from vllm_conformance.runner.scenario import SHRINK_CASES, Scenario
 
 
-def cases_tried(seed="1", tokens=50, fails=lambda case: False, deadline=None, must_check=False):
+def cases_tried(seed="1", tokens=50, fails=lambda case: False, ends=None, must_check=False):
     """Each case costs ten tokens."""
     server, ledger, tried = (
         SimpleNamespace(tokens_spent=0, purpose="check", killed=False),
@@ -20,7 +21,7 @@ def cases_tried(seed="1", tokens=50, fails=lambda case: False, deadline=None, mu
         server.tokens_spent += 10
         ledger.failures += fails(case)
 
-    Scenario(body, server, ledger, tokens, must_check, deadline).run(st.lists(st.integers(), min_size=3), seed)
+    Scenario(body, server, ledger, tokens, must_check, Budget(ends)).run(st.lists(st.integers(), min_size=3), seed)
     return tried
 
 
@@ -36,7 +37,7 @@ def test_the_seed_picks_the_cases_even_in_ci(monkeypatch):
 
 
 def test_only_the_fixed_case_runs_after_the_deadline():
-    assert cases_tried(deadline=0.0) == [[0, 0, 0]]
+    assert cases_tried(ends=0.0) == [[0, 0, 0]]
 
 
 def test_more_cases_are_drawn_while_the_condition_is_unmet():

@@ -108,13 +108,13 @@ def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(
-    config: pytest.Config, items: list[pytest.Item], session: pytest.Session
-) -> Generator[None, None, None]:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
     orders, controller = _orders(config), config.stash.get(CONTROLLER, None)
     if not (orders or controller):
         return (yield)
     suites = controller.inputs.suites if controller else load_suites(config.stash[JUDGE].briefing.options.suites)
+    session = config.pluginmanager.get_plugin("session")
+    assert isinstance(session, pytest.Session)
     items[:] = without_repeats([*items, *own_items(session, suites)])
     collected = without_repeats([*items, *supporting_items(session)])
     yield

@@ -74,6 +74,9 @@ class Run(new_run.Run):
 
 
 class Scenario(new_scenario.Scenario):
+    deadline = property(lambda self: self.budget.ends)
+    until = property(lambda self: self.budget.share_ends)
+
     def __init__(
         self,
         body: Callable[[Any], object],
@@ -86,7 +89,6 @@ class Scenario(new_scenario.Scenario):
         until: float | None = None,
     ) -> None:
         super().__init__(body, server, ledger, tokens, must_check, Budget(deadline, share_ends=until), before_case)
-        self.deadline, self.until = deadline, until
 
 
 @dataclass(frozen=True)

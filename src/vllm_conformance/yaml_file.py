@@ -5,24 +5,14 @@ import functools
 import json
 import math
 import operator
-import re
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.reader import ReaderError
-from ruamel.yaml.resolver import VersionedResolver
 
-from vllm_conformance.errors import ConformanceError
+from vllm_conformance.yaml_document import Document, Location
 
-_Location = tuple[str | int, ...]
-
-_TAG = "tag:yaml.org,2002:"
 _TYPE_NAMES = {
     "object": "a mapping of keys to values",
     "array": "a list",
@@ -33,16 +23,6 @@ _TYPE_NAMES = {
 }
 
 
-class _Resolver(VersionedResolver):
-    """YAML 1.1, in which `yes` and `no` are booleans, also in a request's body. `y`, `n` and dates stay text."""
-
-    processing_version = (1, 1)
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)
-        return self.DEFAULT_SCALAR_TAG if value in ("y", "Y", "n", "N") or tag == _TAG + "timestamp" else tag
-
-
 def load_yaml(path: Path, schema_path: Path) -> Any:
     """Return the file's content as JSON types, or raise an error that names the line and key at fault.
 
@@ -50,7 +30,7 @@ def load_yaml(path: Path, schema_path: Path) -> Any:
     spelling, so that the revision `0012345` is not read as octal. A keyword may have any letter case.
     """
     validator = Draft202012Validator(json.loads(schema_path.read_text(encoding="utf-8")))
-    document = _Document(path)
+    document = Document(path)
     content = document.content
     for error in list(validator.iter_errors(content)):
         if (respell := _respelling(error)) and (location := tuple(error.absolute_path)):
@@ -76,97 +56,7 @@ def _respelling(error: ValidationError) -> Callable[[str], str] | None:
     return str.lower if is_keyword else None
 
 
-class _Document:
-    """A parsed file that knows the line and the spelling of each value."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.lines: dict[_Location, int] = {}
-        self.nodes: dict[_Location, Node] = {}
-        text = _read_text(path)
-        try:
-            with warnings.catch_warnings(action="ignore", category=YAMLWarning):  # It frowns on `1e-3`.
-                self.content = self._parse(text)
-        except MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
-            context = f" ({error.context}{start})" if error.context else ""
-            raise ConformanceError(
-                f"{path}, line {line}: not valid YAML: {error.problem}{context}{_whitespace_hint(text, line)}"
-            ) from error
-        except ReaderError as error:
-            line = text.count("\n", 0, error.position) + 1
-            raise ConformanceError(f"{path}, line {line}: remove the character U+{error.character:04X}") from error
-        except RecursionError as error:
-            raise ConformanceError(f"{path}: a value contains itself, or is nested too deeply") from error
-
-    def error(self, location: _Location, problem: str) -> ConformanceError:
-        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(".")
-        place = f"{self.path}, line {self.lines.get(location, 1)}"
-        return ConformanceError(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
-
-    def _parse(self, text: str) -> Any:
-        yaml = YAML(typ="safe", pure=True)
-        yaml.Resolver = _Resolver
-        if (root := yaml.compose(text)) is None:
-            raise ConformanceError(f"{self.path} is empty.")
-        for location, node in self._index(root, (), root):
-            if isinstance(node, MappingNode):
-                self._keys_as_text(node, location)
-            elif isinstance(node, ScalarNode):
-                try:
-                    json.dumps(yaml.constructor.construct_object(node))
-                except (ValueError, LookupError, TypeError) as error:
-                    raise self.error(location, f"cannot read {node.value!r}; put it in quotes") from error
-        content = yaml.constructor.construct_document(root)
-        self.nodes = dict(self._index(root, (), root))  # Merged keys are in their places now.
-        try:
-            return json.loads(json.dumps(content))  # What an alias shares is then apart.
-        except TypeError as error:
-            raise self.error((), f"remove the !! tag: {error}") from error
-
-    def _index(self, node: Node, location: _Location, key: Node) -> Iterator[tuple[_Location, Node]]:
-        """Every value, with its line noted: that of its key, if it has one."""
-        self.lines[location] = key.start_mark.line + 1
-        yield location, node
-        if isinstance(node, MappingNode):
-            for name, value in node.value:
-                yield from self._index(value, (*location, name.value), name)
-        elif isinstance(node, SequenceNode):
-            for index, item in enumerate(node.value):
-                yield from self._index(item, (*location, index), item)
-
-    def _keys_as_text(self, mapping: MappingNode, location: _Location) -> None:
-        """The library would let a duplicate through beside a merge."""
-        seen: dict[str, int] = {}
-        for key, _ in mapping.value:
-            if not isinstance(key, ScalarNode):
-                raise self.error(location, "a key must be plain text")
-            line = self.lines[*location, key.value] = key.start_mark.line + 1
-            if key.value in seen:
-                raise self.error((*location, key.value), f"duplicate key, first given on line {seen[key.value]}")
-            seen[key.value] = line
-            if key.tag != _TAG + "merge":
-                key.tag = _TAG + "str"
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise ConformanceError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConformanceError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from error
-
-
-def _whitespace_hint(text: str, line: int) -> str:
-    nearby = "".join(text.splitlines()[max(0, line - 2) : line])
-    return ". Replace tabs and no-break spaces with plain spaces." if re.search("[\t\xa0]", nearby) else ""
-
-
-def _explain(error: ValidationError) -> tuple[_Location, str]:
+def _explain(error: ValidationError) -> tuple[Location, str]:
     location = tuple(error.absolute_path)
     schema: Any = error.schema
     instance: Any = error.instance
@@ -184,7 +74,7 @@ def _explain(error: ValidationError) -> tuple[_Location, str]:
     return location, error.message
 
 
-def _non_finite(value: Any, location: _Location) -> Iterator[tuple[_Location, str]]:
+def _non_finite(value: Any, location: Location) -> Iterator[tuple[Location, str]]:
     """JSON has no NaN or infinity, and a schema's bounds let NaN through."""
     if isinstance(value, float) and not math.isfinite(value):
         yield location, f"expected a finite number, found {value}"

@@ -53,9 +53,30 @@ def test_merged_keys_may_be_overridden(load):
         (CLEAN + "    gpus: !!python/name:os.getcwd", "line 4: not valid YAML"),
         (CLEAN + "\x1a", "line 4: remove the character"),
         (CLEAN.encode("cp1252"), "line 3: not UTF-8"),
+        ("models:\n  a: &a {gpus: 1}\n  b: {<<: *a, cpu: no, cpu: yes}", "line 3: models.b.cpu: duplicate key"),
+        (CLEAN + "    gpus: !!int two", "line 4: models.a.gpus: cannot read 'two'"),
         ("models: &a {b: *a}", "contains itself"),
     ],
 )
 def test_a_broken_file_names_the_place(load, content, message):
     with pytest.raises(ConformanceError, match=message):
         load(content)
+
+
+@pytest.mark.parametrize(("spelling", "meaning"), [("yes", True), ("No", False), ("on", True), ("FALSE", False)])
+@pytest.mark.parametrize("directive", ["", "%YAML 1.2\n---\n"])
+def test_yes_and_no_are_booleans(load, directive, spelling, meaning):
+    assert load(f"{directive}{CLEAN}    cpu: {spelling}")["a"]["cpu"] is meaning
+
+
+def test_a_request_body_keeps_n_and_its_ids_as_keys(tmp_path):
+    body = "{n: 2, ignore_eos: yes, stop:[y, n, 2026-01-02], logit_bias:{5: .1e3}}"
+    (path := tmp_path / "c.yaml").write_text(f"name: c\nversion: 1.10\ncalls: [{{path: /x, body: {body}}}]")
+    contract = load_yaml(path, SCHEMAS / "client.schema.json")
+    sent = {"n": 2, "ignore_eos": True, "stop": ["y", "n", "2026-01-02"], "logit_bias": {"5": 100.0}}
+    assert (contract["version"], contract["calls"][0]["body"]) == ("1.10", sent)
+
+
+def test_a_shared_value_is_read_by_the_place_that_it_stands_in(load):
+    entries = load("models:\n  a: &a {source: x/y, gpus: &n 010, revision: *n}\n  b: {<<: *a}")
+    assert entries["a"] == entries["b"] == {"source": "x/y", "gpus": 8, "revision": "010"}

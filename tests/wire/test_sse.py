@@ -7,25 +7,25 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from vllm_conformance.wire.dialect import Dialect
+from vllm_conformance.wire.events import split_events
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.request import Request
-from vllm_conformance.wire.sse import decode_events
 from vllm_conformance.wire.stream import Stream
 
 texts = st.text(st.characters(codec="utf-8") | st.sampled_from("\u2028\u0085\x0b\x0c"))
-payloads = st.lists(texts.map(lambda text: json.dumps({"text": text}, ensure_ascii=False).encode()), max_size=6)
-line_ends = st.sampled_from([b"\n", b"\r\n", b"\r"])
+payloads = st.lists(texts.map(lambda text: json.dumps({"text": text}, ensure_ascii=False)), max_size=6)
+line_ends = st.sampled_from(["\n", "\r\n", "\r"])
 
 
-def encoded(events, line_end=b"\n", before=b""):
-    return b"".join(before.replace(b"\n", line_end) + b"data: " + data + line_end * 2 for data in events)
+def encoded(events, line_end="\n", before=""):
+    return "".join(before.replace("\n", line_end) + "data: " + data + line_end * 2 for data in events)
 
 
 @seed(1)
-@given(payloads, line_ends, st.sampled_from([b"", b": ping\n", b": ping\n\n", b"event: x\nid: 1\n"]))
+@given(payloads, line_ends, st.sampled_from(["", ": ping\n", ": ping\n\n", "event: x\nid: 1\n"]))
 def test_events_come_back_whatever_surrounds_them(events, line_end, before):
-    decoded = decode_events(encoded(events, line_end, before))
-    assert (decoded.data, decoded.leftover) == (events, b"")
+    decoded = split_events(encoded(events, line_end, before))
+    assert (decoded.data, decoded.leftover) == (events, "")
 
 
 @seed(2)
@@ -33,7 +33,7 @@ def test_events_come_back_whatever_surrounds_them(events, line_end, before):
 def test_a_cut_stream_gives_whole_events_and_reports_the_rest(events, data):
     body = encoded(events)
     cut = body[: data.draw(st.integers(0, len(body)))]
-    decoded = decode_events(cut)
+    decoded = split_events(cut)
     assert decoded.data == events[: len(decoded.data)]
     assert bool(decoded.leftover) == (cut != encoded(decoded.data))
 
@@ -48,7 +48,7 @@ def test_any_bytes_give_a_reply_or_a_problem(parts):
 
 
 def test_data_on_several_lines_is_one_event():
-    assert decode_events(b"\xef\xbb\xbfdata:[1,\ndata: 2]\n\n").data == [b"[1,\n2]"]
+    assert split_events("\ufeffdata:[1,\ndata: 2]\n\n").data == ["[1,\n2]"]
 
 
 def test_bad_utf8_is_not_replaced():

@@ -162,7 +162,10 @@ def _pools(comparisons: Sequence[Comparison]) -> Iterator[list[int]]:
 
 
 def expect_same_answers(subject: str, pairs: Sequence[tuple[Reply, Reply]], target: Target) -> None:
-    """Two greedy answers to one request have the same tokens and scores, for as long as no near-tie parts them."""
+    """Checks that two greedy answers to one request have the same tokens and logprobs, within the server's noise.
+
+    Ask for at least two alternatives in each. `subject` ends a finding's words, as "under load" does.
+    """
     whole = [(baseline.only, other.only) for baseline, other in pairs if baseline.only and other.only]
     expect_same_greedy(f"greedy ids {subject}", whole, target)
     outputs = [(other, baseline, list(differences_until_parted(baseline, other))) for baseline, other in whole]

@@ -70,6 +70,7 @@ def due_text(completion: Completion, target: Target) -> str:
 
 
 def expect_accepted(reply: Reply) -> bool:
+    """Checks that the answer is HTTP 200."""
     return expect(reply).equal("answer to a valid request", observed=reply.answer, expected="HTTP 200")
 
 

@@ -55,7 +55,7 @@ Feature = Literal[
     "model_facts",
     "reference",
 ]
-"""The closed list of what may be absent without fault."""
+"""What a server may lack without fault. `needs` and `Target.has` take these names."""
 
 CHAT_OPENING = "Go"
 OVERWHELMING_BIAS = 100.0
@@ -98,6 +98,8 @@ class LogprobsMode:
 
 @dataclass(frozen=True)
 class Target:
+    """What the run has learned about the server and its model."""
+
     url: str
     served_name: str
     version: str | None
@@ -107,13 +109,16 @@ class Target:
     max_choices: int
     dialect: Dialect
     mode: LogprobsMode
+    """Its `processed` and `logits` say which of vLLM's four logprobs modes this is."""
     mode_detected: bool
     declared_mode: str | None
     """The mode in the server's own configuration, where it shows that."""
     absent: dict[str, str]
     """Each absent feature, with the reason."""
     model: ModelFacts | None
+    """`None` without `--model`."""
     text_ids: list[int]
+    """Some English prose, as token ids."""
     words: list[Word]
     chat_frame: ChatFrame | None
     tolerance: Tolerance
@@ -149,10 +154,12 @@ class Target:
 
     @property
     def routes(self) -> list[Route]:
+        """Generate, and chat if the server has it."""
         return ["generate", "chat"] if self.has("chat") else ["generate"]
 
     @property
     def eos_ids(self) -> list[int]:
+        """Empty without `--model`."""
         return list(self.model.eos_ids) if self.model else []
 
     @cached_property
@@ -165,6 +172,7 @@ class Target:
         return release_of(self.version)
 
     def is_at_least(self, release: str) -> bool:
+        """False for a fork with a version of its own."""
         return self.release is not None and self.release >= Version(release)
 
     @property
@@ -189,6 +197,7 @@ class Target:
         return random.Random(0).choices(self.words, k=self.context_length)
 
     def chat(self, content: str) -> Request:
+        """A chat request with this one user message."""
         system = self.chat_frame.system if self.chat_frame else []
         return Request("chat", messages=[*system, {"role": "user", "content": content}])
 

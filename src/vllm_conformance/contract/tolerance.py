@@ -22,13 +22,18 @@ _MAX_SLACK = 0.5
 
 @dataclass(frozen=True)
 class Tolerance:
+    """How far, in nats, two computations of the same logprobs may lie apart on this server."""
+
     noise: float
     """Root mean square difference between repeats of one request, alone and in a batch."""
     token: float
+    """For one token."""
     sequence: float
+    """For the mean over one sequence."""
     mean: float
     """Over many sequences. Its low ceiling keeps a fault that looks like noise from excusing itself."""
     bias: float
+    """For the signed mean."""
     slack: float
     """For values inside one reply."""
     single_tokens_count: bool

@@ -19,6 +19,12 @@ from vllm_conformance.wire.completion import Completion, Reply
 
 @dataclass(frozen=True)
 class Reference:
+    """The run's logprobs beside those of transformers. A rule that takes it says `needs=["reference"]`.
+
+    Each sequence has its `source`, for `expect`, and `differences()`: the server's logprob minus the reference's at
+    each position, first for the token that came and then for its alternatives.
+    """
+
     scored: list[Scored]
     tolerance: Tolerance
     replay_tolerance: Tolerance
@@ -26,10 +32,12 @@ class Reference:
 
     @property
     def outputs(self) -> list[Scored]:
+        """The sequences whose source is a `Completion`."""
         return [each for each in self.scored if isinstance(each.source, Completion)]
 
     @property
     def prompts(self) -> list[Scored]:
+        """The sequences whose source is a `Reply` with prompt logprobs."""
         return [each for each in self.scored if isinstance(each.source, Reply)]
 
 

@@ -10,6 +10,7 @@ from vllm_conformance.strategies.tokens import words
 from vllm_conformance.wire.request import NEUTRAL, Route
 
 GREEDY: dict[str, Any] = NEUTRAL | {"temperature": 0.0}
+"""`NEUTRAL` at temperature 0."""
 
 MIXED = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),

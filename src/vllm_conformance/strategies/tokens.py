@@ -28,13 +28,14 @@ def special_ids(target: Target) -> list[int]:
 
 
 def words(target: Target, count: int, nth: int = 0) -> st.SearchStrategy[list[Word]]:
-    """Distinct words. `nth` gives the requests of one batch different simplest examples."""
+    """A strategy for distinct words. `nth` gives the requests of one batch different simplest examples."""
     turn = (target.seed + nth) % len(target.words)
     return st.permutations(target.words[turn:] + target.words[:turn]).map(lambda shuffled: list(shuffled[:count]))
 
 
 @st.composite
 def real_text(draw: st.DrawFn, target: Target, shortest: int = 4, longest: int = 10, nth: int = 0) -> list[int]:
+    """A strategy for the token ids of some English prose."""
     length = draw(st.integers(shortest, longest))
     start = (draw(st.integers(0, len(target.text_ids))) + target.seed + nth * _STRIDE) % (len(target.text_ids) - length)
     return target.text_ids[start : start + length]

@@ -18,6 +18,8 @@ MASKED = -9999.0
 
 
 class Score(msgspec.Struct, frozen=True, gc=False):  # A frozen dataclass takes ten times as long to make.
+    """One token's logprob."""
+
     token_id: int | None
     """`None` when the label is not a token id."""
     logprob: float
@@ -32,6 +34,7 @@ class Position(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def best_first(self) -> list[float]:
+        """The alternatives' logprobs, highest first."""
         return sorted([score.logprob for score in self.alternatives], reverse=True)
 
     @property
@@ -53,12 +56,15 @@ class Completion:
     finish_reason: str
     stop_reason: int | str | None
     logprobs: list[Position] | None
+    """As they came; `None` if none did."""
     text: str | None
+    """`None` on generate."""
     routed_experts: Any = None
-    """As it came; `routing.decode_routing` reads it."""
+    """As it came: a `.npy` file in base64."""
 
     @property
     def params(self) -> dict[str, Any]:
+        """The request's sampling parameters."""
         return self.request.params
 
     @property
@@ -75,6 +81,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class Usage:
+    """The token counts that a reply states."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -82,7 +90,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Reply:
-    """An exchange, read. Only a 200 that fits its schema has more than `exchange`, `request` and `problem`."""
+    """The answer to one request, in one form for every route and release. Only a `readable` one has choices."""
 
     exchange: Exchange
     request: Request
@@ -110,6 +118,7 @@ class Reply:
 
     @property
     def readable(self) -> bool:
+        """Whether it is an HTTP 200 that fits its schema."""
         return self.exchange.status == 200 and self.problem is None
 
     @property

@@ -19,8 +19,11 @@ Purpose = Literal["check", "probe", "shrink", "private"]
 
 @dataclass(frozen=True)
 class Exchange:
+    """One request and its answer, as the run folder keeps them."""
+
     id: str
     sender: str
+    """The id of the clause or traffic that sent it."""
     purpose: Purpose
     path: str
     request: dict[str, Any]

@@ -15,9 +15,9 @@ PATHS: dict[Route, str] = {
 }
 ROUTES: dict[str, Route] = {path: route for route, path in PATHS.items()}
 
-# Some routes fill omitted fields from the model's generation config, so "neutral" has to be spelled out.
 NO_PENALTIES: dict[str, Any] = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0}
 NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, **NO_PENALTIES}
+"""Sampling parameters that change nothing, spelled out so that no default of the model's applies."""
 
 _SCORE_EDITS = ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "structured_outputs")
 _IDS_NOT_TEXT = {"return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -28,9 +28,10 @@ _NOT_SAMPLING = {"model", "prompt", "messages", "cache_salt", *_IDS_NOT_TEXT, *_
 
 @dataclass(frozen=True)
 class Request:
-    """`params` uses the names of generate's `sampling_params` on every route.
+    """A request for the route `generate`, `completions` or `chat`, as in `Request("generate", ids, params)`.
 
-    On chat only `messages` is sent; `prompt` then holds the ids they should render to, where those are known.
+    `params` uses the names of generate's `sampling_params` on every route. On chat only `messages` is sent;
+    `prompt` then holds the ids they should render to, where those are known.
     """
 
     route: Route
@@ -68,9 +69,11 @@ class Request:
         return self.route == "generate" or (self.route != "other" and bool(self.extra.get("return_token_ids", True)))
 
     def with_extra(self, **fields: Any) -> Self:
+        """A copy with these top-level fields."""
         return replace(self, extra=self.extra | fields)
 
     def streamed(self, usage: bool = False) -> Self:
+        """A copy that asks for a stream. Its reply holds the chunks, joined."""
         return self.with_extra(stream=True, stream_options={"include_usage": True} if usage else None)
 
     def with_params(self, **changes: Any) -> Self:

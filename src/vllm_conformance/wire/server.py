@@ -42,6 +42,8 @@ class Patience:
 
 @dataclass
 class Server:
+    """What a scenario sends with. Every request is recorded, and the reply rules judge its reply too."""
+
     connection: Connection
     recorder: Recorder
     served_name: str
@@ -119,6 +121,7 @@ class Server:
         return Call(request.path, body, request.headers)
 
     def send_alone(self, request: Request) -> Reply:
+        """Sends one request and waits for its reply."""
         return self.send([request])[0]
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
@@ -126,6 +129,7 @@ class Server:
         return completions_of(self.send(requests))
 
     def counter(self, name: str) -> float | None:
+        """A value from `/metrics`, summed over the engines; `None` if it is not shown."""
         return metrics.counter(self.metrics(), name)
 
     def metrics(self) -> str:
