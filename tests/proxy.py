@@ -64,13 +64,16 @@ class Call:
                 raise Hangup
         return self.cleanup.enter_context(connection.getresponse())
 
+    def fetch(self):
+        response = self.open()
+        return Raw(response.status, response.read())
+
     def forward(self):
         """The reply, if it is a 200 in JSON."""
         if not self.streams:
-            response = self.open()
-            self.raw = Raw(response.status, response.read())
+            self.raw = self.fetch()
             with contextlib.suppress(ValueError):
-                self.reply = json.loads(self.raw.body) if response.status == 200 else None
+                self.reply = json.loads(self.raw.body) if self.raw.status == 200 else None
         return self.reply
 
     @property

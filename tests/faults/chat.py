@@ -74,7 +74,7 @@ def earlier_answers_are_stripped(call):
         message["content"] = message["content"].strip()
 
 
-@breaks("chat.megatron-fields", kind=9, every_path=True)
+@breaks("chat.megatron-fields", kind=9, every_path=True, probed=True)
 def raw_text_always_comes(call):
     """On the stand-in, since Megatron needs a GPU."""
     if call.body:

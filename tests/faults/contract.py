@@ -136,7 +136,7 @@ def prompt_logprobs_shifted(call):
         items.append(items.pop(0))
 
 
-@breaks("logprobs.mode", kind=2)
+@breaks("logprobs.mode", kind=2, probed=True)
 def temperature_leaks_into_raw_logprobs(call):
     for entry in call.entries:
         for each in (entry, *entry["top_logprobs"]):

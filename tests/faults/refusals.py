@@ -37,7 +37,7 @@ def refusals_have_no_body(call):
     return Raw(400, b"") if call.raw and call.raw.status == 400 else None
 
 
-@breaks("errors.api-key", kind=15, every_path=True, environment={"VLLM_API_KEY": KEY})
+@breaks("errors.api-key", kind=15, every_path=True, environment={"VLLM_API_KEY": KEY}, probed=True)
 def generate_is_not_guarded(call):
     guarded = call.path.startswith("/v1") and call.headers.get("Authorization") != f"Bearer {KEY}"
     return Raw(401, b'{"error": "Unauthorized"}') if guarded else None

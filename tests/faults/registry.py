@@ -18,6 +18,7 @@ class Fault:
     every_path: bool
     flags: tuple[str, ...]
     environment: dict | None
+    probed: bool
 
     @property
     def name(self):
@@ -35,15 +36,18 @@ def breaks(
     every_path=False,
     flags=(),
     environment=None,
+    probed=False,
 ):
     """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`.
 
     With `every_path` the fault also sees render, pause and the other routes. In `flags`, for the run,
-    `{url}` is the proxy's.
+    `{url}` is the proxy's. A `probed` fault changes what the probes find, so its quick proof probes through it too.
     """
 
     def register(edit):
-        SEEDED.append(Fault(edit, clause, kind, server, rare, cause, with_model, every_path, tuple(flags), environment))
+        SEEDED.append(
+            Fault(edit, clause, kind, server, rare, cause, with_model, every_path, tuple(flags), environment, probed)
+        )
         return edit
 
     return register

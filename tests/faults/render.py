@@ -45,7 +45,7 @@ def responses_add_instructions(call):
         call.body["instructions"] = "Be brief."
 
 
-@breaks("render.server", kind=14, every_path=True, flags=("--render-url", "{url}"))
+@breaks("render.server", kind=14, every_path=True, flags=("--render-url", "{url}"), probed=True)
 def render_server_thinks_otherwise(call):
     if messages_to(call, RENDER) and "model" not in call.body:
         call.body["chat_template_kwargs"] = {"enable_thinking": False}

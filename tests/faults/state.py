@@ -124,7 +124,7 @@ def one_request_breaks_every_later_one(call):
     return Raw(500, b'{"error": {"message": "EngineDeadError"}}') if call.memory.get("broken") else None
 
 
-@breaks("isolation.load", kind=5)
+@breaks("isolation.load", kind=5, probed=True)
 def scores_jump_about_whenever_there_is_a_neighbour(call):
     """The run's own measure of noise sees this too, and must not excuse it."""
     with counted(call) as flying:
