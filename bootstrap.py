@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> NoReturn:
     os.chdir(ROOT)
     if task == "test":
         become("pytest", "--numprocesses=2", "--dist=loadgroup", *([] if names_tests(rest) else ["tests"]), *rest)
-    checks = [["ruff", "check"], ["ruff", "format", "--check"], ["lint-imports", "--no-cache"], ["mypy"]]
+    checks = [["ruff", "check"], ["ruff", "format", "--check"], ["lint-imports", "--no-cache", "--no-logo"], ["mypy"]]
     statuses = [subprocess.call([BIN / tool, *options]) for tool, *options in checks]
     sys.exit(next((status for status in statuses if status), 0))
 

@@ -62,9 +62,6 @@ class Prover:
                 target = replace(self._healthy_target(needs_the_model(fault)), url=url)
             return self._run(target, [declared], next(self._folders), key)[0]
 
-    def judge_unedited(self, clause_id):
-        return self._judge_recording(DECLARED[clause_id], lambda call: None, self._healthy_target(True))
-
     def _probe(self, url, with_model, key=None, render_url=None):
         entry = self._entry if with_model else None
         model = entry and load_model_facts(entry, texts_to_encode())

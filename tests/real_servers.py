@@ -2,12 +2,17 @@
 
 import json
 import os
+import shlex
+import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 
+from miniature_vlm import miniature_vlm
+from proofs import Prover, needs_the_model
 from proxy import proxy
 from runs import VLLM, VLLM_WITH_ROUTING, finish, start
 
-from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.install import install
 from vllm_conformance.servers.launch import ManagedServer
@@ -18,27 +23,35 @@ SERVERS = {
     "processed": ("mini-qwen3", "processed", []),
     "preemption": ("mini-qwen3", "preemption", []),
     "ngram": ("mini-qwen3", "ngram", []),
-    "wrong-rope": (
-        "mini-qwen3",
-        None,
-        ["--hf-overrides", '{"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}'],
-    ),
     "moe": ("mini-qwen3-moe", None, []),
-    "vlm": ("smolvlm", None, []),
+    "vlm": (miniature_vlm, None, ["--max-model-len", "512"]),
+    "smolvlm": ("smolvlm", None, []),
     "rust": ("mini-qwen3", "rust", []),
     "router": ("mini-qwen3", "router", []),
     "render-server": ("mini-qwen3", "render-server", []),
 }
-"""The entry, variant and further flags of each."""
+"""The model, or what builds it, with the variant and further flags."""
 
-EXTENDED = {"vlm", "rust", "router", "render-server"}
+EXTENDED = {"smolvlm", "rust", "render-server"}
 """Their tests run only with `-m extended`, which keeps the test command short."""
 
-_NEEDING_FACTS = {
-    clause.id
-    for clause in all_clauses()
-    if {"model_facts", "reference", "routed_experts", "chat_template", "images"} & set(clause.needs)
-}
+
+def model_of(name):
+    """For `--model`."""
+    model = SERVERS[name][0]
+    return str(model()) if callable(model) else model
+
+
+def entry_of(name):
+    return resolve_model(model_of(name)).with_variant(SERVERS[name][1])
+
+
+def forking(installation, executable):
+    """The same vLLM, which starts in half the time."""
+    script = Path(__file__).with_name("forking_vllm.py")
+    executable.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, [installation.python, script]))} "$@"\n')
+    executable.chmod(0o755)
+    return replace(installation, executable=executable)
 
 
 class RealServers(ExitStack):
@@ -46,15 +59,14 @@ class RealServers(ExitStack):
         super().__init__()
         self._logs = logs
         self._urls = json.loads(os.environ.get("VLLM_CONFORMANCE_TEST_URLS", "{}"))
-        self._companions = {}
+        self._companions, self._provers = {}, {}
         self._latest_other = self.enter_context(ExitStack())
 
     def url(self, name):
         """Only the dense server and the latest other one are kept, since each holds about 2.5 GB."""
         if name not in self._urls:
-            model, variant, flags = SERVERS[name]
-            entry = resolve_model(model).with_variant(variant)
-            installation = install(VLLM_WITH_ROUTING if name == "moe" else VLLM, print)
+            entry, flags = entry_of(name), SERVERS[name][2]
+            installation = forking(install(VLLM_WITH_ROUTING if name == "moe" else VLLM, print), self._logs / name)
             server = ManagedServer(
                 installation, entry, load_model_facts(entry, []), flags, self._logs / f"{name}.log", print
             )
@@ -72,14 +84,23 @@ class RealServers(ExitStack):
         self.url(name)
         return self._companions.get(name) or self._urls.get(f"{name} flags", [])
 
+    def prover(self, name):
+        url = self.url(name)
+        if (name, url) not in self._provers:
+            flags = [flag.partition("=") for flag in self.companions(name)]
+            workers = [value for flag, _, value in flags if flag == "--worker-url"]
+            scratch = Path(tempfile.mkdtemp(dir=self._logs))
+            self._provers[name, url] = Prover(url, entry_of(name), workers, scratch)
+        return self._provers[name, url]
+
     def run_behind(self, fault, folder, whole_suite=False):
         """A run through a proxy with this fault. A rare one gets the nightly profile."""
         words = ["--profile", "nightly" if fault.rare else "quick", "--disruptive", "--seed", 0]
         words += ["--failures", folder.with_name(f"{folder.name}-failures")]
         if not whole_suite:
             words += ["--only", fault.clause, "--workers", 0]
-        if whole_suite or fault.with_model or fault.clause in _NEEDING_FACTS:
-            words += ["--model", SERVERS[fault.server][0]]
+        if whole_suite or needs_the_model(fault):
+            words += ["--model", model_of(fault.server)]
         words += self.companions(fault.server)
         with proxy(self.url(fault.server), fault.edit, fault.every_path) as url:
             words += [flag.format(url=url) for flag in fault.flags]

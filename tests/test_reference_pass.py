@@ -39,9 +39,10 @@ def load(weights):
 
 
 @pytest.mark.live
-@pytest.mark.server("wrong-rope")
-def test_a_server_with_a_wrong_rope_base_agrees_only_with_itself(run, miniature):
-    result = run("--url", miniature, "--model", "mini-qwen3", "--only", "reference,logprobs.rescoring")
+def test_a_server_with_another_rope_base_than_the_models_agrees_only_with_itself(run, miniature, weights):
+    config = json.loads((weights / "config.json").read_bytes())
+    (weights / "config.json").write_text(json.dumps(config | {"rope_theta": 1e4}))
+    result = run("--url", miniature, "--model", weights, "--only", "reference,logprobs.rescoring")
     assert result.having("pass") == {"logprobs.rescoring"}, result.output
     assert "RoPE" in result.report["findings"][0]["likely_cause"]
 

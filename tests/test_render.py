@@ -41,7 +41,7 @@ def test_a_real_render_server_agrees(servers, miniature, run):
 
 
 @pytest.mark.live
-@pytest.mark.server("vlm")
+@pytest.mark.server("smolvlm")
 def test_images_pass_on_smolvlm(miniature, run):
     clauses = [*IMAGE_CLAUSES, "render.template"]
     result = run("--url", miniature, "--model", "smolvlm", "--only", ",".join(clauses), "--workers", 0)

@@ -1,17 +1,31 @@
 """Every clause fails on a real vLLM whose replies a proxy has broken."""
 
+from dataclasses import replace
+
 import pytest
 from faults import KINDS, SEEDED
+from real_servers import EXTENDED
 
 from vllm_conformance.runner.suites import all_clauses
 
+REPLY_RULES = {clause.id for clause in all_clauses() if clause.cases is None}
+QUICK = [fault for fault in SEEDED if not fault.rare and fault.server not in EXTENDED]
+# On these two servers, test_real_vllm.py shows that the scenarios pass.
+CONTROLS = {
+    (fault.clause, fault.server): fault
+    for fault in QUICK
+    if fault.clause in REPLY_RULES or fault.server not in ("dense", "moe")
+}
 
-def marks_of(fault):
-    return [pytest.mark.server(fault.server), *[pytest.mark.extended] * fault.rare]
+
+def each_of(faults):
+    return [
+        pytest.param(each, id=f"{each.clause}:{each.name}", marks=pytest.mark.server(each.server)) for each in faults
+    ]
 
 
-def test_every_clause_has_a_seeded_fault():
-    assert {fault.clause for fault in SEEDED} == {clause.id for clause in all_clauses()}
+def test_every_clause_has_a_proof_in_the_test_command():
+    assert {fault.clause for fault in QUICK} == {clause.id for clause in all_clauses()}
 
 
 def test_every_kind_of_fault_is_seeded():
@@ -19,11 +33,24 @@ def test_every_kind_of_fault_is_seeded():
 
 
 @pytest.mark.live
-@pytest.mark.parametrize(
-    "fault",
-    [pytest.param(each, id=f"{each.clause}:{each.name}", marks=marks_of(each)) for each in SEEDED],
-)
-def test_the_clause_catches_its_fault(servers, tmp_path, fault):
+@pytest.mark.parametrize("fault", each_of(QUICK))
+def test_the_clause_catches_its_fault(servers, fault):
+    judgement = servers.prover(fault.server).judge(fault)
+    assert judgement.result.outcome == "fail", judgement
+    if fault.cause:
+        assert fault.cause in judgement.findings[0].likely_cause
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("fault", each_of(CONTROLS.values()))
+def test_without_the_fault_it_does_not_fail(servers, fault):
+    judgement = servers.prover(fault.server).judge(replace(fault, edit=lambda call: None))
+    assert judgement.result.outcome in ("pass", "known"), judgement
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("fault", each_of(SEEDED))
+def test_a_whole_run_catches_the_fault(servers, tmp_path, fault):
     result = servers.run_behind(fault, tmp_path)
     assert (result.status, result.outcomes[fault.clause]) == (1, "fail"), result.output
     assert result.report["problems"] == []

@@ -53,7 +53,8 @@ class _Scanner(Scanner):
 
 
 class _Yaml(YAML):
-    version = None  # The resolver's holds, whatever a `%YAML` line says.
+    # The resolver's holds, whatever a `%YAML` line says.
+    version = None  # type: ignore[override]
 
 
 class Document:
