@@ -12,6 +12,8 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
+from forwarding_environment import forwarding_environment
+from own_clauses import SCENARIO
 from ray_cluster import ENVIRONMENT as RAY_ENVIRONMENT
 from runs import COMMAND, VLLM, VLLM_WITH_ROUTING, call, finish, start
 
@@ -38,19 +40,16 @@ done
 @pytest.fixture
 def machine(miniature, tmp_path):
     """It has four GPUs, of which GPU 1 is someone else's."""
-    env, journal = tmp_path / "env", tmp_path / "journal"
-    (record := env / "lib/python3/site-packages/vllm-0.32.0.dist-info").mkdir(parents=True)
-    (record / "METADATA").write_text("Name: vllm\nVersion: 0.32.0\n")
-    (env / "bin").mkdir()
-    (env / "bin/python").symlink_to(sys.executable)
-    tests = Path(__file__).parent
-    serve = f'PYTHONPATH="{tests}" exec "{sys.executable}" -m forwarding_vllm {miniature} "{journal}" "$@"'
-    for name, script in {"vllm": f"#!/bin/sh\n{serve}", "nvidia-smi": NVIDIA_SMI}.items():
-        (env / "bin" / name).write_text(script)
-        (env / "bin" / name).chmod(0o755)
+    journal, suite = tmp_path / "journal", tmp_path / "acme"
+    env = forwarding_environment(tmp_path / "env", miniature, journal)
+    (env / "bin/nvidia-smi").write_text(NVIDIA_SMI)
+    (env / "bin/nvidia-smi").chmod(0o755)
+    suite.mkdir()
+    (suite / "stops.py").write_text(SCENARIO)
     (tmp_path / "models.yaml").write_text(MODELS)
     return SimpleNamespace(
-        words=("--vllm", env, "--models", tmp_path / "models.yaml", "--only", "finish.stop-id", "--workers", 0),
+        words=("--vllm", env, "--models", tmp_path / "models.yaml", "--suite", suite, "--only", "acme", "--workers", 0),
+        suite=suite,
         options={"command": MATRIX, "env": {"PATH": f"{env / 'bin'}:{os.environ['PATH']}", **RAY_ENVIRONMENT}},
         events=lambda: [line.split() for line in journal.read_text().splitlines()] if journal.exists() else [],
         hang=journal.with_suffix(".hang"),
@@ -116,6 +115,9 @@ def test_sigterm_leaves_no_process_and_the_same_command_resumes(run, machine, tm
 
     machine.hang.unlink()
     run(*words, "--strict", folder=folder, **machine.options).assert_refused("other options (strict)")
+    (helper := machine.suite / "helper.py").touch()
+    run(*words, folder=folder, **machine.options).assert_refused("other options (suite")
+    helper.unlink()
     resumed = run(*words, folder=folder, **machine.options)
     assert (resumed.status, set(outcomes(resumed).values())) == (0, {"pass"}), resumed.output
     assert [event for event, *_ in machine.events()].count("start") == 3
@@ -133,7 +135,7 @@ def test_a_ray_cluster_gives_the_same_verdicts_and_sends_the_folders_back(run, m
     assert (result.status, outcomes(result)) == (1, THEIR_OUTCOMES), result.output
     assert (next_night.status, outcomes(next_night)) == (0, {"one faulty": "pass"}), next_night.output
     good, faulty = (result.folder / cells(result)[name]["folder"] for name in ("one", "one faulty"))
-    assert "finish.stop-id: pass -> fail" in call("diff", good, faulty).output
+    assert "acme.stop-is-kept: pass -> fail" in call("diff", good, faulty).output
 
 
 @pytest.mark.parametrize(

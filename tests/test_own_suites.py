@@ -6,32 +6,19 @@ import sys
 
 import pytest
 from faults.contract import lone_stop_token_stripped
+from forwarding_environment import forwarding_environment
+from own_clauses import RULE, SCENARIO
 from proxy import proxy
 from runs import COMMAND, RELEASED_RUN, VLLM, call
 
+from vllm_conformance.commands import bisect
 from vllm_conformance.resources import DATA_ROOT
 from vllm_conformance.runner.suites import MOST_FILES
 
 EXAMPLE = DATA_ROOT / "examples" / "own_clauses"
-PAGE = (DATA_ROOT / "docs" / "own-clauses.md").read_text()
-RULE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
 REPLAY, UPGRADE = ({"command": (*COMMAND, name)} for name in ("replay", "upgrade"))
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
 NOWHERE = "127.0.0.1:1"
-SCENARIO = '''
-from hypothesis import strategies as st
-from vllm_conformance import GREEDY, Request, clause, expect
-
-def stops(target):
-    word = target.words[0].id
-    return st.just([Request("generate", [word], GREEDY | target.confining([word]) | {"stop_token_ids": [word]})])
-
-@clause("acme.stop-is-kept", cases=stops)
-def stop_is_kept(server, case):
-    """The stop token is part of the output."""
-    for completion in server.complete(case):
-        expect(completion).equal("token ids", observed=completion.token_ids, expected=completion.request.prompt)
-'''
 
 
 @pytest.fixture
@@ -183,6 +170,21 @@ def test_own_findings_are_waived_relied_on_compared_and_replayed(run, miniature,
     assert (mended.status, mended.outcomes) == (0, {"acme.never-empty": "pass"}), mended.output
     assert "Fixed\n  acme.stop-is-kept" in later.output
     call("replay", after, "--url", miniature).assert_refused("suite of your own", f"--suite {suite[1]}")
+
+
+@pytest.mark.live
+def test_bisect_tries_an_own_clause_on_each_release(run, miniature, write, tmp_path, monkeypatch):
+    good, bad = (
+        str(forwarding_environment(tmp_path / name, miniature, tmp_path / "journal", *flags))
+        for name, flags in {"good": [], "bad": ["--drop-stop-ids"]}.items()
+    )
+    monkeypatch.setattr(bisect, "releases_between", lambda *_: [good, bad])
+    suite, clause = ("--suite", write("stops.py", SCENARIO)), "acme.stop-is-kept"
+    failed = run("--vllm", bad, "--model", "mini-qwen3", *suite, "--only", clause, "--workers", 0)
+
+    found = call("bisect", failed.folder, clause, *suite, "--good", good, "--bad", bad, "--out", tmp_path / "trials")
+
+    assert (found.status, f"First bad release: {bad}" in found.output) == (0, True), found.output
 
 
 @pytest.mark.live

@@ -1,9 +1,11 @@
 """The wheel works from any directory, whatever pytest configuration lies there."""
 
+import re
 import subprocess
 import sys
 
 import pytest
+from own_clauses import PAGE, RULE
 from uv import find_uv_bin
 
 from vllm_conformance.resources import DATA_ROOT
@@ -11,13 +13,31 @@ from vllm_conformance.resources import DATA_ROOT
 pytestmark = pytest.mark.live
 
 
-def test_an_installed_wheel_ignores_the_project_around_it(run, miniature, tmp_path):
-    project, uv = tmp_path / "project", find_uv_bin()
-    subprocess.run([uv, "build", "-q", "--wheel", "--out-dir", tmp_path, DATA_ROOT], check=True)
-    subprocess.run([uv, "venv", "-q", "--python", sys.executable, project / ".venv"], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The `run` command of an environment that holds the wheel and nothing else."""
+    folder, uv = tmp_path_factory.mktemp("wheel"), find_uv_bin()
+    subprocess.run([uv, "build", "-q", "--wheel", "--out-dir", folder, DATA_ROOT], check=True)
+    subprocess.run([uv, "venv", "-q", "--python", sys.executable, folder / ".venv"], check=True)
+    (wheel,) = folder.glob("*.whl")
     locked = ["--constraint", DATA_ROOT / "requirements-dev.txt"]
-    subprocess.run([uv, "pip", "install", "-q", "--python", project / ".venv", *locked, wheel], check=True)
+    subprocess.run([uv, "pip", "install", "-q", "--python", folder / ".venv", *locked, wheel], check=True)
+    return [folder / ".venv/bin/vllm-conformance", "run"]
+
+
+def test_the_manuals_first_clause_runs_as_the_manual_says(run, miniature, installed, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "acme.py").write_text(RULE)
+    words = re.search(r"^vllm-conformance run --url \S+ (.*)", PAGE, re.MULTILINE)[1].split()
+
+    result = run("--url", miniature, *words, command=installed, cwd=project)
+
+    assert (result.status, result.outcomes) == (0, {"acme.never-empty": "pass"}), result.output
+    assert [path.name for path in project.iterdir()] == ["acme.py"]
+
+
+def test_an_installed_wheel_ignores_the_project_around_it(run, miniature, installed, tmp_path):
+    (project := tmp_path / "project").mkdir()
     (project / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     for name in ("conftest.py", "json.py", "hypothesis.py"):
         (project / name).write_text("raise SystemExit('imported from the project')")
@@ -25,7 +45,7 @@ def test_an_installed_wheel_ignores_the_project_around_it(run, miniature, tmp_pa
 
     result = run(
         *("--url", miniature.removeprefix("http://"), "--model", "mini-qwen3", "--only", "shape,reference"),
-        command=[project / ".venv/bin/vllm-conformance", "run"],
+        command=installed,
         cwd=project,
         env={"PYTEST_ADDOPTS": "-k nothing", "PYTEST_PLUGINS": "no_such_plugin"},
     )
