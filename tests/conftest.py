@@ -14,13 +14,12 @@ def server_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that need the same server run together and on one worker, so that each server starts once."""
+    """One worker goes through the other servers, starting each once. The rest is shared out by file."""
     items.sort(key=server_of)
     for item in items:
         if server_of(item) in EXTENDED:
             item.add_marker(pytest.mark.extended)
-        if "servers" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group(server_of(item)))
+        item.add_marker(pytest.mark.xdist_group(item.path.stem if server_of(item) == "dense" else "other-servers"))
 
 
 @pytest.fixture(scope="session")

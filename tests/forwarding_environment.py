@@ -10,7 +10,8 @@ def forwarding_environment(folder, upstream, journal, *flags):
     (record / "METADATA").write_text("Name: vllm\nVersion: 0.32.0\n")
     (folder / "bin").mkdir()
     (folder / "bin/python").symlink_to(sys.executable)
-    words = [sys.executable, Path(__file__).with_name("forwarding_vllm.py"), upstream, journal, *flags]
+    program = ["env", f"PYTHONPATH={Path(__file__).parent}", sys.executable, "-m", "forwarding_vllm"]
+    words = [*program, upstream, journal, *flags]
     (folder / "bin/vllm").write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
     (folder / "bin/vllm").chmod(0o755)
     return folder

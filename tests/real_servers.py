@@ -60,21 +60,18 @@ class RealServers(ExitStack):
         self._logs = logs
         self._urls = json.loads(os.environ.get("VLLM_CONFORMANCE_TEST_URLS", "{}"))
         self._companions, self._provers = {}, {}
-        self._latest_other = self.enter_context(ExitStack())
 
     def url(self, name):
-        """Only the dense server and the latest other one are kept, since each holds about 2.5 GB."""
+        """Only the latest server is kept, since each holds about 2.5 GB."""
         if name not in self._urls:
             entry, flags = entry_of(name), SERVERS[name][2]
             installation = forking(install(VLLM_WITH_ROUTING if name == "moe" else VLLM, print), self._logs / name)
             server = ManagedServer(
                 installation, entry, load_model_facts(entry, []), flags, self._logs / f"{name}.log", print
             )
-            owner = self if name == "dense" else self._latest_other
-            if name != "dense":
-                owner.close()
-            self._urls[name] = owner.enter_context(server).url
-            owner.callback(self._urls.pop, name)
+            self.close()
+            self._urls[name] = self.enter_context(server).url
+            self.callback(self._urls.pop, name)
             self._companions[name] = [f"--worker-url={url}" for url in server.worker_urls]
             self._companions[name] += [f"--render-url={server.render_url}"] if server.render_url else []
         return self._urls[name]

@@ -102,7 +102,7 @@ def test_the_key_is_written_nowhere_even_if_the_server_echoes_it(run, miniature)
         )
 
     with proxy(miniature, echoes_the_key, every_path=True) as url:
-        result = run("--url", url, *ONE_CLAUSE, "--only", "shape.accepted", env={"VLLM_API_KEY": KEY})
+        result = run("--url", url, *ONE_CLAUSE, "--only", "shape.accepted", "--workers", 0, env={"VLLM_API_KEY": KEY})
     assert result.status == 1
     assert "$VLLM_API_KEY" in result.output
     written = [path.read_text() for path in Path(result.folder).rglob("*") if path.is_file()]
@@ -115,6 +115,7 @@ def test_a_model_that_is_not_the_served_one(run, miniature):
 
 
 @pytest.mark.live
+@pytest.mark.server("its own")
 def test_a_server_that_fails_to_start(run):
     result = run("--vllm", VLLM, "--model", "mini-qwen3", "--", "--no-such-flag")
     result.assert_refused("did not start", "--no-such-flag")

@@ -22,6 +22,7 @@ from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.resources import DATA_ROOT
 from vllm_conformance.results.report import ClauseResult
 from vllm_conformance.runner.suites import all_clauses
+from vllm_conformance.servers.cache import cache_folder, cache_key
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import read_exchanges
 
@@ -129,7 +130,7 @@ def test_a_refused_call_breaks_the_client(run, miniature):
     assert (result.outcomes["client.vime"], result.outcomes["client.trl"]) == ("fail", "pass")
 
 
-def verdicts(name, nth, folder, edits, package, tmp_path):
+def verdicts(name, nth, folder, edits, package):
     """The contract's and the real parser's, on the server's reply to that call and on each edit of it."""
     sent = CONTRACTS[name].calls[nth]
     exchange = next(each for each in read_exchanges(folder / "exchanges") if each.headers.get(CALL_HEADER) == sent.mark)
@@ -140,10 +141,11 @@ def verdicts(name, nth, folder, edits, package, tmp_path):
     replies = [Dialect().read(replace(exchange, response=json.dumps(each))) for each in documents]
     raising = [read for read in sent.reads if read.breaks == "raises"]
     ours = [not any(any(misreadings(read, reply)) for read in raising) for reply in replies]
-    install = [find_uv_bin(), "pip", "install", "-q", "--python", sys.executable, "--target", tmp_path / "client"]
+    client = cache_folder("client-parsers") / cache_key(package, sys.version)
+    install = [find_uv_bin(), "pip", "install", "-q", "--python", sys.executable, "--target", client]
     subprocess.run([*install, *package], check=True)
     parser = [sys.executable, Path(__file__).with_name("client_parsers.py"), name.replace("-", "_")]
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "client")}
+    environment = os.environ | {"PYTHONPATH": str(client)}
     return ours, json.loads(subprocess.check_output(parser, input=json.dumps(documents), text=True, env=environment))
 
 
@@ -151,25 +153,25 @@ def verdicts(name, nth, folder, edits, package, tmp_path):
 @pytest.mark.parametrize(
     "takes", [pytest.param(True, marks=pytest.mark.server("moe"), id="0.30"), pytest.param(False, id="0.32")]
 )
-def test_prime_rls_parser_agrees_on_both_sides_of_0_32(run, miniature, tmp_path, takes):
+def test_prime_rls_parser_agrees_on_both_sides_of_0_32(run, miniature, takes):
     edits = [
         lambda logprobs: logprobs["content"].pop(),
         lambda logprobs: logprobs["content"][0].update(logprob=-9999.0),
         lambda logprobs: logprobs["content"][0].update(token="token_id:99999"),
     ]
     result = run("--url", miniature, "--client", "prime-rl", *OWN_CALLS)
-    ours, theirs = verdicts("prime-rl", 0, result.folder, edits, ["renderers==0.1.12", "httpx"], tmp_path)
+    ours, theirs = verdicts("prime-rl", 0, result.folder, edits, ["renderers==0.1.12", "httpx"])
     assert ours == theirs == [takes, False, False, False]
     assert result.status == (0 if takes else 1)
 
 
 @pytest.mark.live
-def test_trls_parser_agrees(run, miniature, tmp_path):
+def test_trls_parser_agrees(run, miniature):
     edits = [
         lambda logprobs: logprobs["token_logprobs"].pop(),
         lambda logprobs: logprobs.update(tokens=[" the"] * len(logprobs["tokens"])),
         lambda logprobs: logprobs.pop("text_offset"),
     ]
     result = run("--url", miniature, "--client", "trl", *OWN_CALLS)
-    ours, theirs = verdicts("trl", 0, result.folder, edits, ["--no-deps", "trl==1.20.0"], tmp_path)
+    ours, theirs = verdicts("trl", 0, result.folder, edits, ["--no-deps", "trl==1.20.0"])
     assert ours == theirs == [True, False, False, True]

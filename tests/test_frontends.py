@@ -25,7 +25,7 @@ def test_the_rust_frontend_has_only_known_faults(run, miniature):
     assert result.known_faults >= {"negative-top-k-refused", "logit-bias-refused", "prompt-logprobs-unordered"}
 
 
-@pytest.mark.live
+@pytest.mark.extended
 @pytest.mark.server("router")
 def test_the_router_has_only_known_faults(run, miniature, servers):
     result = run("--url", miniature, *servers.companions("router"), "--model", "mini-qwen3", "--seed", 0)
@@ -42,7 +42,7 @@ def test_a_router_is_recognised_without_its_workers_and_never_paused(run, miniat
     assert "--worker-url" in result.report["server"]["absent_features"]["workers"]
 
 
-@pytest.mark.live
+@pytest.mark.extended
 @pytest.mark.server("router")
 def test_one_worker_for_every_session_is_no_pass(run, miniature, servers):
     with proxy(miniature, lambda call: call.headers["x-session-id"] and one_session(call)) as url:

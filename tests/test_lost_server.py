@@ -130,7 +130,7 @@ def test_a_fault_that_was_seen_before_sigterm_stands(miniature, tmp_path):
 def test_one_reset_connection_is_not_a_finding(run, miniature):
     calls = itertools.count()
     with proxy(miniature, lambda call: hang_up(call) if next(calls) == 25 else None) as url:
-        assert run("--url", url, "--only", "shape.accepted").status == 0
+        assert run("--url", url, "--only", "shape.accepted", "--workers", 0).status == 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -143,6 +143,7 @@ def test_a_signal_in_mid_run(miniature, tmp_path, number):
     assert result.having("pass")
 
 
+@pytest.mark.server("its own")
 def test_sigterm_stops_a_server_that_is_still_starting(tmp_path):
     process = start(tmp_path, "--vllm", VLLM, "--model", "mini-qwen3")
     next(line for line in process.stdout if "Still starting" in line)

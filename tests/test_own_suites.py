@@ -150,7 +150,8 @@ def test_own_findings_are_waived_relied_on_compared_and_replayed(run, miniature,
     write("acme/stops.py", SCENARIO)
     waivers = write("w.yaml", "waivers: [{clause: acme.stop-is-kept, reason: soon, expires: 2999-01-01}]")
     relies = "relies_on: [{clause: acme.stop-is-kept, breaks: silent, effect: no stop token}]"
-    contract = write("c.yaml", f"name: mine\nversion: 1\ncalls: [{{path: /health}}]\n{relies}")
+    calls = "calls: [{path: /inference/v1/generate, body: {token_ids: $prompt, sampling_params: {max_tokens: 1}}}]"
+    contract = write("c.yaml", f"name: mine\nversion: 1\n{calls}\n{relies}")
     one = ("--only", "acme.stop-is-kept")
 
     with proxy(miniature, lone_stop_token_stripped) as url:
@@ -218,7 +219,7 @@ def test_plain_pytest_gives_a_rule_the_traffic_and_knows_its_id(run, miniature, 
     result = run("--url", miniature, f"--waivers={waivers}", command=command, cwd=tmp_path / "project")
 
     assert (result.status, result.having("pass")) == (0, {"acme.never-empty", "acme.stop-is-kept"}), result.output
-    assert sum(result.report["clauses"][0]["checks"].values()) > 50
+    assert sum(result.report["clauses"][1]["checks"].values()) > 50
 
 
 @pytest.mark.live

@@ -35,6 +35,7 @@ def test_nothing_else_is_exported():
 
 def assert_takes(function, released):
     """A call that was written for the released parameters still binds."""
+    released = [name for name in released if not name.startswith("_")]
     parameters = list(inspect.signature(function).parameters.values())
     kept = [each.name + "=" * (each.default is not each.empty) for each in parameters[: len(released)]]
     assert all(now in (was, was + "=") for now, was in zip(kept, released, strict=True)), function

@@ -46,6 +46,7 @@ def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS):
     assert result.having("pass") >= selected - known - not_applicable
 
 
+@pytest.mark.server("its own")
 def test_a_trained_model_is_signed_off_on_a_server_that_the_run_starts_and_stops(run, tmp_path):
     starter = (FIXTURES / "waivers" / "vllm-0.32.yaml").read_text()
     (waivers := tmp_path / "waivers.yaml").write_text(re.sub(r"expires: \d+", "expires: 2999", starter))
@@ -68,21 +69,16 @@ def test_a_trained_model_is_signed_off_on_a_server_that_the_run_starts_and_stops
     assert not [each for each in psutil.net_connections() if each.status == "LISTEN" and each.laddr.port == port]
 
 
-def test_plain_pytest_gives_the_same_run_folder(run, miniature):
-    command = [sys.executable, "-m", "pytest", "suites", "-n", "4"]
-    result = run("--url", miniature, "--model", "mini-qwen3", *ALL_BUT_LETHAL, command=command, cwd=DATA_ROOT)
-    assert_healthy(result, *PLAIN_DENSE)
-
-
 def test_one_suite_file_still_gets_its_traffic(run, miniature):
     command = [sys.executable, "-m", "pytest", "suites/test_sampling.py", "-k", "top_k"]
     result = run("--url", miniature, command=command, cwd=DATA_ROOT)
     assert (result.status, result.outcomes) == (0, {"sampling.top-k": "pass"}), result.output
 
 
-def test_gpu_like_noise_raises_no_alarm(run, miniature):
+def test_gpu_like_noise_raises_no_alarm_and_plain_pytest_gives_the_same_run_folder(run, miniature):
+    command = [sys.executable, "-m", "pytest", "suites", "-n", "2"]
     with proxy(miniature, gpu_noise) as url:
-        result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL)
+        result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL, command=command, cwd=DATA_ROOT)
     assert_healthy(result, *PLAIN_DENSE)
     assert result.report["server"]["tolerance"]["noise"] > 0.01
 

@@ -2,10 +2,10 @@
 
 import json
 import shutil
-import subprocess
+from dataclasses import replace
 
 import pytest
-from runs import COMMAND, Finished
+from runs import RELEASED_RUN, call
 from safetensors.numpy import load_file, save_file
 
 from vllm_conformance.contract.model_facts import ModelFacts
@@ -20,10 +20,7 @@ GIB = 2**30
 
 
 def score(folder, *arguments):
-    done = subprocess.run(
-        [*COMMAND, "score", folder, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    return Finished(done.returncode, done.stdout, folder)
+    return replace(call("score", folder, *arguments), folder=folder)
 
 
 @pytest.fixture
@@ -67,6 +64,11 @@ def test_score_makes_the_pass_later_and_tells_other_weights(run, miniature, weig
     shutil.rmtree(made.folder / "exchanges")
     score(made.folder).assert_refused("not whole")
     assert right.report == before
+
+
+def test_a_released_run_is_scored(tmp_path):
+    result = score(shutil.copytree(RELEASED_RUN, tmp_path / "run"))
+    assert (result.status, result.outcomes["reference.sampled"]) == (0, "pass"), result.output
 
 
 @pytest.mark.live

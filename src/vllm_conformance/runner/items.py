@@ -84,9 +84,11 @@ def require_runnable(items: Sequence[pytest.Item]) -> None:
     for item, each in own.items():
         if each.clause.family not in FAMILIES:
             require_sound(each)
-        if not seen.isdisjoint(names := (each.clause.id, item.nodeid)):
-            raise ConformanceError(f"{each.place}: {each.clause.id} is parametrised, or shares the name {item.nodeid}.")
-        seen.update(names)
+        if hasattr(item, "callspec"):
+            raise ConformanceError(f"{each.place}: {each.clause.id} is parametrised, and a clause runs only once.")
+        if item.nodeid in seen:
+            raise ConformanceError(f"{each.place}: {each.clause.id} shares the name {item.nodeid} with another clause.")
+        seen.add(item.nodeid)
         assert isinstance(item, pytest.Function)
         for unknown in (
             name

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
-from hypothesis.strategies import SearchStrategy
+from hypothesis.strategies import DrawFn, SearchStrategy, composite
 
 from vllm_conformance.contract.expect import Ledger
 from vllm_conformance.runner.budget import Budget
@@ -78,9 +78,18 @@ class Scenario:
             raise self._error
 
     def _round(self, cases: SearchStrategy[AnyCase], round_seed: str) -> None:
+        @composite
+        def cases_while_wanted(draw: DrawFn) -> AnyCase:
+            try:
+                return draw(cases)
+            finally:
+                # Hypothesis can spend a minute on smaller cases that are all invalid, and so never reach `try_case`.
+                if self._shrinking_since and not self._wants_more():
+                    raise _Finished
+
         @seed(round_seed)
         @_ROUND
-        @given(case=cases)
+        @given(case=cases_while_wanted())
         def try_case(case: AnyCase) -> None:
             # A case keeps its first result, so a fault that does not recur is still a failure, never a flake.
             key = hash(repr(case))

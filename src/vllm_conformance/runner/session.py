@@ -1,13 +1,16 @@
 """Runs the suites in a pytest session that nothing in the user's project can configure."""
 
 import os
+from contextlib import suppress
 
 import pytest
 
+from vllm_conformance.errors import ConformanceError
 from vllm_conformance.options import RunOptions
 from vllm_conformance.resources import DATA_ROOT, SUITES
 from vllm_conformance.results.report import EXIT_STATUS
 from vllm_conformance.runner.controller import Controller, take_control
+from vllm_conformance.servers.cache import cache_folder
 
 DEFAULT_WORKERS = 4
 
@@ -28,6 +31,8 @@ def run_suites(options: RunOptions, workers: int = DEFAULT_WORKERS) -> int:
         os.environ.pop(variable, None)
     # Workers are started with `python -c`, which would import from the current directory first.
     os.environ["PYTHONSAFEPATH"] = "1"
+    with suppress(ConformanceError):  # Without a cache, Hypothesis keeps its own in the current directory.
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_folder("hypothesis")))
     handover = _Handover(options)
     pytest.main(
         [
