@@ -60,8 +60,9 @@ def test_a_shared_prefix_changes_nothing(server: Server, target: Target, case: C
 def test_chunked_prefill_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """A long prompt gets the same answer wherever its prefill is cut into chunks, and its first tokens still count."""
     request, other_start = case
-    whole = server.send_alone(cold(request))
-    other, cut_elsewhere = server.send([cold(other_start), cold(request)])
+    # Each goes alone: in a batch, rounding would tell the two apart even if their first tokens were lost.
+    whole, other = (server.send_alone(cold(each)) for each in case)
+    _, cut_elsewhere = server.send([cold(other_start), cold(request)])
     expect_same_answers("across prefill chunks", [(whole, cut_elsewhere)], target)
     alone, changed = whole.only, other.only
     if alone and alone.positions and changed:

@@ -48,7 +48,7 @@ def assert_incomplete_with_results(result, cause):
 @pytest.mark.parametrize("then", [hang_up, lambda call: Raw(500)], ids=["process", "engine"])
 def test_a_server_that_dies(run, miniature, then):
     with proxy(miniature, after(60, then), every_path=True) as url:
-        result = run("--url", url)
+        result = run("--url", url, "--workers", 2)
     assert_incomplete_with_results(result, "The server died")
     assert result.outcomes["shape.schema"] == "pass"
 
@@ -114,8 +114,8 @@ def test_a_full_disk(run, miniature, tmp_path):
     # It has room for the report's reserve, and for a part of the recording.
     script = f'mount -t tmpfs -o size=4600k tmpfs {disk}; "$@"; status=$?; cp -r {disk}/run {tmp_path}; exit $status'
     command = [*private_mounts, "sh", "-c", script, "sh", *COMMAND, "run"]
-    result = replace(run("--url", miniature, command=command, folder=disk / "run"), folder=tmp_path / "run")
-    assert_incomplete_with_results(result, "the disk is full")
+    result = run("--url", miniature, "--workers", 2, command=command, folder=disk / "run")
+    assert_incomplete_with_results(replace(result, folder=tmp_path / "run"), "the disk is full")
 
 
 def test_a_fault_that_was_seen_before_sigterm_stands(miniature, tmp_path):
@@ -135,7 +135,7 @@ def test_one_reset_connection_is_not_a_finding(run, miniature):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_in_mid_run(miniature, tmp_path, number):
-    process = start(tmp_path, "--url", miniature)
+    process = start(tmp_path, "--url", miniature, "--workers", 2)
     next(line for line in process.stdout if "pass" in line)
     process.send_signal(number)
     result = finish(process, tmp_path)

@@ -36,7 +36,7 @@ def test_nothing_else_is_exported():
 def assert_takes(function, released):
     """A call that was written for the released parameters still binds."""
     released = [name for name in released if not name.startswith("_")]
-    parameters = list(inspect.signature(function).parameters.values())
+    parameters = [each for each in inspect.signature(function).parameters.values() if not each.name.startswith("_")]
     kept = [each.name + "=" * (each.default is not each.empty) for each in parameters[: len(released)]]
     assert all(now in (was, was + "=") for now, was in zip(kept, released, strict=True)), function
     assert all(each.default is not each.empty for each in parameters[len(released) :]), function

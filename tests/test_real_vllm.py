@@ -47,11 +47,19 @@ def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS):
 
 
 @pytest.mark.server("its own")
-def test_a_trained_model_is_signed_off_on_a_server_that_the_run_starts_and_stops(run, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "lacking"),
+    [
+        ("mini-qwen3", ()),
+        pytest.param("smollm2", ("chunked_prefill", "reasoning", "reasoning_parser"), marks=pytest.mark.extended),
+    ],
+    ids=["miniature", "trained"],
+)
+def test_a_model_is_signed_off_on_a_server_that_the_run_starts_and_stops(run, tmp_path, model, lacking):
     starter = (FIXTURES / "waivers" / "vllm-0.32.yaml").read_text()
     (waivers := tmp_path / "waivers.yaml").write_text(re.sub(r"expires: \d+", "expires: 2999", starter))
-    result = run("--vllm", VLLM, "--model", "smollm2", "--strict", "--waivers", waivers)
-    assert_healthy(result, *PLAIN_DENSE, "chunked_prefill", "reasoning", "reasoning_parser")
+    result = run("--vllm", VLLM, "--model", model, "--strict", "--waivers", waivers)
+    assert_healthy(result, *PLAIN_DENSE, *lacking)
     report = result.report
     jsonschema.validate(report, json.loads((SCHEMAS / "report.schema.json").read_bytes()))
     assert report["server"]["logprobs_mode"] == "raw_logprobs"
@@ -182,7 +190,7 @@ def test_an_added_field_is_drift_not_a_failure(run, miniature):
             choice["novelty"] = 1
 
     with proxy(miniature, adds_a_field) as url:
-        result = run("--url", url, "--only", "shape.schema")
+        result = run("--url", url, "--only", "shape.schema", "--workers", 0)
     assert result.status == 0
     assert "generate: choices[].novelty" in result.report["drift"]
 

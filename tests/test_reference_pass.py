@@ -17,6 +17,7 @@ from vllm_conformance.servers.miniature import Miniature, miniature_folder
 from vllm_conformance.servers.model_facts import model_location
 
 GIB = 2**30
+ALONE = ("--workers", 0)
 
 
 def score(folder, *arguments):
@@ -39,14 +40,15 @@ def load(weights):
 def test_a_server_with_another_rope_base_than_the_models_agrees_only_with_itself(run, miniature, weights):
     config = json.loads((weights / "config.json").read_bytes())
     (weights / "config.json").write_text(json.dumps(config | {"rope_theta": 1e4}))
-    result = run("--url", miniature, "--model", weights, "--only", "reference,logprobs.rescoring")
+    result = run("--url", miniature, "--model", weights, "--only", "reference,logprobs.rescoring", *ALONE)
     assert result.having("pass") == {"logprobs.rescoring"}, result.output
     assert "RoPE" in result.report["findings"][0]["likely_cause"]
 
 
 @pytest.mark.live
 def test_score_makes_the_pass_later_and_tells_other_weights(run, miniature, weights):
-    made = run("--url", miniature, "--model", "mini-qwen3", "--only", "reference,finish.eos", "--reference", "off")
+    later = ("--only", "reference,finish.eos", "--reference", "off")
+    made = run("--url", miniature, "--model", "mini-qwen3", *later, *ALONE)
     assert (made.status, made.outcomes["reference.sampled"]) == (0, "not-applicable")
 
     wrong = score(made.folder, "--model", miniature_folder(Miniature("qwen3", seed=1)))
@@ -74,7 +76,7 @@ def test_a_released_run_is_scored(tmp_path):
 @pytest.mark.live
 def test_missing_weights_leave_the_run_incomplete(run, miniature, weights):
     (weights / "model.safetensors").unlink()
-    result = run("--url", miniature, "--model", weights, "--only", "reference.prompt")
+    result = run("--url", miniature, "--model", weights, "--only", "reference.prompt", *ALONE)
     assert (result.status, result.outcomes) == (2, {"reference.prompt": "not-run"})
     assert "The weights are missing" in result.output
 

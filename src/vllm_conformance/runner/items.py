@@ -84,7 +84,7 @@ def require_runnable(items: Sequence[pytest.Item]) -> None:
     for item, each in own.items():
         if each.clause.family not in FAMILIES:
             require_sound(each)
-        if hasattr(item, "callspec"):
+        if hasattr(item, "callspec") or item.get_closest_marker("parametrize"):
             raise ConformanceError(f"{each.place}: {each.clause.id} is parametrised, and a clause runs only once.")
         if item.nodeid in seen:
             raise ConformanceError(f"{each.place}: {each.clause.id} shares the name {item.nodeid} with another clause.")
