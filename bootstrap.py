@@ -7,6 +7,7 @@ usage: python3 bootstrap.py demo [run options]   check a real vLLM that serves a
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -33,7 +34,9 @@ def main(arguments: list[str]) -> NoReturn:
         fail(__doc__)
     if sys.version_info < OLDEST_PYTHON:
         fail(f"This needs Python 3.11 or later, and {sys.executable} is {sys.version.split()[0]}.")
-    set_up()
+    with LOCK.open() as lock:  # Two tasks may start at once.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        set_up()
     # uv installs no bytecode, and compiling torch and vLLM anew in every process doubles the time.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -6,8 +6,8 @@ usage: ray_cluster.py CPUS GPUS        what each node declares
 import os
 import sys
 
-# The second keeps Ray to 127.0.0.1.
-ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# The second keeps Ray to 127.0.0.1, and the third keeps the other tests from starving its workers.
+ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"}
 
 if __name__ == "__main__":
     os.environ.update(ENVIRONMENT)

@@ -1,5 +1,7 @@
 """Simulated runs for the statistical tests. They measure our tests, and claim nothing about vLLM."""
 
+import itertools
+
 import numpy as np
 from made_up import TARGET
 
@@ -75,7 +77,8 @@ def agreement_alarms(runs, lengths, tolerance_of, spread=0.05, moe=False, bias=0
         )
         if moe:
             differences += random.normal(0, 1, len(differences)) * (random.random(len(differences)) < 0.01)
-        sequences = [each.tolist() for each in np.split(differences, np.cumsum(lengths)[:-1])]
+        values = differences.tolist()
+        sequences = [values[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)])]
         rulings = [
             *(rule_on_sequence(each, tolerance) for each in sequences),
             rule_on_bias(sequences, tolerance),

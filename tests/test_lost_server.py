@@ -146,7 +146,8 @@ def test_a_signal_in_mid_run(miniature, tmp_path, number):
 @pytest.mark.server("its own")
 def test_sigterm_stops_a_server_that_is_still_starting(tmp_path):
     process = start(tmp_path, "--vllm", VLLM, "--model", "mini-qwen3")
-    next(line for line in process.stdout if "Still starting" in line)
+    next(line for line in process.stdout if line.startswith("Starting"))
+    time.sleep(3)  # vLLM is then busy with its imports.
     children = psutil.Process(process.pid).children(recursive=True)
     process.terminate()
     finish(process, tmp_path).assert_refused("SIGTERM")

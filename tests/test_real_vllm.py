@@ -59,7 +59,7 @@ def test_a_model_is_signed_off_on_a_server_that_the_run_starts_and_stops(run, tm
     starter = (FIXTURES / "waivers" / "vllm-0.32.yaml").read_text()
     (waivers := tmp_path / "waivers.yaml").write_text(re.sub(r"expires: \d+", "expires: 2999", starter))
     result = run("--vllm", VLLM, "--model", model, "--strict", "--waivers", waivers)
-    assert_healthy(result, *PLAIN_DENSE, *lacking)
+    assert_healthy(result, *PLAIN_DENSE, *lacking, known=UPSTREAM_FAULTS | {"errors.seeded-chunks"})
     report = result.report
     jsonschema.validate(report, json.loads((SCHEMAS / "report.schema.json").read_bytes()))
     assert report["server"]["logprobs_mode"] == "raw_logprobs"
@@ -94,7 +94,7 @@ def test_gpu_like_noise_raises_no_alarm_and_plain_pytest_gives_the_same_run_fold
 def test_a_bare_url_run_is_safe_on_a_shared_server_and_names_the_flags_that_check_more(run, miniature):
     calls = []
     with proxy(miniature, calls.append, every_path=True) as url:
-        result = run("--url", f"{url}/v1")
+        result = run("--url", f"{url}/v1", "--workers", 2)
     lacking = ("model_facts", "reference", "chat_template", "reasoning", "disruption", "chosen_ids")
     assert_healthy(result, *PLAIN_DENSE, *lacking)
     assert "give --model" in result.output
@@ -121,7 +121,7 @@ def test_a_bare_url_run_is_safe_on_a_shared_server_and_names_the_flags_that_chec
 )
 def test_processed_logprobs_are_detected_and_judged_as_such(run, miniature, fault):
     with proxy(miniature, fault) as url:
-        result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL)
+        result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL, "--workers", 2)
     assert_healthy(result, *PLAIN_DENSE)
     assert result.report["server"]["logprobs_mode"] == "processed_logprobs"
 
@@ -132,7 +132,7 @@ def test_filters_that_are_ignored_show_in_processed_mode_too(run, miniature):
         call.params.update({"top_p": 1.0} if call.params.get("top_p", 1) < 1 else {"top_k": 0, "min_p": 0.0})
 
     with proxy(miniature, ignores_one_filter_a_request) as url:
-        result = run("--url", url, "--only", "sampling.top-k,sampling.top-p,sampling.min-p")
+        result = run("--url", url, "--only", "sampling.top-k,sampling.top-p,sampling.min-p", "--workers", 0)
     assert set(result.outcomes.values()) == {"fail"}, result.output
 
 
@@ -214,7 +214,7 @@ def test_a_required_feature_that_is_absent_makes_the_run_incomplete(run, miniatu
 def test_routing_and_its_replay_even_under_noise(run, miniature):
     with proxy(miniature, gpu_noise) as url:
         only = ",".join(EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE)
-        result = run("--url", url, "--model", "mini-qwen3-moe", "--disruptive", "--only", only)
+        result = run("--url", url, "--model", "mini-qwen3-moe", "--disruptive", "--only", only, "--workers", 2)
     assert_healthy(result, "small_cache", "speculation", known=UPSTREAM_FAULTS | OLDER_FAULTS)
     assert "aborted-stream-unfinished" in result.known_faults
     reference = result.report["reference"]

@@ -65,6 +65,14 @@ def test_it_serves_and_then_ends_with_its_children(managed):
     assert all(map(ends, logged_pids(server)))
 
 
+def test_a_slow_start_shows_progress(managed, monkeypatch, capsys):
+    answers = iter([False, True])
+    monkeypatch.setattr(launch, "_healthy", lambda client, url: next(answers))
+    monkeypatch.setattr(launch, "PROGRESS_SECONDS", 0)
+    with managed():
+        assert "Still starting after" in capsys.readouterr().out
+
+
 def test_a_router_its_workers_and_a_render_server_restart_and_end_together(managed):
     with managed(frontend="router", render_server=True) as server:
         urls = [server.url, *server.worker_urls, server.render_url]
