@@ -119,7 +119,7 @@ def test_what_only_pytest_can_see_is_refused_before_any_request(run, write, old,
 
 def test_a_folder_is_searched_whole_and_its_files_import_each_other(write, tmp_path):
     write("a/limits.py", "NAME = 'acme.one'")
-    write("a/my rules.v2.py", "from limits import NAME\n" + RULE.replace('"acme.never-empty"', "NAME"))
+    write("a/my rules.v2.PY", "from limits import NAME\n" + RULE.replace('"acme.never-empty"', "NAME"))
     write("a/deep/rule.py", b"\xef\xbb\xbf" + ("from .. import limits\n" + RULE).replace("\n", "\r\n").encode())
     write("a/again.py", "from .deep.rule import never_empty")
     write("a/conftest.py", "raise SystemExit")

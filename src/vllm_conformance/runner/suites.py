@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from importlib import invalidate_caches
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -67,10 +67,10 @@ def load_suites(paths: Sequence[Path]) -> list[Suite]:
 def _load(path: Path) -> Suite:
     if not path.exists():
         raise ConformanceError(f"--suite {path} does not exist.")
-    if not (path.is_dir() or (path.is_file() and path.suffix == ".py")):
+    if not (path.is_dir() or (path.is_file() and is_python(path))):
         raise ConformanceError(f"--suite {path} is neither a .py file nor a folder.")
     root, files = _root(path), _files_in(path) if path.is_dir() else [path]
-    sources = [file for file in files if file == path or _is_source(file)]
+    sources = [file for file in files if file == path or (is_python(file) and file.name != "conftest.py")]
     package, declared_before, imported_before = _package(root), len(DECLARATIONS), set(sys.modules)
 
     # Its neighbours can be imported by name. Those of an earlier suite are forgotten, since they may share a name.
@@ -110,8 +110,8 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(files)
 
 
-def _is_source(file: Path) -> bool:
-    return file.suffix == ".py" and file.name != "conftest.py"
+def is_python(file: Path) -> bool:
+    return file.suffix.lower() == ".py"
 
 
 def _package(root: Path) -> str:
@@ -124,7 +124,8 @@ def _package(root: Path) -> str:
 
 def _module(package: str, root: Path, file: Path) -> ModuleType:
     parts = [part.replace(".", "_") for part in file.relative_to(root).with_suffix("").parts]
-    spec = spec_from_file_location(".".join([package, *parts]).removesuffix(".__init__"), file)
+    name = ".".join([package, *parts]).removesuffix(".__init__")
+    spec = spec_from_file_location(name, file, loader=SourceFileLoader(name, str(file)))
     assert spec and spec.loader
     module = sys.modules[spec.name] = module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -19,7 +19,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import contract_file, shipped_files
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.runner.suites import load_suites
+from vllm_conformance.runner.suites import is_python, load_suites
 from vllm_conformance.servers.process import Say
 from vllm_conformance.wire.connection import CONNECT_SECONDS
 
@@ -125,7 +125,7 @@ def _inputs(options: RunOptions) -> dict[str, Path]:
 
 def _place_of(nth: int, suite: Path) -> Path:
     """Among the inputs on a node."""
-    return Path(f"suite-{nth}", suite.name if suite.suffix == ".py" else "")
+    return Path(f"suite-{nth}", suite.name if is_python(suite) else "")
 
 
 def _bring_back(archive: bytes, scratch: str, options: RunOptions) -> None:
