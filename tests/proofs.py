@@ -5,7 +5,6 @@ healthy traffic, which the fault has edited. A request that the fault changes is
 """
 
 import copy
-import inspect
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -18,7 +17,7 @@ from proxy import Call, Raw, proxy
 
 from vllm_conformance.contract.clause import Phase
 from vllm_conformance.judging.judge import Judge
-from vllm_conformance.judging.watch import for_the_reply_rules
+from vllm_conformance.judging.watch import arguments_of, for_the_reply_rules
 from vllm_conformance.options import RunOptions
 from vllm_conformance.probe import Setup, probe
 from vllm_conformance.probe.vocabulary import texts_to_encode
@@ -75,7 +74,7 @@ class Prover:
         with closing(LiveJudge(Briefing(RunOptions(), folder.path, key), "main", target)) as judge:
             for each in scenarios:
                 given = {"server": judge.server(each.clause), "target": target, "case": None}
-                arguments = {name: given[name] for name in inspect.signature(each.body).parameters}
+                arguments = {name: given[name] for name in arguments_of(each.body)}
                 judgements.append(judge.judge(each.clause, each.body, arguments))
         return judgements
 

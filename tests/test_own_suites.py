@@ -13,12 +13,24 @@ from runs import COMMAND, RELEASED_RUN, VLLM, call
 
 from vllm_conformance.commands import bisect
 from vllm_conformance.resources import DATA_ROOT
-from vllm_conformance.runner.suites import MOST_FILES
+from vllm_conformance.runner.suites import MOST_FILES, load_suites
 
 EXAMPLE = DATA_ROOT / "examples" / "own_clauses"
 REPLAY, UPGRADE = ({"command": (*COMMAND, name)} for name in ("replay", "upgrade"))
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
+PLAIN_PYTEST = (*PYTEST, "-p", "vllm_conformance.plugin")
 NOWHERE = "127.0.0.1:1"
+FACTORY = """
+from vllm_conformance import clause, expect
+
+def at_most(name, most):
+    @clause(name)
+    def rule(completions, limit=most):
+        "No output is longer."
+        for each in completions:
+            expect(each).at_most("number of tokens", observed=len(each.token_ids), limit=limit)
+    return rule
+"""
 
 
 @pytest.fixture
@@ -56,6 +68,7 @@ def listed(*suites):
         ('-empty")', '-empty", cases=print)', "takes `server` and `case`"),
         ("(completions)", "(completion)", "It takes completions"),
         ("(completions)", "(completions, server)", "sends nothing"),
+        ("(completions)", "(completions, target=None)", "`target` would keep its default"),
         ("(completions)", "(completions, reference)", 'needs=["reference"]'),
         ('    """', "    # ", "no docstring"),
         ("def ", "async def ", "would never run"),
@@ -71,6 +84,35 @@ def test_a_clause_that_a_copy_of_its_function_hides(write):
     twice = RULE + RULE.replace("never-empty", "again")
 
     call("clauses", "--suite", write("rules.py", twice)).assert_refused("line 4: acme.never-empty would never run")
+
+
+@pytest.mark.parametrize(
+    ("calls", "cause"),
+    [
+        ("a = at_most('acme.a', 9)\nb = at_most('acme.a', 1)", "line 3: the id acme.a is taken already"),
+        ("a, b = (at_most('acme.a', n) for n in (9, 1))", "line 2: the id acme.a is taken already"),
+        ("a = at_most('acme.a', 9)\na = at_most('acme.b', 1)", "line 2: acme.a would never run"),
+        ("class Rules:\n    a = at_most('acme.a', 9)", "line 2: acme.a would never run"),
+    ],
+)
+def test_no_clause_that_a_helper_makes_is_lost(run, write, tmp_path, calls, cause):
+    write("factory.py", FACTORY)
+    suite = write("rules.py", f"from factory import at_most\n{calls}")
+
+    call("clauses", "--suite", suite).assert_refused(f"rules.py, {cause}")
+    under_pytest = run("--url", NOWHERE, command=(*PLAIN_PYTEST, "rules.py"), cwd=tmp_path)
+    assert (under_pytest.status, f"rules.py, {cause}" in under_pytest.output) == (2, True), under_pytest.output
+
+
+def test_each_suite_gets_its_own_neighbours_however_often_it_is_loaded(write):
+    paths = []
+    for name in "abc":
+        write(f"{name}/limits.py", f"NAME = 'acme.{name}'")
+        paths += [write(f"{name}/rules.py", "from limits import NAME\n" + RULE.replace('"acme.never-empty"', "NAME"))]
+
+    assert listed(*paths) == ["acme.a", "acme.b", "acme.c"]
+    for _ in range(3):  # A matrix loads it to check it, and again to pack its files for Ray.
+        assert [file.name for file in load_suites(paths[:1])[0].files] == ["limits.py", "rules.py"]
 
 
 def test_one_id_in_two_files(write):
@@ -195,16 +237,24 @@ def test_a_clause_that_raises_spoils_only_itself_and_is_no_pass(run, miniature, 
         "skips": "pytest.skip()",
         "exits": "raise SystemExit(0)",
         "idles": "completions.clear()",
+        "moot": "[not_applicable('no field') for each in completions if each.exchange.sender.startswith('traffic')]",
+        "half-done": "never_empty(completions); "
+        "[left_unjudged('x') for each in completions if each.exchange.sender.startswith('traffic')]",
         "odd-values": "[expect(each).equal('keys', observed=each.params.keys(), expected=0) for each in completions]",
     }
-    source = "import pytest\n" + RULE
+    source = "import pytest; from vllm_conformance import left_unjudged, not_applicable\n" + RULE
     for nth, (name, body) in enumerate(bodies.items()):
         source += f'@clause("other.{name}")\ndef rule_{nth}(completions):\n    "A rule."\n    {body}\n'
+    source += FACTORY + "loose, tight = at_most('acme.loose', 9999), at_most('acme.tight', 1)"
 
     result = run("--url", miniature, "--suite", write("rules.py", source), "--only", "acme,other", "--workers", 0)
 
-    assert result.having("not-run") == {"other.asserts", "other.skips", "other.exits", "other.idles"}, result.output
-    assert (result.having("pass"), result.having("fail")) == ({"acme.never-empty"}, {"other.odd-values"})
+    assert result.having("not-run") == {f"other.{name}" for name in bodies} - {"other.odd-values", "other.moot"}
+    assert result.having("pass") == {"acme.never-empty", "acme.loose"}, result.output
+    assert (result.having("fail"), result.outcomes["other.moot"]) == (
+        {"other.odd-values", "acme.tight"},
+        "not-applicable",
+    )
     assert "rules.py, line 13 raised AssertionError. A clause checks with expect()" in result.output
     assert "crashed" not in result.output
 
@@ -214,7 +264,7 @@ def test_plain_pytest_gives_a_rule_the_traffic_and_knows_its_id(run, miniature, 
     write("project/test_shape.py", RULE)
     write("project/test_stops.py", SCENARIO)
     waivers = write("w.yaml", "waivers: [{clause: acme.never-empty, reason: soon, expires: 2999-01-01}]")
-    command = (*PYTEST, "-p", "vllm_conformance.plugin", ".", "-n", "2")
+    command = (*PLAIN_PYTEST, ".", "-n", "2")
 
     result = run("--url", miniature, f"--waivers={waivers}", command=command, cwd=tmp_path / "project")
 

@@ -36,6 +36,17 @@ def test_the_manuals_first_clause_runs_as_the_manual_says(run, miniature, instal
     assert [path.name for path in project.iterdir()] == ["acme.py"]
 
 
+def test_plain_pytest_sends_the_traffic_when_the_wheel_lies_inside_the_project(run, miniature, installed):
+    programs = installed[0].parent
+    (programs.parents[1] / "test_acme.py").write_text(RULE)
+    command = (programs / "pytest", "-p", "vllm_conformance.plugin", ".")
+
+    result = run("--url", miniature, command=command, cwd=programs.parents[1])
+
+    assert (result.status, result.outcomes) == (0, {"acme.never-empty": "pass"}), result.output
+    assert sum(result.report["clauses"][0]["checks"].values()) > 50
+
+
 def test_an_installed_wheel_ignores_the_project_around_it(run, miniature, installed, tmp_path):
     (project := tmp_path / "project").mkdir()
     (project / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")

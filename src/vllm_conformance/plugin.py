@@ -9,13 +9,13 @@ from typing import Any
 
 import pytest
 
-from vllm_conformance.contract.clause import declared_by
+from vllm_conformance.contract.clause import Declaration, declared_by
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import client_clause
 from vllm_conformance.judging.judge import MOST_POOLED_REPLIES
 from vllm_conformance.judging.stored_run import Contracts
-from vllm_conformance.judging.watch import VIEWS
+from vllm_conformance.judging.watch import VIEWS, arguments_of
 from vllm_conformance.options import RunOptions
 from vllm_conformance.reference.reference import Reference
 from vllm_conformance.resources import SUITES
@@ -24,6 +24,7 @@ from vllm_conformance.runner.arguments import add_run_options
 from vllm_conformance.runner.controller import CONTROLLER, OPTIONS, take_control
 from vllm_conformance.runner.items import (
     BRIEFING_KEY,
+    FOUND,
     HARVEST_PROPERTY,
     JUDGE,
     JUDGEMENT_PROPERTY,
@@ -99,12 +100,11 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str, obj: object) -> pytest.Item | None:
     """A clause needs no `test_` in its name."""
-    is_clause = inspect.isfunction(obj) and declared_by(getattr(obj, "pytestmark", ()))
-    return (
-        pytest.Function.from_parent(collector, name=name)
-        if is_clause and not collector.istestfunction(obj, name)
-        else None
-    )
+    found = collector.config.stash.setdefault(FOUND, {}).setdefault(collector.path, [])
+    if not (inspect.isfunction(obj) and (clause := declared_by(getattr(obj, "pytestmark", ())))):
+        return None
+    found.append(Declaration(clause, obj))
+    return None if collector.istestfunction(obj, name) else pytest.Function.from_parent(collector, name=name)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -136,7 +136,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if (clause := clause_of(pyfuncitem)) is None:
         return None
-    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    arguments = {name: pyfuncitem.funcargs[name] for name in arguments_of(pyfuncitem.obj)}
     judge = pyfuncitem.config.stash[JUDGE]
     judgement = judge.judge(clause, pyfuncitem.obj, arguments)
     if clause.cases:

@@ -2,8 +2,10 @@
 
 import json
 import re
+import string
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +22,13 @@ from vllm_conformance.errors import ConformanceError
 Location = tuple[str | int, ...]
 
 _TAG = "tag:yaml.org,2002:"
+_ANCHOR_CHARACTERS = string.ascii_letters + string.digits + "-_"
 _TEXT = re.compile(r"[yYnN]|[-+.]_.*")
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
 class _Resolver(VersionedResolver):
-    """YAML 1.1, in which `yes` and `no` are booleans, also in a request's body. `y`, `n` and dates stay text."""
+    """YAML 1.1, in which `yes` and `no` are booleans, also in a request's body. `y` and `n` stay text."""
 
     processing_version = (1, 1)
 
@@ -33,21 +36,28 @@ class _Resolver(VersionedResolver):
         tag = super().resolve(kind, value, implicit)
         if kind is not ScalarNode or not implicit[0]:
             return tag
-        if _TEXT.fullmatch(value) or tag == _TAG + "timestamp":
+        if _TEXT.fullmatch(value):
             return self.DEFAULT_SCALAR_TAG
         return Tag(suffix=_TAG + "float") if _EXPONENT.fullmatch(value) else tag
 
 
 class _Scanner(Scanner):
-    """Also takes `{stop:[a]}`, with no space after the colon."""
+    """Also takes `{stop:[a]}`, with no space after the colon, and `*alias: 1`, with none before it."""
 
     def scan_plain(self) -> Any:
-        if not self.flow_level:
+        with self._ending_between(":", "[]{}," if self.flow_level else ""):
             return super().scan_plain()
+
+    def scan_anchor(self, TokenClass: Any) -> Any:
+        with self._ending_between(_ANCHOR_CHARACTERS, ":"):
+            return super().scan_anchor(TokenClass)
+
+    @contextmanager
+    def _ending_between(self, before: str, after: str) -> Iterator[None]:
         peek = self.reader.peek
-        self.reader.peek = lambda at=0: " " if at and peek(at - 1) == ":" and peek(at) in "[]{}," else peek(at)
+        self.reader.peek = lambda at=0: " " if at and peek(at - 1) in before and peek(at) in after else peek(at)
         try:
-            return super().scan_plain()
+            yield
         finally:
             del self.reader.peek
 
@@ -89,7 +99,7 @@ class Document:
     def _parse(self, text: str) -> Any:
         yaml = _Yaml(typ="safe", pure=True)
         yaml.Resolver, yaml.Scanner = _Resolver, _Scanner
-        if (root := yaml.compose(text)) is None:
+        if (root := yaml.compose(text.replace("\x85", "\n"))) is None:
             raise ConformanceError(f"{self.path} is empty.")
         for location, node in self._index(root, (), root):
             if isinstance(node, MappingNode):
@@ -97,6 +107,8 @@ class Document:
                 self._keys_as_text(node, location)
             elif isinstance(node, SequenceNode):
                 node.tag = _TAG + "seq"
+            elif node.tag == _TAG + "timestamp":
+                node.tag = _TAG + "str"
             else:
                 try:
                     json.dumps(yaml.constructor.construct_object(node))
@@ -120,7 +132,7 @@ class Document:
     def _keys_as_text(self, mapping: MappingNode, location: Location) -> None:
         """The library would let a duplicate through beside a merge."""
         seen: dict[str, int] = {}
-        for key, _ in mapping.value:
+        for nth, (key, value) in enumerate(mapping.value):
             if not isinstance(key, ScalarNode):
                 raise self.error(location, "a key must be plain text")
             line = self.lines[*location, key.value] = key.start_mark.line + 1
@@ -128,7 +140,8 @@ class Document:
                 raise self.error((*location, key.value), f"duplicate key, first given on line {seen[key.value]}")
             seen[key.value] = line
             if key.tag != _TAG + "merge":
-                key.tag = _TAG + "str"
+                # A new node, since an alias may use this one as a value.
+                mapping.value[nth] = ScalarNode(_TAG + "str", key.value, key.start_mark, key.end_mark), value
 
 
 def _read_text(path: Path) -> str:

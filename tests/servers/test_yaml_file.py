@@ -2,6 +2,7 @@ import pytest
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.resources import SCHEMAS
+from vllm_conformance.yaml_document import Document
 from vllm_conformance.yaml_file import load_yaml
 
 CLEAN = "models:\n  a:\n    source: é/b\n"
@@ -75,6 +76,18 @@ def test_a_request_body_keeps_n_and_its_ids_as_keys(tmp_path):
     contract = load_yaml(path, SCHEMAS / "client.schema.json")
     sent = {"n": 2, "ignore_eos": True, "stop": ["y", "n", "2026-01-02"], "logit_bias": {"5": 100.0}}
     assert (contract["version"], contract["calls"][0]["body"]) == ("1.10", sent)
+
+
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        ("a: &id 5\nb: {*id: 2}\n*id : 3", {"a": 5, "b": {"5": 2}, "5": 3}),
+        ("a: !!timestamp 2026-01-02\x85b: 2026-13-45", {"a": "2026-01-02", "b": "2026-13-45"}),
+    ],
+)
+def test_an_alias_may_be_a_key_and_a_date_is_text(tmp_path, text, content):
+    (path := tmp_path / "c.yaml").write_bytes(text.encode())
+    assert Document(path).content == content
 
 
 def test_a_shared_value_is_read_by_the_place_that_it_stands_in(load):

@@ -1,13 +1,14 @@
 """How a suite declares a clause."""
 
 import inspect
+import itertools
+import traceback
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from enum import IntEnum
 from pathlib import Path
-from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pytest
 from hypothesis.strategies import SearchStrategy
@@ -52,6 +53,15 @@ class Phase(IntEnum):
 DISRUPTING = (Phase.DISRUPTIVE, Phase.LETHAL)
 
 
+class Site(NamedTuple):
+    """The top-level statement that declared a clause, perhaps by calling a function that makes clauses."""
+
+    file: Path
+    line: int
+    nth: int = 0
+    """Among the file's clauses, since a loop declares many on one line."""
+
+
 @dataclass(frozen=True)
 class Clause:
     id: str
@@ -70,6 +80,7 @@ class Clause:
     """False if it also runs on a server that has chat alone."""
     pooled: bool = False
     """A reply rule that judges the whole recording at once, and no reply by itself."""
+    site: Site | None = field(default=None, compare=False)
 
     @property
     def all_needs(self) -> tuple[Feature, ...]:
@@ -95,26 +106,26 @@ class Declaration:
     body: Callable[..., object]
 
     @property
-    def _code(self) -> CodeType:
-        code: CodeType = inspect.unwrap(self.body).__code__
-        return code
+    def written_at(self) -> Site:
+        code = inspect.unwrap(self.body).__code__
+        return Site(Path(code.co_filename), code.co_firstlineno)
 
     @property
-    def file(self) -> Path:
-        return Path(self._code.co_filename)
+    def site(self) -> Site:
+        return self.clause.site or self.written_at
 
     @property
     def is_ours(self) -> bool:
-        return self.file.resolve().parent == SUITES
+        return self.site.file.resolve().parent == SUITES
 
     @property
     def place(self) -> str:
-        return f"{self.file}, line {self._code.co_firstlineno}"
+        return f"{self.site.file}, line {self.site.line}"
 
     @property
-    def identity(self) -> tuple[str, Path, int]:
+    def identity(self) -> tuple[str, Site]:
         """It stays the same if the file is loaded again."""
-        return self.clause.id, self.file.resolve(), self._code.co_firstlineno
+        return self.clause.id, self.site._replace(file=self.site.file.resolve())
 
 
 DECLARATIONS: list[Declaration] = []
@@ -204,9 +215,18 @@ def _rule(body: Callable[..., None]) -> str:
 
 
 def _marked(body: Body, declared: Clause) -> Body:
+    declared = replace(declared, site=_calling_site())
     pytest.mark.clause(declared=declared)(body)
     DECLARATIONS.append(Declaration(declared, body))
     return body
+
+
+def _calling_site() -> Site | None:
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "<module>":
+            count = frame.f_globals.setdefault("__clause_count__", itertools.count())
+            return Site(Path(frame.f_code.co_filename), line, next(count))
+    return None
 
 
 def declared_by(marks: Iterable[Any]) -> Clause | None:

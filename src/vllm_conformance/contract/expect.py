@@ -74,6 +74,8 @@ class Ledger:
         self.failures += other.failures
         self.seconds += other.seconds
         self.spoiled_senders |= other.spoiled_senders
+        self.tried_routes |= other.tried_routes
+        self.obstacle = self.obstacle or other.obstacle
         self.cut_short = self.cut_short or other.cut_short
         self.notes += [text for text in other.notes if text not in self.notes]
         for key, theirs in other.symptoms.items():

@@ -1,6 +1,5 @@
 """Holds replies to a clause, and turns its ledger into an outcome with findings. It needs no connection."""
 
-import inspect
 import json
 import math
 import time
@@ -19,7 +18,7 @@ from vllm_conformance.contract.expect import Ledger, Symptom, recording_into, sh
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.files import is_full_disk
-from vllm_conformance.judging.watch import VIEWS, Body, Harvest, Watch, for_the_reply_rules, new_ledger
+from vllm_conformance.judging.watch import VIEWS, Body, Harvest, Watch, arguments_of, for_the_reply_rules, new_ledger
 from vllm_conformance.reference.reference import Reference, reference_pass
 from vllm_conformance.results.curl import curl_line
 from vllm_conformance.results.folder import DISK_FULL, RunFolder
@@ -96,7 +95,7 @@ class Judge:
         def arguments(body: Body) -> dict[str, Any]:
             given: dict[str, Any] = {name: view(replies()) for name, view in VIEWS.items()}
             given |= {"target": self.target, "reference": self.reference}
-            return {name: given[name] for name in inspect.signature(body).parameters if name in given}
+            return {name: given[name] for name in arguments_of(body) if name in given}
 
         return [self.judge(clause, body, arguments(body)) for clause, body in rules.items()]
 
@@ -186,7 +185,7 @@ def _what_went_wrong(error: BaseException) -> str:
     if isinstance(error, ConformanceError):
         return str(error).removesuffix(".")
     said = f"{type(error).__name__}: {shown(str(error))}".removesuffix(": ")
-    own_files = {str(each.file) for each in DECLARATIONS if not each.is_ours}
+    own_files = {str(each.written_at.file) for each in DECLARATIONS if not each.is_ours}
     if not (frames := [each for each in traceback.extract_tb(error.__traceback__) if each.filename in own_files]):
         return f"vllm-conformance crashed ({said})"
     advice = (

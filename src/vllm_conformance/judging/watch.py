@@ -22,6 +22,13 @@ Body = Callable[..., object]
 _CHUNK = 128
 
 
+def arguments_of(body: Body) -> set[str]:
+    """What has to be given to it. As in pytest, an argument with a default keeps that default."""
+    parameters = inspect.signature(body).parameters.values()
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return {each.name for each in named if each.default is each.empty}
+
+
 def new_ledger(target: Target) -> Ledger:
     return Ledger(partial(known_faults.recognise, target=target))
 
@@ -71,7 +78,7 @@ class Watch:
         self, rules: Mapping[Clause, Body], target: Target, running: Callable[[Ledger], AbstractContextManager[None]]
     ) -> None:
         """It takes those of `rules` that judge each reply by itself. One with fixtures of its own counts as pooled."""
-        names = {clause: inspect.signature(body).parameters.keys() for clause, body in rules.items()}
+        names = {clause: arguments_of(body) for clause, body in rules.items()}
         self.rules = {
             clause: (body, names[clause])
             for clause, body in rules.items()

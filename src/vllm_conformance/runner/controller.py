@@ -102,7 +102,7 @@ class Controller:
             self._briefing = None
 
     def plan(self, collected: Sequence[pytest.Item], asked_for: Sequence[pytest.Item]) -> list[pytest.Item]:
-        require_runnable(collected)
+        require_runnable(self._config, collected)
         self.inputs.require_known(self._run.options, bodies(collected))
         return plan(collected, asked_for, self.inputs.only)
 

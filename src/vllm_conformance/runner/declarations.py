@@ -2,18 +2,20 @@
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import get_args
 
 from vllm_conformance.contract.clause import Clause, Declaration
 from vllm_conformance.contract.target import Feature
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.judging.watch import VIEWS, Body
+from vllm_conformance.judging.watch import VIEWS, Body, arguments_of
 
 _ID = re.compile(r"[a-z0-9][a-z0-9_-]*(\.[a-z0-9_-]+)+")
 _LONGEST_ID = 100  # It names files.
 _SENDING = {"server", "case"}
+GIVEN = {*VIEWS, *_SENDING, "target", "reference"}
 
 
 def require_distinct(declarations: Iterable[Declaration]) -> None:
@@ -22,6 +24,17 @@ def require_distinct(declarations: Iterable[Declaration]) -> None:
     for each in declarations:
         if (first := seen.setdefault(each.clause.id, each)).identity != each.identity:
             raise ConformanceError(f"{each.place}: the id {each.clause.id} is taken already, by {first.place}.")
+
+
+def require_none_lost(declared: Iterable[Declaration], files: Container[Path], found: Iterable[Declaration]) -> None:
+    """A clause that one of `files` declared and that was then not found would make a pass that checked nothing."""
+    identities = {each.identity for each in found}
+    for each in declared:
+        if each.site.file in files and each.identity not in identities:
+            raise ConformanceError(
+                f"{each.place}: {each.clause.id} would never run. "
+                "Each clause needs a function of its own, at the top level of its file, with a name of its own."
+            )
 
 
 def require_sound(declaration: Declaration) -> None:
@@ -48,7 +61,9 @@ def _wrong_with_the_mark(clause: Clause) -> str | None:
 
 
 def _wrong_with_the_body(clause: Clause, body: Body) -> str | None:
-    names = inspect.signature(body).parameters.keys()
+    names = arguments_of(body)
+    for name in sorted(GIVEN & inspect.signature(body).parameters.keys() - names):
+        return f"the argument `{name}` would keep its default. Remove the default, and the run gives it a value."
     if inspect.iscoroutinefunction(body) or inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
         return "its body would never run. A clause is a plain function, with no `async` and no `yield`."
     if clause.cases and (not names >= _SENDING or names & {*VIEWS, "reference"}):

@@ -2,22 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 
-from vllm_conformance.contract.clause import FAMILIES, Clause, Declaration, Phase, declared_by, select
+from vllm_conformance.contract.clause import DECLARATIONS, FAMILIES, Clause, Declaration, Phase, declared_by, select
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.judging.watch import VIEWS, Body
+from vllm_conformance.judging.watch import Body
 from vllm_conformance.resources import SUITES
 from vllm_conformance.results.report import GUARDS
-from vllm_conformance.runner.declarations import require_distinct, require_sound
+from vllm_conformance.runner.declarations import GIVEN, require_distinct, require_none_lost, require_sound
 from vllm_conformance.runner.live_judge import LiveJudge
 from vllm_conformance.runner.suites import Suite, our_suite
 
 JUDGE = pytest.StashKey[LiveJudge]()
 SELECTED = pytest.StashKey[bool]()
+FOUND = pytest.StashKey[dict[Path, list[Declaration]]]()
+"""The clauses that pytest came across in each file that it read, before any of its filters."""
 BRIEFING_KEY = "vllm_conformance"
 JUDGEMENT_PROPERTY = "vllm_conformance"
 HARVEST_PROPERTY = "vllm_conformance_harvest"
@@ -61,9 +64,7 @@ def own_items(session: pytest.Session, suites: Sequence[Suite]) -> list[pytest.I
 
 def supporting_items(session: pytest.Session) -> list[pytest.Item]:
     """The traffic, the guards and the clients, which every run has, whichever files pytest was given."""
-    given = [(session.config.invocation_params.dir / argument).resolve() for argument in session.config.args]
-    missing = [file for file in _ALWAYS_COLLECTED if not any(map(file.is_relative_to, given))]
-    return _items_in(session, [(file, our_suite().modules[file]) for file in missing])
+    return _items_in(session, [(file, our_suite().modules[file]) for file in _ALWAYS_COLLECTED])
 
 
 def without_repeats(items: Iterable[pytest.Item]) -> list[pytest.Item]:
@@ -75,8 +76,11 @@ def without_repeats(items: Iterable[pytest.Item]) -> list[pytest.Item]:
     return list(kept.values())
 
 
-def require_runnable(items: Sequence[pytest.Item]) -> None:
+def require_runnable(config: pytest.Config, items: Sequence[pytest.Item]) -> None:
     """Of the clauses from outside the package, however pytest came by them."""
+    found = config.stash[FOUND]
+    in_part = {config.invocation_params.dir / each.partition("::")[0] for each in config.args if "::" in each}
+    require_none_lost(DECLARATIONS, found.keys() - in_part, chain(*found.values()))
     own = {item: each for item in items if (each := _declaration(item)) and not each.is_ours}
     if own:
         require_distinct([*our_suite().declarations, *own.values()])
@@ -95,8 +99,7 @@ def require_runnable(items: Sequence[pytest.Item]) -> None:
             for name in item._fixtureinfo.argnames
             if name not in item._fixtureinfo.name2fixturedefs and name != "request"
         ):
-            known = [*VIEWS, "target", "reference", "server", "case"]
-            hint = "".join(f" Did you mean {match}?" for match in get_close_matches(unknown, known, n=1))
+            hint = "".join(f" Did you mean {match}?" for match in get_close_matches(unknown, GIVEN, n=1))
             raise ConformanceError(f"{each.place}: {each.clause.id}: nothing gives it the argument `{unknown}`.{hint}")
 
 

@@ -19,7 +19,7 @@ from vllm_conformance.contract.clause import DECLARATIONS, Clause, Declaration, 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.watch import Body
 from vllm_conformance.resources import SUITES
-from vllm_conformance.runner.declarations import require_distinct, require_sound
+from vllm_conformance.runner.declarations import require_distinct, require_none_lost, require_sound
 
 MOST_FILES = 1000
 
@@ -71,10 +71,10 @@ def _load(path: Path) -> Suite:
         raise ConformanceError(f"--suite {path} is neither a .py file nor a folder.")
     root, files = _root(path), _files_in(path) if path.is_dir() else [path]
     sources = [file for file in files if file == path or (is_python(file) and file.name != "conftest.py")]
-    package, declared_before, imported_before = _package(root), len(DECLARATIONS), set(sys.modules)
 
     # Its neighbours can be imported by name. Those of an earlier suite are forgotten, since they may share a name.
     _latest_imports.close()
+    package, declared_before, imported_before = _package(root), len(DECLARATIONS), set(sys.modules)
     sys.path.append(str(root))
     _latest_imports.callback(sys.path.remove, str(root))
     invalidate_caches()
@@ -155,15 +155,8 @@ def _neighbours(names: set[str], package: str, root: Path) -> Iterator[tuple[str
 
 
 def _require_whole(suite: Suite, declared: Sequence[Declaration]) -> None:
-    """A clause that was declared and then lost would make a pass that checked nothing."""
     found = suite.declarations
-    identities = {each.identity for each in found}
-    for each in declared:
-        if each.file in suite.modules and each.identity not in identities:
-            raise ConformanceError(
-                f"{each.place}: {each.clause.id} would never run. "
-                "Each clause needs a function of its own, at the top level of its file, with a name of its own."
-            )
+    require_none_lost(declared, suite.modules, found)
     for each in found:
         require_sound(each)
     if not any(each.clause.judges for each in found):
