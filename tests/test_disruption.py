@@ -1,11 +1,11 @@
 """What a run may do to a server: nothing harmful to a shared one, and a restart of its own."""
 
-import signal
+import time
 
 import httpx
 import pytest
 from faults.refusals import ERROR
-from proxy import Raw, proxy
+from proxy import Hangup, Raw, proxy
 from runs import VLLM_WITH_ROUTING, finish, start
 
 pytestmark = pytest.mark.live
@@ -33,13 +33,23 @@ def test_anothers_server_that_dies_is_not_blamed_for_the_inputs_that_follow(run,
     assert "did not survive errors.token-ids" in result.report["problems"][0]
 
 
-def test_a_run_that_is_stopped_during_a_pause_resumes_the_server(miniature, tmp_path):
-    def stops_the_run_in_the_pause(call):
-        if call.route and call.memory.pop("paused", False):
-            process.send_signal(signal.SIGTERM)
-        call.memory["paused"] = call.path.startswith("/pause")
+def in_the_pause(call, stop):
+    if call.route and call.memory.pop("paused", False):
+        stop()
+    call.memory["paused"] = call.path.startswith("/pause")
 
-    with proxy(miniature, stops_the_run_in_the_pause, every_path=True) as url:
+
+def while_the_resume_is_under_way(call, stop):
+    if call.path == "/resume" and not call.memory.get("stopped"):
+        call.memory["stopped"] = True
+        stop()
+        time.sleep(0.1)
+        raise Hangup  # so that only a run that sees the call through gets it to the server
+
+
+@pytest.mark.parametrize("moment", [in_the_pause, while_the_resume_is_under_way])
+def test_a_run_that_is_stopped_during_a_pause_resumes_the_server(miniature, tmp_path, moment):
+    with proxy(miniature, lambda call: moment(call, process.terminate), every_path=True) as url:
         process = start(tmp_path, "--url", url, "--only", "lifecycle.pause", "--disruptive")
         result = finish(process, tmp_path)
     assert (result.status, result.outcomes) == (2, {"lifecycle.pause": "not-run"}), result.output

@@ -8,6 +8,7 @@ from vllm_conformance.contract.target import Feature, Target
 from vllm_conformance.wire import control
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.flight import Flight
+from vllm_conformance.wire.interrupts import postponing_interrupts
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 from vllm_conformance.wire.steps import Step, Steps
@@ -28,7 +29,7 @@ def play(server: Server, target: Target, steps: Steps) -> list[list[Reply]] | No
     if lacking := [feature for feature in needs if not target.has(feature)]:
         not_applicable(target.absent[lacking[0]])
         return None
-    with _Stage(server) as stage:
+    with postponing_interrupts(), _Stage(server) as stage:
         # A held server would never finish what was begun.
         played = all(map(stage.take, steps)) and stage.release() and stage.take(Step.land())
         return stage.replies[:-1] if played else None

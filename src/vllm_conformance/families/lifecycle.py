@@ -23,6 +23,7 @@ from vllm_conformance.strategies.tokens import real_text, words
 from vllm_conformance.wire import control, metrics
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.flight import Flight
+from vllm_conformance.wire.interrupts import postponing_interrupts
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
@@ -146,11 +147,12 @@ def expect_unbroken(subject: str, unbroken: Reply, reply: Reply, target: Target)
 @contextmanager
 def held(server: Server, hold: Request, release: Request) -> Iterator[Reply | None]:
     """Yields the reply to `hold` if that was accepted. Whatever happens, the server is released."""
-    try:
-        reply = server.send_alone(hold)
-        yield reply if expect_ok(reply) else None
-    finally:
-        expect_ok(server.send_last(release))
+    with postponing_interrupts():
+        try:
+            reply = server.send_alone(hold)
+            yield reply if expect_ok(reply) else None
+        finally:
+            expect_ok(server.send_last(release))
 
 
 def send_across_a_pause(server: Server, request: Request, mode: control.PauseMode, clear_cache: bool) -> Reply | None:

@@ -32,6 +32,7 @@ from vllm_conformance.runner.items import (
 )
 from vllm_conformance.runner.live_judge import LiveJudge
 from vllm_conformance.runner.run import Run
+from vllm_conformance.wire.interrupts import interrupt
 
 
 class Controller:
@@ -194,7 +195,7 @@ class Controller:
         self._ignore_signals()
         self._run.interrupted = True
         self._run.halt(f"Interrupted by {signal.Signals(number).name}.")
-        raise KeyboardInterrupt
+        interrupt()
 
     def _ignore_signals(self) -> None:
         """Nothing may cut the stopping of the server short."""
