@@ -23,9 +23,9 @@ def test_time_is_shared_by_tokens_and_the_last_of_a_phase_takes_what_is_left():
 @pytest.mark.live
 def test_a_budget_is_filled_with_longer_prompts_and_larger_batches(run, miniature, tmp_path):
     only = ("--only", "isolation.load,logprobs.rescoring,finish.stop-id", "--failures", tmp_path / "kept")
-    result = run("--url", miniature, "--profile", "nightly", "--budget", 0.25, *only, "--workers", 0)
+    result = run("--url", miniature, "--profile", "nightly", "--budget", 0.5, *only, "--workers", 0)
     assert result.status == 0, result.output
-    assert result.report["seconds"] > 0.9 * 15
+    assert result.report["seconds"] > 0.9 * 30
     cases = {path.stem: [json.loads(line) for line in path.open()] for path in (result.folder / "cases").iterdir()}
     assert len(cases["isolation.load"][0]) > 128
     assert len(cases["finish.stop-id"]) > 1
