@@ -111,7 +111,8 @@ def samples_with_seeds(draw: st.DrawFn, target: Target) -> list[Request]:
 def shaped_samples(draw: st.DrawFn, target: Target) -> list[Request]:
     """A low temperature on each route, and each filter left wide enough to show if it is narrower."""
     params = NEUTRAL | scored(target, 20)
-    batch = draw(text_batch(target, target.routes, params | {"temperature": 0.35, "max_tokens": 32}))
+    # One sample a route leaves a server that ignores the temperature too near the limit: it would sometimes pass.
+    batch = 3 * draw(text_batch(target, target.routes, params | {"temperature": 0.35, "max_tokens": 32}))
     filters: list[dict[str, Any]] = [
         {"top_k": 10},
         {"top_k": 12, "top_p": 0.9},
