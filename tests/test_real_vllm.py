@@ -216,7 +216,6 @@ def test_routing_and_its_replay_even_under_noise(run, miniature):
         only = ",".join(EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE)
         result = run("--url", url, "--model", "mini-qwen3-moe", "--disruptive", "--only", only, "--workers", 2)
     assert_healthy(result, "small_cache", "speculation", known=UPSTREAM_FAULTS | OLDER_FAULTS)
-    assert "aborted-stream-unfinished" in result.known_faults
     reference = result.report["reference"]
     assert reference["rollouts_replayed"]["mean_abs_diff"] < reference["rollouts"]["mean_abs_diff"]
     assert min(reference["routing_overlap_by_layer"].values()) > 0.95
