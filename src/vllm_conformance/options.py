@@ -46,6 +46,7 @@ class RunOptions:
     """A run whose stored cases for the clauses of `only` are all that is sent."""
     command: str = field(default_factory=lambda: _command_line())
     suites: list[Path] = field(default_factory=list)
+    max_kl: float | None = None
 
     @property
     def nightly(self) -> bool:
@@ -77,6 +78,7 @@ class RunOptions:
             "variant",
             "reference",
             "reference_dtype",
+            "max_kl",
         )
         return cls(
             **{name: getattr(arguments, name) for name in named},

@@ -143,6 +143,8 @@ class Target:
     model_revision: str | None = None
     on_a_cpu: bool = False
     """True only if the server says so."""
+    max_kl: float | None = None
+    """The user's own limit on the rollouts' KL from the reference."""
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent

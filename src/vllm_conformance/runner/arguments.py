@@ -72,6 +72,7 @@ def add_reference_options(add: Callable[..., Any]) -> None:
     add(
         "--reference-dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="default: float32 if it fits"
     )
+    add("--max-kl", metavar="X", type=_positive, help="also fail if the rollouts' KL from the reference is above this")
 
 
 def _suite(text: str) -> Path:

@@ -1,8 +1,6 @@
 """A judge with a connection, which can also run scenarios. Each process of a run has one."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -81,16 +79,9 @@ class LiveJudge(Judge):
     def _call(self, clause: Clause, body: Body, arguments: dict[str, Any], ledger: Ledger) -> None:
         if clause.cases is None:
             return super()._call(clause, body, arguments, ledger)
-        options, numbers = self.briefing.options, itertools.count(1)
-
-        def run_case(case: AnyCase) -> None:
-            given: dict[str, Any] = {"case": case}
-            if self.target.nightly and "target" in arguments:
-                given["target"] = replace(self.target, tolerance=self.target.tolerance.for_case(next(numbers)))
-            body(**arguments | given)
-
+        options = self.briefing.options
         scenario = Scenario(
-            run_case,
+            lambda case: body(**arguments | {"case": case}),
             arguments["server"],
             ledger,
             tokens=self._tokens(clause),

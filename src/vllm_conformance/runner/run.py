@@ -85,7 +85,7 @@ class Run:
         if target.dialect.is_megatron:
             self.tally.notes.append(UNVERIFIED)
         absent = target.absent | absent_features(serving.model, options.reference)
-        return replace(target, seed=options.seed, nightly=options.nightly, absent=absent)
+        return replace(target, seed=options.seed, nightly=options.nightly, max_kl=options.max_kl, absent=absent)
 
     def _recall(self, folder: RunFolder, target: Target) -> list[str]:
         """Lays out the earlier runs' cases, and returns the senders that send no others."""
