@@ -29,6 +29,10 @@ models:
       render-server: &render-server
         render_server: true
         requires: [render_server]
+      tp2: &tp2
+        flags: [--tensor-parallel-size, "2"]
+      dp2: &dp2
+        flags: [--data-parallel-size, "2"]
 
   # 61 GB of weights: one 80 GB GPU, or smaller ones with `-- --tensor-parallel-size N`.
   qwen3-30b-a3b:
@@ -55,18 +59,20 @@ models:
     gpus: 0
     flags: [--max-model-len, "1024"]
     requires: [chat]
-    variants: &cpu-variants
+    # No tp2: its 9 attention heads cannot be halved.
+    variants:
       processed: *processed
       ngram: *ngram
-      chunked:
+      chunked: &cpu-chunked
         flags: [--max-num-batched-tokens, "192", --max-num-seqs, "64"]
         requires: [chunked_prefill]
-      preemption:
+      preemption: &cpu-preemption
         flags: [--num-gpu-blocks-override, "10"]
         requires: [small_cache]
       rust: *rust
       router: *router
       render-server: *render-server
+      dp2: *dp2
 
   smollm2-rust:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -93,7 +99,16 @@ models:
     gpus: 0
     flags: [--max-model-len, "1024"]
     requires: [chat]
-    variants: *cpu-variants
+    variants:
+      processed: *processed
+      ngram: *ngram
+      chunked: *cpu-chunked
+      preemption: *cpu-preemption
+      rust: *rust
+      router: *router
+      render-server: *render-server
+      tp2: *tp2
+      dp2: *dp2
 
   # Takes images.
   smolvlm:
@@ -118,6 +133,8 @@ models:
       rust: *rust
       router: *router
       render-server: *render-server
+      tp2: *tp2
+      dp2: *dp2
 
   mini-qwen3-moe:
     miniature: {architecture: qwen3-moe, seed: 0}
