@@ -51,6 +51,9 @@ class Scores:
     wobble: list[float] | None = None
     """For each position, how far rounding noise moved the reference's own scores, if that was measured."""
     replayed_wobble: list[float] | None = None
+    rounded: list[list[float]] | None = None
+    """`values` again, in the server's precision."""
+    replayed_rounded: list[list[float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,3 +63,5 @@ class Orders:
     dtype: str
     vocab_size: int
     trust_remote_code: bool
+    precision: str = "bfloat16"
+    """The server's: a dtype, or a key of `QUANTISED`."""
