@@ -30,3 +30,5 @@ class ModelFacts:
     has_chat_template: bool = False
     remote_code: bool = False
     """Whether its own code was trusted."""
+    quantisation: dict[str, Any] | None = None
+    """The config's `quantization_config`."""
