@@ -47,6 +47,8 @@ class RunOptions:
     command: str = field(default_factory=lambda: _command_line())
     suites: list[Path] = field(default_factory=list)
     max_kl: float | None = None
+    implied: list[str] = field(default_factory=list)
+    """Those of `only` that a command added, and the user did not type."""
 
     @property
     def nightly(self) -> bool:
