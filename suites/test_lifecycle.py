@@ -22,6 +22,7 @@ from vllm_conformance.wire import control
 
 ABORTS: list[Feature] = ["streams", "abort"]
 PAUSES: list[Feature] = ["streams", "dev_routes"]
+RELOADS: list[Feature] = ["dev_routes", "weight_reload"]
 TOKENS_AFTER = 4
 PAUSES_THAT_KEEP: list[tuple[control.PauseMode, bool]] = [("keep", False), ("keep", True), ("wait", False)]
 
@@ -109,7 +110,7 @@ def test_sleep_and_wake(server: Server, target: Target, case: Case) -> None:
             expect(state, asleep).equal("is_sleeping", observed=state.document.get("is_sleeping"), expected=True)
 
 
-@clause("lifecycle.reload-weights", cases=lifecycle.cached, needs=["dev_routes"], phase=Phase.DISRUPTIVE, private=True)
+@clause("lifecycle.reload-weights", cases=lifecycle.cached, needs=RELOADS, phase=Phase.DISRUPTIVE, private=True)
 def test_reloading_the_weights(server: Server, target: Target, case: Case) -> None:
     """After a pause that clears the cache and a reload of the same weights, a cached prompt is computed anew, and gets
     the same answer."""

@@ -33,6 +33,7 @@ Feature = Literal[
     "metrics",
     "dev_routes",
     "disruption",
+    "weight_reload",
     "api_key",
     "workers",
     "megatron",

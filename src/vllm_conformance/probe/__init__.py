@@ -7,7 +7,7 @@ from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.chat import probe_chat
-from vllm_conformance.probe.control import probe_control
+from vllm_conformance.probe.control import WEIGHTS_KEPT, probe_control
 from vllm_conformance.probe.frontend import probe_frontend
 from vllm_conformance.probe.megatron import Megatron, megatron_target, recognise_megatron
 from vllm_conformance.probe.reach import Identity
@@ -38,6 +38,8 @@ class Setup:
     server_flags: Sequence[str] = ()
     render_url: str | None = None
     worker_urls: Sequence[str] = ()
+    keeps_weights: bool = False
+    """The weights in its memory may be a trainer's latest, and the user has not asked to have them reloaded."""
 
     @property
     def seconds(self) -> float:
@@ -80,7 +82,9 @@ def probe(
         say(f"Probing vLLM {found.version or '(no version)'} at {connection.url}, serving {found.served_name}")
         target = survey_engine(server, found, vocabulary, setup.entry, model, setup.disruptive)
         target = probe_control(server, _with_surroundings(target, setup), setup.disruptive, setup.has_key)
-        target = probe_frontend(server, target)
+        target = probe_frontend(server, target).lacking(
+            {"weight_reload": WEIGHTS_KEPT if setup.keeps_weights else None}
+        )
     return probe_chat(server, probe_rendering(server, target, setup.server_flags))
 
 

@@ -27,6 +27,8 @@ class Identity:
     handler: str = "python"
     """What implements generate: `python`, `rust` or `dynamo`."""
     behind_router: bool = False
+    root: str | None = None
+    """Where the server says that it has the model from."""
 
     @property
     def frontend(self) -> str:
@@ -70,6 +72,7 @@ def reach(connection: Connection, has_key: bool, model_source: str | None) -> Id
         config=config if isinstance(config, dict) else {},
         handler=handler,
         behind_router=listed_workers(connection) is not None,
+        root=root if isinstance(root := model.get("root"), str) and root else None,
     )
 
 
