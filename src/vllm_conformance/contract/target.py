@@ -146,6 +146,8 @@ class Target:
     """True only if the server says so."""
     max_kl: float | None = None
     """The user's own limit on the rollouts' KL from the reference."""
+    served_root: str | None = None
+    """The id or folder that `/v1/models` says the served model was loaded from."""
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent
