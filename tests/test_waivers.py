@@ -63,6 +63,9 @@ def test_a_waived_fault_still_fails_the_client_that_it_breaks(waived):
         ("fault: min-token-refused, expires: 2999-01-01", "Did you mean min-tokens-refused"),
         ("clause: finish.eos, expires: next year", "YYYY-MM-DD"),
         ("clause: finish.eos, expires: 2027-02-30", "YYYY-MM-DD"),
+        ("clause: finish.eos, expires: 01/02/2027", "2027-01-02 or 2027-02-01"),
+        ("fault: client.trl, expires: 2999-01-01", "no known fault"),
+        ("clause: client.trl, fault: min-tokens-refused, expires: 2999-01-01", "does not narrow"),
         ("clause: finish.eos", "expires"),
         ("expires: 2999-01-01", "say what it accepts"),
     ],
@@ -74,3 +77,52 @@ def test_a_broken_file_is_named_with_its_cause(waived, keys, cause):
 
 def test_the_starter_file_loads():
     assert load_waivers(FIXTURES / "waivers" / "vllm-0.32.yaml", [])
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "w.yaml").write_text(text)
+        return load_waivers(tmp_path / "w.yaml", [*CLAUSES, "client.trainer-a"])
+
+    return load
+
+
+@pytest.mark.parametrize("text", ["", "# None today.\n", "---\n# None today.\n", "waivers:\t\n  # - fault: x\n"])
+def test_a_file_may_hold_no_waivers(load, text):
+    assert load(text) == []
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        *("2027-1-5", "2027/01/05", "20270105", "5 January 2027", "Jan 5, 2027"),
+        *("2027-01-05T23:59:59Z", "2027-1-5 9:30", "2027-1-5t9:30:00.5 +02:00", "2027-01-04 21:00:00 -05:00"),
+        "2027-01-05 10:00:00 UTC",
+    ],
+)
+def test_a_day_may_be_typed_in_any_clear_form(load, typed):
+    assert load(f"waivers:\n- clause: finish.eos\n  reason: r\n  expires: {typed}")[0].expires == "2027-01-05"
+
+
+@pytest.mark.parametrize("typed", ["30/06/2027", "6/30/2027", "30.06.2027"])
+def test_the_year_may_come_last_if_only_one_number_can_be_the_month(load, typed):
+    assert load(f"waivers: [{{clause: finish.eos, reason: r, expires: {typed}}}]")[0].expires == "2027-06-30"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("prme-rl", "prime-rl"), ("prime_rl", "prime-rl"), ("tlr", "trl"), ("traner-a", "trainer-a"), ("vim", "vime")],
+)
+def test_a_mistyped_client_is_refused(load, typed, meant):
+    with pytest.raises(ConformanceError, match=f"w.yaml.*Did you mean client.{meant}"):
+        load(f"waivers: [{{clause: client.{typed}, reason: r, expires: 2999-01-01}}]")
+
+
+@pytest.mark.parametrize("name", ["prime-rl", "trainer-a", "trainer-b", "my-prime-rl", "trl2", "verl", "slime"])
+def test_a_waiver_for_a_client_that_the_run_does_not_name_loads(load, name):
+    report = RunFolder(RELEASED_RUN).load()
+    report.waivers = load(f"waivers: [{{clause: client.{name}, reason: r, expires: 2999-01-01}}]")
+    apply_waivers(report)
+    apply_waivers(report)
+    assert sum(f"client.{name} accepts nothing" in note for note in report.notes) == (name != "prime-rl")

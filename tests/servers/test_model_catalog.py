@@ -66,7 +66,13 @@ def test_a_flag_may_share_an_item_with_its_value(models_file):
 
 @pytest.mark.parametrize(
     ("entries", "message"),
-    [("a: {gpus: 1}", "models.a: needs `source`"), ("{a: {source: a/b}, A: {source: a/b}}", "letter case")],
+    [
+        ("a: {gpus: 1}", "models.a: needs `source`"),
+        ("{a: {source: a/b}, A: {source: a/b}}", "letter case"),
+        ("smollm2: {variants: {Foo: {flags: [-a]}, foo: {flags: [-b]}}}", "variants.foo: differs from Foo"),
+        ("smollm2: {variants: {'foo ': {flags: [-a]}, foo: {flags: [-b]}}}", "variants.foo: differs from foo"),
+        ("smollm2: {variants: {'': {flags: [-a]}}}", "needs a name"),
+    ],
 )
 def test_a_bad_entry_is_named(models_file, entries, message):
     with pytest.raises(ConformanceError, match=message):

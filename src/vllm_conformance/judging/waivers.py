@@ -1,16 +1,24 @@
 """A team's file of accepted findings, and what it excuses in a report."""
 
+import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, date, datetime
-from difflib import get_close_matches
+from datetime import UTC, datetime
+from difflib import SequenceMatcher
+from itertools import product
 from pathlib import Path
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.judging.known_faults import faults
+from vllm_conformance.judging.clients.contract import shipped_files, unknown_fault
 from vllm_conformance.resources import SCHEMAS
-from vllm_conformance.results.report import ClauseResult, Report, Waiver, is_client
-from vllm_conformance.yaml_file import load_yaml
+from vllm_conformance.results.report import ClauseResult, Report, Waiver, client_id, is_client
+from vllm_conformance.yaml_file import did_you_mean, read_document
+
+_DAYS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y", "%d-%b-%Y")
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f")
+_ZONES = ("", "%z", " %z", " UTC")
+_ALIKE = 0.75
 
 
 def load_waivers(path: Path, clause_ids: Collection[str]) -> list[Waiver]:
@@ -19,32 +27,78 @@ def load_waivers(path: Path, clause_ids: Collection[str]) -> list[Waiver]:
 
 
 def read_waivers(path: Path) -> list[Waiver]:
+    document = read_document(path, SCHEMAS / "waivers.schema.json")
     waivers = []
-    for nth, keys in enumerate(load_yaml(path, SCHEMAS / "waivers.schema.json")["waivers"] or ()):
+    for nth, keys in enumerate(document.content.get("waivers", ())):
         names = {name: keys[name].strip().lower() for name in ("fault", "clause") if name in keys}
         try:
             waivers.append(_checked(Waiver(**keys | names)))
         except ValueError as error:
-            raise ConformanceError(f"{path}: waivers[{nth}]: {error}") from error
+            raise document.error(("waivers", nth), str(error)) from error
     return waivers
 
 
 def require_waivable(path: Path, waivers: Sequence[Waiver], clause_ids: Collection[str]) -> None:
+    """`clause_ids` includes those of the clients that the run names."""
+    clients = {*filter(is_client, clause_ids), *map(client_id, shipped_files())}
     for nth, waiver in enumerate(waivers):
-        for kind, name, known in [("known fault", waiver.fault, faults()), ("clause", waiver.clause, clause_ids)]:
-            if name and name not in known and not is_client(name):
-                hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
-                hint = hint or " One of your own needs its --suite." * (kind == "clause")
-                raise ConformanceError(f"{path}: waivers[{nth}]: {name!r} is no {kind}.{hint}")
+        if problem := _unknown_name(waiver, {*clause_ids, *clients}):
+            raise ConformanceError(f"{path}: waivers[{nth}]: {problem}")
+
+
+def _unknown_name(waiver: Waiver, clause_ids: Collection[str]) -> str | None:
+    if waiver.fault and (problem := unknown_fault(waiver.fault)):
+        return problem
+    if not (clause := waiver.clause) or clause in clause_ids:
+        return None
+    if is_client(clause):
+        # A file may serve several pipelines, so an unknown name can be another one's own contract.
+        meant = next((each for each in sorted(filter(is_client, clause_ids)) if _mistypes(clause, each)), None)
+        return meant and f"{clause!r} is no client. Did you mean {meant}? One of your own needs its --client."
+    meant = did_you_mean(clause, clause_ids)
+    return f"{clause!r} is no clause. " + (f"Did you mean {meant}?" if meant else "One of your own needs its --suite.")
+
+
+def _mistypes(typed_id: str, known_id: str) -> bool:
+    """`prme-rl` and `prime_rl` do; the relatives `my-prime-rl`, `prime-rl2` and `trainer-b` of `trainer-a` do not."""
+    typed, known = (re.findall("[a-z]+|[0-9]+", each.removeprefix(client_id(""))) for each in (typed_id, known_id))
+    letters, known_letters = "".join(typed), "".join(known)
+    if letters == known_letters:
+        return True
+    if {word for word in known if len(word) > 1 and word.isalpha()} <= set(typed):
+        return False
+    return sorted(letters) == sorted(known_letters) or SequenceMatcher(None, letters, known_letters).ratio() >= _ALIKE
 
 
 def _checked(waiver: Waiver) -> Waiver:
     if not (waiver.clause or waiver.fault) or (waiver.subject and not waiver.clause):
         raise ValueError("say what it accepts, with `fault` or with `clause`.")
-    try:
-        return replace(waiver, expires=date.fromisoformat(waiver.expires.strip()).isoformat())
-    except ValueError:
-        raise ValueError(f"expires: {waiver.expires!r} is no date of the form YYYY-MM-DD.") from None
+    if waiver.fault and is_client(waiver.clause or ""):
+        raise ValueError(
+            "`fault` does not narrow a waiver for a client. Remove it, or list it under `unless` in the contract."
+        )
+    return replace(waiver, expires=_last_day(waiver.expires))
+
+
+def _last_day(typed: str) -> str:
+    """In UTC."""
+    text = " ".join(re.sub(r",|(?<=\d)[Tt](?=\d+:)", " ", typed).split())
+    text = re.sub(r"^(\d+)[./](\d+)[./]", r"\1-\2-", text)
+    with suppress(ValueError, OverflowError):
+        return _day(datetime.fromisoformat(text))
+    readings = set()
+    for form in product(_DAYS, _TIMES, _ZONES) if ":" in text else _DAYS:
+        with suppress(ValueError, OverflowError):
+            readings.add(_day(datetime.strptime(text, "".join(form))))
+    if len(readings) > 1:
+        raise ValueError(f"expires: {typed!r} can be {' or '.join(sorted(readings))}. Write it as YYYY-MM-DD.")
+    if not readings:
+        raise ValueError(f"expires: {typed!r} is no date of the form YYYY-MM-DD.")
+    return readings.pop()
+
+
+def _day(moment: datetime) -> str:
+    return (moment.astimezone(UTC) if moment.tzinfo else moment).date().isoformat()
 
 
 def apply_waivers(report: Report) -> None:
@@ -54,6 +108,16 @@ def apply_waivers(report: Report) -> None:
         reasons = dict.fromkeys(waiver.reason for waiver in waivers if waiver)
         clause.excused = f"waived: {' '.join(reasons)}" if waivers and all(waivers) else None
     report.waivers = [_with_status(waiver, report) for waiver in report.waivers]
+    report.notes = list(dict.fromkeys([*report.notes, *_notes_on_strangers(report)]))
+
+
+def _notes_on_strangers(report: Report) -> list[str]:
+    known = {*(clause.id for clause in report.clauses), *map(client_id, shipped_files())}
+    return [
+        f"The waiver for {waiver.clause} accepts nothing here: this run has no client of that name."
+        for waiver in report.waivers
+        if waiver.clause and is_client(waiver.clause) and waiver.clause not in known
+    ]
 
 
 def waiver_for(clause: ClauseResult, key: str, report: Report) -> Waiver | None:

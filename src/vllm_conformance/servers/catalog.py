@@ -11,7 +11,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.resources import MODELS_FILE, SCHEMAS
 from vllm_conformance.servers.gpus import gpu_count
 from vllm_conformance.servers.miniature import Miniature
-from vllm_conformance.yaml_file import load_yaml
+from vllm_conformance.yaml_file import read_document, require_finite
 
 GPU_DEFAULT = "qwen3-0.6b"
 CPU_DEFAULT = "smollm2"
@@ -90,13 +90,15 @@ def load_catalog(models_file: Path | None = None) -> dict[str, ModelEntry]:
 
 def _read(path: Path, built_in: Mapping[str, ModelEntry]) -> dict[str, ModelEntry]:
     entries: dict[str, ModelEntry] = {}
-    for name, keys in load_yaml(path, SCHEMAS / "models.schema.json")["models"].items():
+    require_finite(document := read_document(path, SCHEMAS / "models.schema.json"))
+    document.require_distinct(("models",))
+    for name, keys in document.content["models"].items():
+        if "variants" in keys:
+            document.require_distinct(("models", name, "variants"))
         try:
-            if twin := entries.get(name.lower()):
-                raise ValueError(f"differs from {twin.name} only in letter case")
             entries[name.lower()] = _entry(name, keys, path.absolute().parent, built_in.get(name.lower()))
         except ValueError as error:
-            raise ConformanceError(f"{path}: models.{name}: {error}") from error
+            raise document.error(("models", name), str(error)) from error
     return entries
 
 
@@ -122,7 +124,7 @@ def _entry(name: str, keys: Mapping[str, Any], directory: Path, built_in: ModelE
         tolerance={**base.tolerance, **keys.get("tolerance", {})},
         variants={
             **base.variants,
-            **{variant.lower(): _variant(added) for variant, added in keys.get("variants", {}).items()},
+            **{variant.strip().lower(): _variant(added) for variant, added in keys.get("variants", {}).items()},
         },
     )
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -11,17 +11,20 @@ from typing import Any, Literal
 
 import msgspec
 from hypothesis.strategies import just
-from jsonschema import Draft202012Validator, SchemaError
 
 from vllm_conformance.contract.clause import Clause, Phase
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.judging.clients.body import filled, require_placeholders, settle_body
+from vllm_conformance.judging.clients.fits import settle_fits
+from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.resources import FIXTURES, SCHEMAS
 from vllm_conformance.results.report import GUARDS as GUARDS
 from vllm_conformance.results.report import Breaks, client_id
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.request import ROUTES, Request
-from vllm_conformance.yaml_file import load_yaml
+from vllm_conformance.yaml_document import Document, Location
+from vllm_conformance.yaml_file import did_you_mean, read_document, require_finite
 
 CALL_HEADER = "x-conformance-call"
 """Ties a recorded exchange to the call that it was made from."""
@@ -56,7 +59,7 @@ class Call:
         headers: dict[str, str | None] = {**self.headers, CALL_HEADER: self.mark}
         if self.body is None:
             return replace(Request.to(self.path, method="GET"), headers=headers)
-        body = {"model": target.served_name} | _filled(self.body, target)
+        body = {"model": target.served_name} | filled(self.body, target)
         return replace(Request.verbatim(self.path, body), headers=headers)
 
 
@@ -81,21 +84,6 @@ class Contract:
     @property
     def clause_id(self) -> str:
         return client_id(self.name)
-
-
-def _filled(value: Any, target: Target) -> Any:
-    if isinstance(value, dict):
-        return {key: _filled(member, target) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_filled(member, target) for member in value]
-    return _PLACEHOLDERS[value](target) if isinstance(value, str) and value in _PLACEHOLDERS else value
-
-
-_PLACEHOLDERS: dict[str, Any] = {
-    "$prompt": lambda target: target.text_ids[:4],
-    "$stop_id": lambda target: target.words[0].id,
-    "$overlong_text": lambda target: target.words[0].text * (target.context_length + 1),
-}
 
 
 def shipped_files() -> dict[str, Path]:
@@ -139,12 +127,42 @@ def require_relied_on(files: Mapping[Path, Contract], clause_ids: Collection[str
 
 
 def load_contract(path: Path) -> Contract:
-    contract = msgspec.convert(load_yaml(path, SCHEMAS / "client.schema.json"), Contract)
+    document = read_document(path, SCHEMAS / "client.schema.json")
+    notes = [note for nth in range(len(document.content["calls"])) for note in _settle_call(document, ("calls", nth))]
+    require_finite(document)
+    contract = msgspec.convert(document.content, Contract, strict=False)  # JSON Schema counts 200.0 as an integer.
     for nth, call in enumerate(contract.calls):
         if problem := _problem(call):
-            raise ConformanceError(f"{path}: calls[{nth}]: {problem}")
-    relies_on = [replace(each, clause=each.clause.strip().lower()) for each in contract.relies_on]
-    return replace(contract, name=contract.name.lower(), relies_on=relies_on)
+            raise document.error(("calls", nth), problem)
+    relies_on = [
+        replace(each, clause=each.clause.strip().lower(), unless=[fault.strip().lower() for fault in each.unless])
+        for each in contract.relies_on
+    ]
+    for nth, reliance in enumerate(relies_on):
+        for problem in filter(None, map(unknown_fault, reliance.unless)):
+            raise document.error(("relies_on", nth, "unless"), problem)
+    return replace(contract, name=contract.name.lower(), relies_on=relies_on, notes=contract.notes + notes)
+
+
+def unknown_fault(name: str) -> str | None:
+    """What to tell a user whose file names it, unless it is a known fault."""
+    if name in faults():
+        return None
+    meant = did_you_mean(name, faults())
+    return f"{name!r} is no known fault." + (f" Did you mean {meant}?" if meant else "")
+
+
+def _settle_call(document: Document, location: Location) -> Iterator[str]:
+    """Reads and checks the parts that the file's schema leaves open. Yields notes for the report."""
+    call = document[location]
+    require_placeholders(document, location)
+    if "headers" in call:
+        document.require_distinct((*location, "headers"))
+    if "body" in call:
+        yield from settle_body(document, (*location, "body"), is_refused=call.get("status", 200) >= 400)
+    for nth, read in enumerate(call.get("reads", ())):
+        if read.get("fits"):
+            yield from settle_fits(document, (*location, "reads", nth, "fits"), is_list="one_per" in read)
 
 
 def _problem(call: Call) -> str | None:
@@ -159,12 +177,6 @@ def _problem(call: Call) -> str | None:
     if call.path in ROUTES and not (call.body and isinstance(body.get("sampling_params", {}), dict)):
         return f"{call.path} needs a `body`, and its `sampling_params` must be a mapping."
     for read in call.reads:
-        try:
-            Draft202012Validator.check_schema(read.fits or {})
-        except SchemaError as error:
-            return f"`fits` of {read.field} is no JSON Schema: {error.message}"
-        if '"$ref"' in json.dumps(read.fits):
-            return f"`fits` of {read.field} must stand alone, with no $ref."
         if (read.one_per == "token" or read.names_token) and not read.field.startswith("choices[]."):
             return f"{read.field} is compared with a choice's tokens, so it must start with `choices[].`"
         if read.names_token and read.field.count("[]") != 2:
