@@ -116,7 +116,7 @@ def _notes_on_strangers(report: Report) -> list[str]:
     return [
         f"The waiver for {waiver.clause} accepts nothing here: this run has no client of that name."
         for waiver in report.waivers
-        if waiver.clause and is_client(waiver.clause) and waiver.clause not in known
+        if report.clauses and waiver.clause and is_client(waiver.clause) and waiver.clause not in known
     ]
 
 
