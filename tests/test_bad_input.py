@@ -1,13 +1,20 @@
 """Each mistake ends in one message and exit status 2."""
 
+import pickle
 import socket
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
+from xml.etree import ElementTree
 
 import pytest
 from proxy import Raw, proxy
-from runs import VLLM
+from runs import COMMAND, RELEASED_RUN, VLLM, call
 
+from vllm_conformance.cli import main
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.options import RunOptions
 from vllm_conformance.wire.address import base_url
 
 KEY = "sk-4f9d0c2b7e6a4153"
@@ -45,10 +52,78 @@ def test_what_is_no_url(typed):
     assert "secret" not in str(raised.value)
 
 
+def assert_left_its_reports(result, cause):
+    result.assert_refused(cause, f"Results:  {result.folder}")
+    assert (result.report["verdict"], cause in result.report["problems"][0]) == ("incomplete", True)
+    error = ElementTree.parse(result.folder / "junit.xml").find(".//testcase[@name='run']/error")
+    assert cause in error.get("message") and cause in (result.folder / "summary.md").read_text()
+
+
 def test_a_dead_url(run, dead_url):
-    result = run("--url", dead_url)
-    result.assert_refused("Cannot reach", dead_url)
-    assert not result.folder.exists()
+    assert_left_its_reports(run("--url", dead_url), f"Cannot reach {dead_url}")
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [
+        ("https://me:hush@host/vllm.whl", "https://host/vllm.whl"),
+        ("https://hush@host/vllm.whl?token=hush&a=hush#sha256=0", "https://host/vllm.whl?***#sha256=0"),
+        ("vllm @ git+https://me:hu/s@h@host/vllm@main", "vllm @ git+https://host/vllm@main"),
+        ("https://me@corp.com:hu sh#?@host:8/vllm.whl?hush", "https://host:8/vllm.whl?***"),
+        ("https://host/vllm.whl?user=me@corp&key=hush", "https://host/vllm.whl?***"),
+        ("me:hush@host:8000", "host:8000"),
+        ("git+https://host:8443/vllm@main", "git+https://host:8443/vllm@main"),
+        ("vllm>=0.30", "vllm>=0.30"),
+    ],
+)
+def test_a_spec_is_masked_and_reaches_the_installer_whole(typed, shown):
+    spec = pickle.loads(pickle.dumps(replace(RunOptions(vllm=typed), seed=1))).vllm
+    assert (f"{spec}", spec.typed) == (shown, typed)
+
+
+@pytest.mark.parametrize("command", ["run", "upgrade", "matrix"])
+def test_a_failed_install_leaves_reports_without_the_password_or_token(run, command):
+    asked = []
+
+    class PrivateIndex(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append((self.path, self.headers.get("Authorization")))
+            self.send_error(403)
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), PrivateIndex) as index:
+        Thread(target=index.serve_forever, args=[0.01], daemon=True).start()
+        spec = f"http://me:hush1@127.0.0.1:{index.server_port}/vllm_cpu-0.1-py3-none-any.whl?token=hush2"
+        sides = ("--from", spec, "--to", spec) if command == "upgrade" else ("--vllm", spec)
+        result = run(*sides, "--model", "mini-qwen3", *ONE_CLAUSE, command=(*COMMAND, command))
+        index.shutdown()
+    assert any(path.endswith("?token=hush2") and password for path, password in asked)
+    if command == "matrix":
+        assert (result.status, "Cannot install" in (result.folder / "junit.xml").read_text()) == (2, True)
+    else:
+        assert_left_its_reports(result, "Cannot install")
+    files = [path for path in result.folder.rglob("*") if path.is_file()]
+    assert "hush" not in "".join([result.output, *map(str, files), *map(Path.read_text, files)])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("bisect", RELEASED_RUN, "finish.stop-id", "--good", "me:hush@host/vllm.whl?token=hush", "--bad", VLLM),
+        ("matrix", "--vllm", "https://me:hush@host/numpy-1.whl?token=hush"),
+        ("upgrade", "--from", "me:hush@host:8000", "--to", "https://host/v1?token=hush"),
+    ],
+)
+def test_a_refusal_quotes_no_password(words):
+    (result := call(*words)).assert_refused()
+    assert "hush" not in result.output
+
+
+def test_a_mistyped_flag_quotes_no_password(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "--vlm", "https://me:hush@host/vllm.whl?token=hush"])
+    assert "--vlm https://host/vllm.whl?***\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("page", [Raw(200, b"<html>Welcome\x1b[2J</html>"), Raw(404, b"Not found"), Raw(200, b"[]")])
@@ -66,7 +141,9 @@ def test_an_unknown_clause(run, dead_url):
 
 
 def test_an_unknown_model_name(run, dead_url):
-    run("--url", dead_url, "--model", "smol").assert_refused("Unknown model 'smol'", "smollm2")
+    result = run("--url", dead_url, "--model", "smol")
+    result.assert_refused("Unknown model 'smol'", "smollm2")
+    assert not result.folder.exists()
 
 
 def test_a_broken_models_file(run, dead_url, tmp_path):
@@ -91,7 +168,9 @@ def test_generate_switched_off(run, miniature, status):
 @pytest.mark.parametrize("env", [{}, {"VLLM_API_KEY": "wrong"}])
 def test_a_missing_or_wrong_key(run, miniature, env):
     with proxy(miniature, guarded, every_path=True) as url:
-        run("--url", url, env=env).assert_refused("401", "VLLM_API_KEY")
+        result = run("--url", url, env=env)
+    assert_left_its_reports(result, "HTTP 401")
+    assert "VLLM_API_KEY" in result.output
 
 
 @pytest.mark.live

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from vllm_conformance.commands.bisect import bisect
 from vllm_conformance.commands.matrix.local import Local
@@ -46,6 +46,7 @@ from vllm_conformance.runner.arguments import (
 from vllm_conformance.runner.session import DEFAULT_WORKERS, run_suites
 from vllm_conformance.runner.suites import all_clauses, load_suites
 from vllm_conformance.servers.gpus import free_gpus, gpu_count
+from vllm_conformance.wire.address import without_passwords
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,15 +61,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.command(arguments)
         print(end="", flush=True)
     except ConformanceError as error:
-        print("error:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+        _complain(*str(error).splitlines())
     except KeyboardInterrupt:
-        print("error: Interrupted.", file=sys.stderr)
+        _complain("Interrupted.")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
+        _complain(str(error))
     except Exception as error:
-        print(printable(f"error: vllm-conformance crashed ({type(error).__name__}: {error})"), file=sys.stderr)
+        _complain(f"vllm-conformance crashed ({type(error).__name__}: {error})")
     else:
         return status
     finally:
@@ -76,8 +77,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return EXIT_STATUS["incomplete"]
 
 
+def _complain(*lines: str) -> None:
+    """A URL may be typed where none belongs, and be quoted back."""
+    print("error:", "\n".join(printable(without_passwords(line)) for line in lines), file=sys.stderr)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(" ".join(map(without_passwords, message.split(" "))))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="vllm-conformance", description="Contract tests for live vLLM servers.")
+    parser = _Parser(prog="vllm-conformance", description="Contract tests for live vLLM servers.")
     parser.add_argument("--version", action="version", version=metadata.version("vllm-conformance"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -10,7 +10,8 @@ from typing import Self
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.command import masked
-from vllm_conformance.wire.address import base_url, without_passwords
+from vllm_conformance.servers.spec import Spec
+from vllm_conformance.wire.address import base_url
 
 PROFILES = {"quick": 1, "nightly": 20}
 """A profile is a token budget: how many times its quick share each scenario may spend."""
@@ -47,8 +48,10 @@ class RunOptions:
     command: str = field(default_factory=lambda: _command_line())
     suites: list[Path] = field(default_factory=list)
     max_kl: float | None = None
-    implied: list[str] = field(default_factory=list)
-    """Those of `only` that a command added, and the user did not type."""
+
+    def __post_init__(self) -> None:
+        if self.vllm is not None:
+            object.__setattr__(self, "vllm", Spec(self.vllm))
 
     @property
     def nightly(self) -> bool:
@@ -100,4 +103,4 @@ class RunOptions:
 
 def _command_line() -> str:
     program = "pytest" if "pytest" in sys.argv[0] else "vllm-conformance"
-    return without_passwords(shlex.join([program, *masked(sys.argv[1:])]))
+    return shlex.join([program, *masked(sys.argv[1:])])

@@ -27,4 +27,7 @@ if "--lose-engine" in sys.argv:
     print("(EngineCore pid=1) ERROR 01-02 03:04:05 [core.py:1] EngineCore failed to start.")
     print("(EngineCore pid=1) ERROR 01-02 03:04:05 [core.py:1] ValueError: no room for the KV cache")
     time.sleep(600)
+print("(EngineCore pid=1) ValueError: an error that it survives")
+if "--get-killed" in sys.argv:
+    os.kill(os.getpid(), signal.SIGKILL)
 HTTPServer(("127.0.0.1", int(sys.argv[-1])), Health).serve_forever()

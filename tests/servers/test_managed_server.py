@@ -18,9 +18,11 @@ from vllm_conformance.servers import launch
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.install import Installation
 from vllm_conformance.servers.launch import ManagedServer
-from vllm_conformance.servers.server_log import root_error
+from vllm_conformance.servers.server_log import ServerLog, root_error
 
 FACTS = ModelFacts(8, 8, 0, [0], [0], "bfloat16", False, {}, [])
+SURVIVED = '(Worker pid=2) AttributeError: old\nINFO:     127.0.0.1:5 - "POST /v1/completions HTTP/1.1" 200 OK'
+RAISED = "(EngineCore pid=1) ERROR 01-02 03:04:05 [core.py:1] EngineCore encountered a fatal error."
 
 
 @pytest.fixture
@@ -108,11 +110,30 @@ def test_workers_get_their_own_gpus_or_a_share(managed, monkeypatch, gpus, sets)
     assert ("--gpu-memory-utilization" in server.flags) == (len(gpus) < 4)
 
 
-def test_a_death_is_noticed(managed):
+@pytest.mark.parametrize(
+    ("number", "how"), [(signal.SIGKILL, "SIGKILL, perhaps for lack of memory"), (signal.SIGTERM, "SIGTERM")]
+)
+def test_a_death_by_signal_is_not_blamed_on_an_old_error(managed, number, how):
     with managed() as server:
+        assert server.death() is None
         pid = logged_pids(server)[0]
-        os.kill(pid, signal.SIGKILL)
-        assert ends(pid) and server.exit_status() == -signal.SIGKILL
+        os.kill(pid, number)
+        assert ends(pid) and server.exit_status() == -number
+        assert "ValueError" in all_logs(server)
+        assert (server.death(), server.last_error()) == (f"vLLM 0.32.0 was killed by {how}.", "")
+
+
+def test_a_start_that_is_killed_is_not_blamed_on_an_old_error(managed):
+    with pytest.raises(ConformanceError, match=r"did not start: it was killed by SIGKILL.*\nIts full log"):
+        managed("--get-killed").start()
+
+
+def test_a_restarted_server_is_not_blamed_for_the_death_before(tmp_path):
+    for error in ("IndexError: before", "MemoryError"):
+        with contextlib.closing(ServerLog(tmp_path / "log", [])) as log:
+            log.write(RAISED)
+            log.write(f"(EngineCore pid=1) {error}")
+    assert (log.engine_ended, log.last_error()) == (True, "MemoryError")
 
 
 @pytest.mark.parametrize("flag", ["--crash", "--lose-engine"])
@@ -171,6 +192,18 @@ def test_too_few_gpus(managed):
             "ValidationError: 1 validation error\n  Value error, too long",
         ),
         ("Illegal instruction", "Illegal instruction"),
+        (
+            f"{SURVIVED}\n{RAISED}\n(EngineCore pid=1) IndexError: new\nengine core exited unexpectedly",
+            "IndexError: new",
+        ),
+        (
+            f"{SURVIVED}\n(APIServer pid=3) WARNING 01-02 03:04:05 [a.py:1] MPClient: engine core exited unexpectedly",
+            "An engine process ended without an error of its own: a signal killed it, perhaps for lack of memory.",
+        ),
+        (
+            f"{SURVIVED}\nWorker proc VllmWorker-0 died unexpectedly (exit code: -11), shutting down\n{RAISED}",
+            "An engine process was killed by SIGSEGV.",
+        ),
     ],
 )
 def test_the_root_error_is_found(log, expected):

@@ -13,9 +13,10 @@ import msgspec
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.text import printable
 from vllm_conformance.runner.session import run_suites
-from vllm_conformance.servers.process import ProcessGroup
+from vllm_conformance.servers.process import ProcessGroup, killing
+from vllm_conformance.servers.spec import Spec
 
-_ORDERS = "VLLM_CONFORMANCE_ORDERS"  # Server flags can hold secrets, so they go into no file or command line.
+_ORDERS = "VLLM_CONFORMANCE_ORDERS"  # A SPEC or a flag can hold secrets, so they go into no file or command line.
 _SECONDS_TO_WIND_UP = 30.0
 
 
@@ -24,7 +25,7 @@ class ChildRun:
 
     def __init__(self, options: RunOptions, workers: int, log: Path, environment: Mapping[str, str] = {}) -> None:
         self._log = log.open("w", encoding="utf-8", buffering=1)
-        orders = msgspec.json.encode((options, workers), enc_hook=str).decode()
+        orders = msgspec.json.encode((options, workers), enc_hook=_as_typed).decode()
         self._process = ProcessGroup(
             [sys.executable, "-P", "-u", "-m", __name__],
             env={**os.environ, **environment, _ORDERS: orders},
@@ -61,9 +62,15 @@ class ChildRun:
     @property
     def error(self) -> str:
         """Why it ended without a verdict."""
+        if how := killing(self._process.exit_status() or 0):
+            return f"The run {how}."
         lines = list(self._process.tail)
         start = next((nth for nth, line in enumerate(lines) if line.startswith("error: ")), max(len(lines) - 1, 0))
-        return " ".join(" ".join(lines[start:]).removeprefix("error: ").split()) or "The run was killed."
+        return " ".join(" ".join(lines[start:]).removeprefix("error: ").split()) or "The run ended without a word."
+
+
+def _as_typed(value: Spec | Path) -> str:
+    return value.typed if isinstance(value, Spec) else str(value)
 
 
 def log_of(folder: Path) -> Path:

@@ -7,14 +7,15 @@ from dataclasses import replace
 from vllm_conformance.commands.child import ChildRun, log_of
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.judging.tally import Tally
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.folder import RunFolder, new_folder
 from vllm_conformance.runner.inputs import Inputs
-from vllm_conformance.servers.install import install
+from vllm_conformance.runner.serving import Serving
 from vllm_conformance.servers.process import Say
-from vllm_conformance.wire.address import base_url, without_passwords
+from vllm_conformance.wire.address import base_url
 
-_URL = re.compile(r"https?://(?!.*\.(whl|zip|tar\.gz)(#|$)).+|([\w.-]+|\[[\da-f:]+\]):\d+(/.*)?", re.IGNORECASE)
+_URL = re.compile(r"https?://(?!.*\.(whl|zip|tar\.gz)([?#]|$)).+|([\w.-]+|\[[\da-f:]+\]):\d+(/.*)?", re.IGNORECASE)
 
 
 def upgrade(before: str, after: str, options: RunOptions, workers: int, say: Say) -> StoredRun:
@@ -26,13 +27,21 @@ def upgrade(before: str, after: str, options: RunOptions, workers: int, say: Say
     Inputs.read(options).require_selection()
     if options.out:
         RunFolder.check_free(options.out)
-    for spec in filter(None, (old.vllm, new.vllm)):
-        install(spec, say)
-    folder = new_folder(options.out)
-    _run(before, replace(old, out=folder / "from"), workers, say)
-    run = _run(after, replace(new, out=folder / "to", baseline=folder / "from", same_cases=True), workers, say)
-    if run.report.changes is None:
-        raise ConformanceError(f"{after} was not checked. {' '.join(run.report.problems)}")
+    servings = [Serving(side, say) for side in (old, new)]
+    for serving in servings:
+        serving.read_options()
+    folder, tally = new_folder(options.out), Tally(new)
+    try:
+        for serving in servings:
+            serving.prepare()
+        _run(replace(old, out=folder / "from"), workers, say)
+        run = _run(replace(new, out=folder / "to", baseline=folder / "from", same_cases=True), workers, say)
+        if run.report.changes is None:
+            raise ConformanceError(f"{new.url or new.vllm} was not checked. {' '.join(run.report.problems)}")
+    except (ConformanceError, KeyboardInterrupt) as error:  # CI looks for the reports here, whatever has happened.
+        RunFolder(folder).publish(tally.report([str(error) or "Interrupted."], isinstance(error, KeyboardInterrupt)))
+        say(f"Results:  {folder}")
+        raise
     RunFolder(folder).write_changes(run.report.changes)
     for name in ("report.html", "summary.md", "junit.xml"):
         shutil.copy(run.folder.path / name, folder)
@@ -45,9 +54,9 @@ def _aimed_at(side: str, options: RunOptions) -> RunOptions:
     return replace(options, vllm=side)
 
 
-def _run(side: str, options: RunOptions, workers: int, say: Say) -> StoredRun:
+def _run(options: RunOptions, workers: int, say: Say) -> StoredRun:
     assert options.out
-    side = without_passwords(side)
+    side = options.url or options.vllm
     log = log_of(options.out)
     say(f"Checking {side}; its log is {log}")
     child = ChildRun(options, workers, log)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ from vllm_conformance.reference.jobs import Job, Orders, RouterCheck, Scores
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.hub import download_weights
 from vllm_conformance.servers.model_facts import model_location
-from vllm_conformance.servers.process import ProcessGroup
+from vllm_conformance.servers.process import ProcessGroup, killing
 
 NOT_INSTALLED = (
     "the logprobs and routing were not compared with an independent model, since torch or accelerate is missing; "
@@ -58,12 +57,8 @@ def run_worker(
         )
         status = worker.finish(lambda seconds: say(f"Still scoring after {seconds:.0f} s"))
         if not (folder / "summary.json").is_file():
-            cause = (
-                "it was killed, perhaps for lack of memory"
-                if status == -signal.SIGKILL
-                else " ".join(list(worker.tail)[-1:])
-            )
-            raise ConformanceError(f"The reference process ended with status {status}: {cause}")
+            how = killing(status) or f"ended with status {status}: {' '.join(list(worker.tail)[-1:]).rstrip('.')}"
+            raise ConformanceError(f"The reference process {how}.")
         summary = json.loads((folder / "summary.json").read_bytes())
         if "error" in summary:
             raise ConformanceError(summary["error"])

@@ -32,6 +32,7 @@ from vllm_conformance.runner.items import (
 )
 from vllm_conformance.runner.live_judge import LiveJudge
 from vllm_conformance.runner.run import Run
+from vllm_conformance.wire.address import without_passwords
 from vllm_conformance.wire.interrupts import interrupt
 
 
@@ -169,7 +170,7 @@ class Controller:
             return
         self._ended = True
         self._ignore_signals()
-        judge = self._config.stash.get(JUDGE, None)
+        judge, report = self._config.stash.get(JUDGE, None), None
         try:
             report = self._run.finish(judge)
             if report and self._briefing and self._run.folder:
@@ -182,7 +183,8 @@ class Controller:
             if judge:
                 judge.close()
         message = f"error: {self._run.tally.problems[0] if self._run.tally.problems else 'The run did not start.'}"
-        self._screen = [printable(line) for line in message.splitlines()]
+        results = [f"Results:  {self._run.folder.path}"] if report and self._run.folder else []
+        self._screen = [printable(without_passwords(line)) for line in (*results, *message.splitlines())]
 
     def _say(self, line: str) -> None:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")

@@ -55,20 +55,20 @@ class Run:
         self.tally.waivers = self.inputs.waivers
 
     def start(self, clauses: Sequence[Clause], planned: Sequence[Clause] = (), workers: int = 1) -> Briefing:
-        """`planned` also has the traffic and the guards. Bad input ends the run before there is a folder."""
+        """`planned` also has the traffic and the guards. A mistyped option ends the run before there is a folder."""
         options, serving = self.options, self._serving
         self.tally.clauses = in_listing_order(clauses)
         if not self.tally.clauses:
             raise ConformanceError("No clause is selected.")
         if options.out:
             RunFolder.check_free(options.out)
-        installation = serving.prepare()
+        serving.read_options()
         self.tally.entry = serving.entry
-        if installation:
-            self.tally.server_flags = list(serving.start(installation, self._open_folder().server_log).flags)
+        folder = self._open_folder()
+        if installation := serving.prepare():
+            self.tally.server_flags = list(serving.start(installation, folder.server_log).flags)
 
         target = self.tally.target = self._probe()
-        folder = self._open_folder()
         folder.write_json(folder.target, asdict(target))
         folder.write_json(folder.contracts, asdict(self.inputs.contracts))
         recalled_only = self._recall(folder, target)
@@ -163,7 +163,7 @@ class Run:
     def stop_server(self, judge: LiveJudge | None = None) -> None:
         death_is_a_finding = judge and judge.killed_by
         if (death := self._serving.death) is not None and not death_is_a_finding:
-            self.add_problem(f"The server exited by itself: {death}")
+            self.add_problem(death)
         self._serving.stop()
 
     def finish(self, judge: LiveJudge | None) -> Report | None:

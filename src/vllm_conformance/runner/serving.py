@@ -14,7 +14,8 @@ from vllm_conformance.probe import Setup
 from vllm_conformance.probe.vocabulary import texts_to_encode
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.command import check_flags, serve_environment
-from vllm_conformance.servers.install import Installation, install
+from vllm_conformance.servers.gpus import gpu_count
+from vllm_conformance.servers.install import Installation, install, is_cpu_build
 from vllm_conformance.servers.launch import ManagedServer
 from vllm_conformance.servers.model_facts import load_model_facts
 from vllm_conformance.servers.offered_flags import listing_flags
@@ -33,26 +34,37 @@ class Serving:
         self.managed: ManagedServer | None = None
         self.offered_flags: dict[str, str] = {}
 
-    def prepare(self) -> Installation | None:
-        """All that can refuse bad input before there is a run folder. Returns the vLLM to start, if there is one."""
+    def read_options(self) -> None:
+        """Refuses what was mistyped. It reaches no server, index or hub."""
         options = self._options
         self.api_key = api_key_from_environment()
         if options.url is not None:
             self.url = base_url(options.url)
-            self.entry = self._resolve() if options.model else None
-            return None
+            self.entry = self._resolve(cpu=False) if options.model else None
+            return
         if options.vllm is None and find_spec("vllm") is None:
             raise ConformanceError("Give --url for a running server, or --vllm for a release to install and start.")
         check_flags(options.server_flags)
-        if options.model:  # A mistyped model should not have to wait for an install.
-            self.entry = self._resolve()
+        self.entry = self._resolve(cpu=not options.model and self._serves_on_cpu())
+
+    def prepare(self) -> Installation | None:
+        """Returns the vLLM to start, if there is one."""
+        if self._options.url is not None:
+            return None
+        if self._options.model:  # A model that cannot be had should not have to wait for an install.
             assert self.model
-        installation = install(options.vllm or sys.prefix, self._say)
-        self.entry = self.entry or self._resolve(installation.cpu)
+        installation = install(self._spec, self._say)
         assert self.model
         return installation
 
-    def _resolve(self, cpu: bool = False) -> ModelEntry:
+    @property
+    def _spec(self) -> str:
+        return self._options.vllm or sys.prefix
+
+    def _serves_on_cpu(self) -> bool:
+        return not gpu_count() or is_cpu_build(self._spec, beside_gpus=True)
+
+    def _resolve(self, cpu: bool) -> ModelEntry:
         return resolve_model(self._options.model, self._options.models, cpu=cpu).with_variant(self._options.variant)
 
     @cached_property
@@ -83,8 +95,8 @@ class Serving:
 
     @property
     def death(self) -> str | None:
-        """What the log says, if our own server has exited."""
-        return self.managed.last_error() if self.managed and self.managed.exit_status() is not None else None
+        """How our own server ended, if it has."""
+        return self.managed.death() if self.managed else None
 
     def stop(self) -> None:
         self.managed = None

@@ -12,6 +12,7 @@ from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.install import Installation
+from vllm_conformance.wire.address import without_passwords
 
 HOST = "127.0.0.1"
 MASK = "***"
@@ -165,14 +166,14 @@ def secrets(flags: Sequence[str], environment: Mapping[str, str]) -> list[str]:
 
 
 def masked(arguments: Sequence[str]) -> list[str]:
-    """The arguments with the value of each secret flag hidden."""
+    """The arguments with the value of each secret flag hidden, and the credentials of each URL."""
     shown, hiding = [], False
     for word in arguments:
+        flag, equals, value = "", "", word
         if name := _flag_name(word):
             hiding = name in _SECRET
-            shown.append(f"{word.partition('=')[0]}={MASK}" if hiding and "=" in word else word)
-        else:
-            shown.append(MASK if hiding else word)
+            flag, equals, value = word.partition("=")
+        shown.append(flag + equals + (MASK if hiding and value else without_passwords(value)))
     return shown
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.servers.process import ProcessGroup, Say
+from vllm_conformance.servers.process import ProcessGroup, Say, killing
 
 WORKER = Path(__file__).with_name("hub_worker.py")
 _STALL_SECONDS = 600
@@ -51,6 +51,8 @@ def ask_worker(task: Literal["facts", "download"], model: str, say: Say, **argum
         worker = ProcessGroup([sys.executable, "-P", WORKER, request, answer])
         status = worker.finish(progress)
         if not answer.is_file():
+            if how := killing(status):
+                raise ConformanceError(f"The process that loads {model} {how}.")
             raise ConformanceError("\n".join([f"Loading {model} ended with status {status}.", *list(worker.tail)[-3:]]))
         return _result(answer.read_bytes())
 

@@ -98,6 +98,10 @@ class ManagedServer:
         program = self._first_ended() or next(iter(self._programs), None)
         return program.last_error() if program else ""
 
+    def death(self) -> str | None:
+        """How the server ended, if it has and we have not stopped it."""
+        return next(filter(None, (program.death() for program in self._programs)), None)
+
     def _first_ended(self) -> Program | None:
         return next((program for program in self._programs if program.exit_status() is not None), None)
 
@@ -198,12 +202,11 @@ class ManagedServer:
         self._say(f"vLLM is ready at {self.url} after {time.monotonic() - started:.0f} s")
 
     def _failure(self, program: Program, reason: str) -> ConformanceError:
+        killed = program.killing  # Our own signal must not be taken for the cause.
         self.stop()
-        return ConformanceError(
-            f"{program.name} did not start: {reason}.\n"
-            f"{textwrap.indent(program.last_error(), '  ')}\n"
-            f"Its full log is {program.log_path}"
-        )
+        errors = [] if killed or not program.log else [textwrap.indent(program.log.last_error(), "  ")]
+        lines = [f"{program.name} did not start: {reason}.", *errors, f"Its full log is {program.log_path}"]
+        return ConformanceError("\n".join(lines))
 
 
 def require_gpus(entry: ModelEntry, installation: Installation) -> None:

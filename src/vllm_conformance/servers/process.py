@@ -23,6 +23,15 @@ _GRACE_SECONDS = 5.0
 _WATCHDOG = ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -s KILL 0"]
 
 
+def killing(status: int) -> str | None:
+    """What to say of a process that a signal ended; else None. A shell that wraps it reports signal N as 128 + N."""
+    try:
+        name = signal.Signals(-status if status < 0 else status - 128).name
+    except ValueError:
+        return None
+    return f"was killed by {name}" + ", perhaps for lack of memory" * (name == "SIGKILL")
+
+
 class ProcessGroup:
     """Runs one command in a process group of its own, and reads its output line by line."""
 

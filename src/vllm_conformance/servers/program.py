@@ -1,14 +1,13 @@
 """One program that serves HTTP on a loopback port, with its log."""
 
 import shlex
-import signal
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_conformance.servers import command
-from vllm_conformance.servers.process import ProcessGroup
+from vllm_conformance.servers.process import ProcessGroup, killing
 from vllm_conformance.servers.server_log import ServerLog
 
 _DOOMED_SECONDS = 3  # for the traceback to arrive; the frontend may take far longer to give up
@@ -45,12 +44,27 @@ class Program:
         return self.process.exit_status() if self.process else None
 
     def last_error(self) -> str:
-        return self.log.last_error() if self.log else ""
+        """A signal leaves no line in the log, so any error there would be an old one."""
+        return self.log.last_error() if self.log and not self.killing else ""
+
+    @property
+    def killing(self) -> str | None:
+        return killing(self.exit_status() or 0)
+
+    def death(self) -> str | None:
+        """How it ended after it had started, if it has."""
+        if self.killing:
+            return f"{self.name} {self.killing}."
+        if self.log and self.log.engine_ended:
+            return f"{self.name} lost its engine. {self.last_error()}"
+        if (status := self.exit_status()) is not None:
+            return f"{self.name} exited by itself, with status {status}. {self.last_error()}".strip()
+        return None
 
     def why_hopeless(self, healthy: bool) -> str | None:
         """The reason to stop waiting for it, if there is one."""
         if (status := self.exit_status()) is not None:
-            return _describe_exit(status)
+            return f"it {self.killing or f'exited with status {status}'}"
         if healthy or self.log is None:
             return None
         if self.log.doomed_at is not None and time.monotonic() - self.log.doomed_at > _DOOMED_SECONDS:
@@ -58,11 +72,3 @@ class Program:
         if time.monotonic() - self.log.written_at > _SILENT_SECONDS:
             return f"it has printed nothing for {_SILENT_SECONDS // 60} minutes"
         return None
-
-
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "it was killed, perhaps for lack of memory"
-    return (
-        f"it was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"it exited with status {status}"
-    )

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.command import MASK
+from vllm_conformance.servers.process import killing
+from vllm_conformance.wire.address import without_passwords
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(
@@ -16,6 +18,10 @@ _PREFIX = re.compile(
 _ERROR = re.compile(r"[\w.]*(Error|Exception)(:|$)|(vllm|vllm serve|main\.py): error:")
 _CONSEQUENCE = re.compile(r"root cause|EngineDeadError|CancelledError|RuntimeError: cancelled")
 _FATAL = re.compile(r"(EngineCore|WorkerProc) failed to start")
+_ENGINE_RAISED = re.compile(rf"{_FATAL.pattern}|EngineCore encountered a fatal error")
+_ENGINE_VANISHED = re.compile(r"(died|exited) unexpectedly|died with exit code|Failed core proc\(s\): .*: -\d")
+_EXIT_CODE = re.compile(r"(?:exit code:?|':) (-?\d+)")
+_ANSWERED = re.compile(r'"POST \S+ HTTP/[\d.]+" 200')
 _RECENT_LINES = 150
 
 
@@ -25,23 +31,27 @@ class ServerLog:
         self.latest = ""
         self.written_at = time.monotonic()
         self.doomed_at: float | None = None  # when the engine said that it cannot start
+        self.engine_ended = False  # the frontend outlives it by seconds
         # vLLM prints its arguments with repr(), which escapes some characters.
         spellings = {spelling for secret in secrets for spelling in (secret, repr(secret)[1:-1])}
         self._secrets = sorted(spellings, key=len, reverse=True)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a", encoding="utf-8", buffering=1)  # a restart adds to it
+            self._start = self._file.tell()
         except OSError as error:
             raise ConformanceError(f"Cannot write the server's log to {path}: {error.strerror}.") from error
 
     def write(self, line: str) -> None:
         line = _COLOUR.sub("", line)
+        line = without_passwords(line) if "://" in line else line
         for secret in self._secrets:
             line = line.replace(secret, MASK)
         self.written_at = time.monotonic()
         self.latest = _split(line)[2].strip() or self.latest
         if self.doomed_at is None and _FATAL.search(line):
             self.doomed_at = self.written_at
+        self.engine_ended = self.engine_ended or _tells_of_the_end(line)
         # On a full disk, keep draining the pipe: otherwise the server blocks on its next line.
         with contextlib.suppress(OSError, ValueError):
             self._file.write(line + "\n")
@@ -52,19 +62,37 @@ class ServerLog:
 
     def last_error(self) -> str:
         try:
-            return root_error(self.path.read_text(encoding="utf-8", errors="replace").splitlines())
+            return root_error(self.path.read_bytes()[self._start :].decode(errors="replace").splitlines())
         except OSError:
             return self.latest
 
 
 def root_error(lines: Sequence[str]) -> str:
     """The engine's first errors, since the frontend only reports their effect; else the last error or lines."""
+    end = next((index for index, line in enumerate(lines) if _tells_of_the_end(line)), len(lines))
+    if end < len(lines) and (cause := _silent_end(lines[end])):
+        return cause
+    # It has survived whatever came before a request that it answered.
+    lines = lines[max((index + 1 for index in range(end) if _ANSWERED.search(lines[index])), default=0) :]
     errors = list(_errors(lines))
     engine = [text for _, process, text in errors if process.startswith(("Engine", "Worker"))]
     recent = [text for index, _, text in errors if index >= len(lines) - _RECENT_LINES]
     last_lines = [text for _, _, text in map(_split, lines[-_RECENT_LINES:]) if text.strip()][-5:]
     chosen = list(dict.fromkeys(engine))[:2] or recent[-1:] or last_lines
     return "\n".join(line[:500] for text in chosen for line in text.splitlines())
+
+
+def _tells_of_the_end(line: str) -> bool:
+    return bool(_ENGINE_RAISED.search(line) or _ENGINE_VANISHED.search(line))
+
+
+def _silent_end(line: str) -> str | None:
+    """An engine that raises says so first. Of one that a signal ends, the log only notes that it is gone."""
+    if _ENGINE_RAISED.search(line):
+        return None
+    if code := _EXIT_CODE.search(line):
+        return (how := killing(int(code[1]))) and f"An engine process {how}."
+    return "An engine process ended without an error of its own: a signal killed it, perhaps for lack of memory."
 
 
 def _errors(lines: Sequence[str]) -> Iterator[tuple[int, str, str]]:

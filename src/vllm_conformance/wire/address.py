@@ -10,6 +10,10 @@ from vllm_conformance.errors import ConformanceError
 API_KEY_VARIABLE = "VLLM_API_KEY"
 
 _PASTED_ROUTE = re.compile(r"(/inference/v1/generate|/v1(/chat/completions|/completions|/models)?)?/*$", re.IGNORECASE)
+# People paste passwords that hold "/" or "@". Only the colon tells those from a path, as in `host/vllm@main`.
+_PASSWORD = r":(?!\d*(?:[/?#\s]|$))[^@\n]*@"
+_USER = re.compile(rf"(?<=://)(?:[^/\s:?\[]*{_PASSWORD})?(?:[^/\s?]*@)?|^[\w.%-]+{_PASSWORD}(?:[^/\s?]*@)?")
+_QUERY = re.compile(r"(?<!\S)([^\s?/:]*[/:][^\s?]*\?)[^\s#`]*[^\s#`'\").,:]")
 
 
 def base_url(typed: str) -> str:
@@ -46,4 +50,5 @@ def api_key_from_environment() -> str | None:
 
 
 def without_passwords(text: object) -> str:
-    return re.sub(r"://[^/\s]*@", "://", str(text))
+    """Each URL in it loses its user and password, and its query is masked, since any parameter may be a token."""
+    return _QUERY.sub(r"\1***", _USER.sub("", str(text)))

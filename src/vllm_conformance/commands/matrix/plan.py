@@ -11,7 +11,7 @@ from vllm_conformance.servers.cache import cache_key
 from vllm_conformance.servers.catalog import CPU_DEFAULT, GPU_DEFAULT, resolve_model
 from vllm_conformance.servers.command import check_flags, gpus_needed
 from vllm_conformance.servers.install import is_cpu_build
-from vllm_conformance.wire.address import without_passwords
+from vllm_conformance.servers.spec import Spec
 
 PLAIN = "default"
 
@@ -41,28 +41,43 @@ def plan(
 ) -> list[Job]:
     check_flags(options.server_flags)
     wanted = [name.strip().lower() for name in variants] or [PLAIN]
-    jobs = {job.name: job for spec in specs for job in _jobs(spec.strip(), models, wanted, options, beside_gpus)}
+    jobs = {
+        job.name: job
+        for label, spec in _labelled(specs).items()
+        for job in _jobs(label, models, wanted, replace(options, vllm=spec), beside_gpus)
+    }
     for name in set(wanted) - {PLAIN, "all", *(job.options.variant for job in jobs.values())}:
         raise ConformanceError(f"None of the models has a variant {name!r}.")
     return list(jobs.values())
 
 
-def _jobs(spec: str, models: Sequence[str], wanted: list[str], options: RunOptions, beside_gpus: bool) -> Iterator[Job]:
-    cpu = is_cpu_build(spec, beside_gpus)
+def _labelled(specs: Sequence[str]) -> dict[str, Spec]:
+    """Two URLs that differ only in their masked queries may be two builds, so each needs cells of its own."""
+    labelled: dict[str, Spec] = {}
+    for spec in map(Spec, dict.fromkeys(Spec(each).typed for each in specs)):
+        labelled[f"{spec} {len(labelled) + 1}" if spec in labelled else spec] = spec
+    return labelled
+
+
+def _jobs(
+    label: str, models: Sequence[str], wanted: list[str], options: RunOptions, beside_gpus: bool
+) -> Iterator[Job]:
+    assert options.vllm is not None
+    cpu = is_cpu_build(options.vllm, beside_gpus)
     for model in models or [CPU_DEFAULT if cpu else GPU_DEFAULT]:
         plain = resolve_model(model, options.models)
         for variant in (None, *plain.variants):
             if "all" in wanted or (variant or PLAIN) in wanted:
                 entry = plain.with_variant(variant)
                 yield Job(
-                    _folder_name(spec, entry.name, variant),
-                    replace(options, vllm=spec, model=entry.name, variant=variant),
+                    _folder_name(label, entry.name, variant),
+                    replace(options, model=entry.name, variant=variant),
                     gpus=0 if cpu else gpus_needed(entry, [*entry.flags, *options.server_flags]),
                     obstacle="it needs a GPU build of vLLM" if cpu and entry.gpus and not entry.cpu else None,
                 )
 
 
-def _folder_name(spec: str, model: str, variant: str | None) -> str:
-    parts = [without_passwords(spec), model, *filter(None, [variant])]
+def _folder_name(label: str, model: str, variant: str | None) -> str:
+    parts = [label, model, *filter(None, [variant])]
     readable = "_".join(re.sub(r"[^A-Za-z0-9.]+", "-", part).strip("-.")[-48:] for part in parts)
     return f"{readable}_{cache_key(parts)[:4]}"
