@@ -39,13 +39,20 @@ def is_device(text: str) -> bool:
 
 
 def run_worker(
-    entry: ModelEntry, jobs: Sequence[Job], *, device: str, dtype: str, vocab_size: int, say: Callable[[str], None]
+    entry: ModelEntry,
+    jobs: Sequence[Job],
+    *,
+    device: str,
+    dtype: str,
+    vocab_size: int,
+    say: Callable[[str], None],
+    precision: str = "bfloat16",
 ) -> tuple[dict[str, Any], list[Scores]]:
     """Returns what the process says about itself, and each job's scores."""
     if not is_installed():
         raise ConformanceError(NOT_INSTALLED)
     location = download_weights(entry.source, entry.revision, say).folder if entry.on_hub else model_location(entry)
-    orders = Orders(location, device, dtype, vocab_size, "--trust-remote-code" in entry.flags)
+    orders = Orders(location, device, dtype, vocab_size, "--trust-remote-code" in entry.flags, precision)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "orders.json").write_text(json.dumps(asdict(orders)))

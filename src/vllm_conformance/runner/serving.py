@@ -7,10 +7,12 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
+from vllm_conformance.contract.clause import names_in
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.options import RunOptions
 from vllm_conformance.probe import Setup
+from vllm_conformance.probe.control import RELOAD_CLAUSE
 from vllm_conformance.probe.vocabulary import texts_to_encode
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.command import check_flags, serve_environment
@@ -91,6 +93,7 @@ class Serving:
             server_flags=self.managed.flags if self.managed else (),
             render_url=companions.render_url,
             worker_urls=companions.worker_urls,
+            keeps_weights=options.url is not None and RELOAD_CLAUSE not in names_in(options.only),
         )
 
     @property

@@ -111,7 +111,13 @@ def facts(location: str, revision: str | None, texts: list[str], trust_remote_co
         "context_length": getattr(text_config, "max_position_embeddings", None),
         "has_chat_template": bool(_processor_template(folder) or tokenizer.chat_template),
         "remote_code": trust_remote_code,
+        "quantisation": _quantisation(config) or _quantisation(text_config),
     }
+
+
+def _quantisation(config: Any) -> dict[str, Any] | None:
+    found = getattr(config, "quantization_config", None)
+    return dict(found) if found else None
 
 
 def _processor_template(folder: Path) -> str | None:

@@ -240,7 +240,7 @@ def _uv(requirement: Requirement, say: Say, *arguments: str | Path) -> None:
             return [without_passwords(line) for line in list(uv.tail)] or [""]
 
         if status := uv.finish(lambda seconds: say(f"Still installing after {seconds:.0f} s: {said()[-1].strip()}")):
-            cause = [f"uv {how}."] if (how := killing(status)) else ["uv says:", *said()]
+            cause = [f"uv {how}."] if (how := killing(status)) else ["uv says:", *(f"  {line}" for line in said())]
             raise ConformanceError(f"Cannot install {without_passwords(requirement)}. " + "\n".join(cause))
 
 
