@@ -10,21 +10,36 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from made_up import TARGET, target
 from proxy import Raw, proxy
-from runs import call
+from runs import RELEASED_RUN, call
 from uv import find_uv_bin
 
+from vllm_conformance.contract.target import LogprobsMode
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.judging.clients.assess import harmful_faults
-from vllm_conformance.judging.clients.contract import CALL_HEADER, Reliance, resolve_clients, shipped, shipped_files
+from vllm_conformance.judging.clients.assess import assess, harmful_faults
+from vllm_conformance.judging.clients.contract import (
+    CALL_HEADER,
+    Call,
+    Contract,
+    Reliance,
+    resolve_clients,
+    shipped,
+    shipped_files,
+)
+from vllm_conformance.judging.clients.mode import assess_mode
 from vllm_conformance.judging.clients.reading import misreadings
 from vllm_conformance.judging.known_faults import faults
+from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.options import RunOptions
 from vllm_conformance.resources import DATA_ROOT
-from vllm_conformance.results.report import ClauseResult
+from vllm_conformance.results.report import EDITION, RELOAD, ClauseResult, ClientResult, Report
+from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.servers.cache import cache_folder, cache_key
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import read_exchanges
+from vllm_conformance.wire.request import ROUTES
 
 CLAUSE_IDS = [clause.id for clause in all_clauses()]
 CONTRACTS = {contract.name: contract for contract in shipped()}
@@ -32,8 +47,16 @@ OWN_CALLS = ("--only", "finish.stop-id", "--workers", 0)
 EXAMPLE = re.search(r"```yaml\n(.*?)```", (DATA_ROOT / "docs" / "clients.md").read_text(), re.DOTALL)[1]
 
 
-def naming(*names):
-    return [f"--client={name}" for name in names]
+@pytest.fixture
+def naming(tmp_path):
+    """Names shipped contracts without the clauses that they rely on, which would take most of the time."""
+
+    def their_calls(name):
+        kept = re.sub(r"^relies_on:\n( .*\n)*", "", shipped_files()[name].read_text(), flags=re.MULTILINE)
+        (path := tmp_path / f"{name}.yaml").write_text(kept)
+        return f"--client={path}"
+
+    return lambda *names: list(map(their_calls, names))
 
 
 def test_the_shipped_contracts_name_real_clauses_and_faults():
@@ -86,16 +109,17 @@ def test_a_fault_harms_only_a_client_that_meets_it(paths, unless, harmful):
 
 
 @pytest.mark.live
-def test_0_32_breaks_prime_rl_alone(run, miniature, tmp_path):
+def test_0_32_breaks_prime_rl_alone(run, miniature, naming, tmp_path):
     (own := tmp_path / "own.yaml").write_bytes(b"\xef\xbb\xbf" + EXAMPLE.replace("\n", "\r\n").encode())
-    result = run("--url", miniature, *naming(*CONTRACTS, own), *OWN_CALLS)
+    result = run("--url", miniature, *naming(*CONTRACTS), "--client", own, *OWN_CALLS)
     assert (result.status, result.having("fail")) == (1, {"client.prime-rl"}), result.output
-    assert len(result.having("pass")) == 7
+    assert {each for each in result.having("pass") if "client" not in each} == {"finish.stop-id", "logprobs.rescoring"}
+    assert len(result.having("pass")) == 8
     assert "`token` is missing" in result.output
 
 
 @pytest.mark.live
-def test_every_contract_can_fail(run, miniature):
+def test_every_contract_can_fail(run, miniature, naming):
     def empties_the_choices(call):
         for choice in call.choices if CALL_HEADER in call.headers else ():
             choice.update(logprobs=None, token_ids=["1"])
@@ -124,10 +148,90 @@ def test_a_clause_that_a_client_needs_and_cannot_have_leaves_the_run_incomplete(
 
 
 @pytest.mark.live
-def test_a_refused_call_breaks_the_client(run, miniature):
+def test_a_refused_call_breaks_the_client(run, miniature, naming):
     with proxy(miniature, lambda call: Raw(400) if call.params.get("top_k") == -1 else None) as url:
         result = run("--url", url, *naming("vime", "trl"), *OWN_CALLS)
     assert (result.outcomes["client.vime"], result.outcomes["client.trl"]) == ("fail", "pass")
+
+
+@pytest.mark.live
+def test_a_server_that_cuts_every_output_breaks_every_client(run, miniature, naming):
+    def cuts_at_1(call):
+        call.params["max_tokens"] = 1
+
+    with proxy(miniature, cuts_at_1) as url:
+        result = run("--url", url, *naming("trl", "vime"), *OWN_CALLS)
+    assert [each["breaches"][0]["observed"] for each in result.report["clients"]] == [
+        "it has 1 for 3",
+        "it has 1 for 4",
+    ]
+    assert all("finish.length" in [each.clause for each in contract.relies_on] for contract in shipped())
+
+
+def test_a_named_client_selects_what_it_relies_on():
+    relied_on = {each.clause for each in CONTRACTS["trl"].relies_on}
+    assert set(Inputs.read(RunOptions(only=["finish.stop"], clients=["trl"])).only) == {"finish.stop", *relied_on}
+    assert Inputs.read(RunOptions(clients=["trl"])).only == []
+
+
+@pytest.mark.live
+def test_a_client_that_works_does_not_stand_in_for_what_only_names(run, miniature, tmp_path):
+    (own := tmp_path / "own.yaml").write_text(EXAMPLE.replace("logprobs.rescoring", "finish.stop-id"))
+    result = run("--url", miniature, "--client", own, "--only", "routing.choices", "--workers", 0)
+    assert (result.status, result.having("pass")) == (2, {"client.my-trainer", "finish.stop-id"}), result.output
+    assert "No clause that --only names was checked" in (result.folder / "junit.xml").read_text()
+
+
+def assessed(contract, clauses=(), edition=EDITION, kept=(), **changes):
+    report = Report({}, clauses=list(clauses), edition=edition)
+    run = StoredRun.open(RELEASED_RUN)
+    return assess([contract], [contract.name], run.folder, report, replace(run.target, **changes), kept)[0]
+
+
+@pytest.mark.parametrize(("edition", "status"), [(1, "works"), (EDITION, "unchecked")])
+def test_a_clause_that_was_not_selected_is_a_gap_except_in_an_older_run(edition, status):
+    contract = Contract("own", "1", [], [Reliance("finish.length", "silent", "", optional=True)])
+    assert assessed(contract, edition=edition).status == status
+
+
+def test_a_reload_that_was_withheld_leaves_its_client_unchecked():
+    withheld = ClauseResult(RELOAD, "", "not-applicable", "give --only")
+    result = assessed(Contract("own", "1", [], [Reliance(RELOAD, "silent", "")]), [withheld])
+    assert (result.status, result.unchecked) == ("unchecked", [f"{RELOAD}: give --only"])
+
+
+def expecting_processed(path="/inference/v1/generate", **params):
+    body = {"token_ids": [1], "sampling_params": params} if "generate" in path else params
+    return Contract("own", "1", [Call(path, body)], logprobs_mode="processed_logprobs")
+
+
+@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize(
+    ("params", "broken"),
+    [
+        ({}, False),
+        ({"temperature": 1, "top_p": 1.0, "top_k": -1, "min_p": 0, "repetition_penalty": 1.0}, False),
+        ({"temperature": None, "top_k": 0, "logit_bias": {}, "presence_penalty": 0.0}, False),
+        *(({name: 0.5}, True) for name in ("temperature", "top_p", "min_p", "frequency_penalty", "repetition_penalty")),
+        ({"temperature": 0}, True),
+        ({"top_k": 20}, True),
+        ({"allowed_token_ids": [5]}, True),
+    ],
+)
+def test_another_logprobs_mode_breaks_a_client_whose_calls_would_show_it(path, params, broken):
+    result = ClientResult("own", "1", True)
+    assert assess_mode(expecting_processed(path, **params), TARGET, result, binding=True)
+    (said,) = result.breaches if broken else result.notes
+    assert "Start vLLM with --logprobs-mode processed_logprobs" in str(said)
+    assert len(result.breaches) == broken
+
+
+def test_the_mode_is_no_breach_where_it_fits_or_the_client_was_stored_before_the_rule():
+    contract = expecting_processed(temperature=0.7)
+    assert assessed(contract).breaches
+    assert not assessed(contract, mode=LogprobsMode(processed=True)).breaches
+    assert not assessed(contract, kept=["own"]).breaches
+    assert not assess_mode(contract, target(mode_detected=False), ClientResult("own", "1", True), binding=True)
 
 
 def verdicts(name, nth, folder, edits, package):
@@ -153,25 +257,25 @@ def verdicts(name, nth, folder, edits, package):
 @pytest.mark.parametrize(
     "takes", [pytest.param(True, marks=pytest.mark.server("moe"), id="0.30"), pytest.param(False, id="0.32")]
 )
-def test_prime_rls_parser_agrees_on_both_sides_of_0_32(run, miniature, takes):
+def test_prime_rls_parser_agrees_on_both_sides_of_0_32(run, miniature, naming, takes):
     edits = [
         lambda logprobs: logprobs["content"].pop(),
         lambda logprobs: logprobs["content"][0].update(logprob=-9999.0),
         lambda logprobs: logprobs["content"][0].update(token="token_id:99999"),
     ]
-    result = run("--url", miniature, "--client", "prime-rl", *OWN_CALLS)
+    result = run("--url", miniature, *naming("prime-rl"), *OWN_CALLS)
     ours, theirs = verdicts("prime-rl", 0, result.folder, edits, ["renderers==0.1.12", "httpx"])
     assert ours == theirs == [takes, False, False, False]
     assert result.status == (0 if takes else 1)
 
 
 @pytest.mark.live
-def test_trls_parser_agrees(run, miniature):
+def test_trls_parser_agrees(run, miniature, naming):
     edits = [
         lambda logprobs: logprobs["token_logprobs"].pop(),
         lambda logprobs: logprobs.update(tokens=[" the"] * len(logprobs["tokens"])),
         lambda logprobs: logprobs.pop("text_offset"),
     ]
-    result = run("--url", miniature, "--client", "trl", *OWN_CALLS)
+    result = run("--url", miniature, *naming("trl"), *OWN_CALLS)
     ours, theirs = verdicts("trl", 0, result.folder, edits, ["--no-deps", "trl==1.20.0"])
     assert ours == theirs == [True, False, False, True]

@@ -12,7 +12,10 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.coverage import coverage
 from vllm_conformance.judging.judge import Judge
 from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.judging.tally import Tally
+from vllm_conformance.options import RunOptions
 from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.report import EDITION, GUARD_NEEDS, RELOAD
 from vllm_conformance.runner.recall import recall_for_replay
 from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.request import PATHS
@@ -154,6 +157,63 @@ def test_a_guard_that_was_too_clean_to_be_listed_can_regress(edited):
 
     after = edited(in_json("report.json", into_a_guard), outcome(KNOWN, "pass"))
     assert "shape.accepted: pass -> known" in call("diff", edited(outcome(KNOWN, "pass")), after).output
+
+
+def lacking(feature):
+    return in_json("target.json", lambda target: target["absent"].update({feature: "it is absent"}))
+
+
+def test_a_guard_that_was_not_listed_and_did_not_apply_has_not_passed(edited):
+    def with_a_failing_guard(report):
+        report["clauses"].append({"id": "shape.vocabulary", "rule": "", "outcome": "fail"})
+
+    blind, failing = edited(lacking("model_facts")), edited(in_json("report.json", with_a_failing_guard))
+    for before in (RELEASED_RUN, failing):
+        result = call("diff", before, blind)
+        assert (result.status, "Gone" in result.output) == (1, False)
+        assert "NO LONGER CHECKED\n  shape.vocabulary: not-applicable: it is absent" in result.output
+    assert "shape.vocabulary: not-applicable -> fail" in call("diff", blind, failing).output
+
+
+def test_the_guards_need_what_their_clauses_need():
+    assert {each.id: each.all_needs for each in all_clauses() if each.id in GUARD_NEEDS} == GUARD_NEEDS
+
+
+def test_a_reload_that_was_withheld_is_no_lost_coverage(edited):
+    def reloading(outcome):
+        clause = {"id": RELOAD, "rule": "", "outcome": outcome, "reason": "name it"}
+        return in_json("report.json", lambda report: report["clauses"].append(clause))
+
+    before = edited(reloading("pass"))
+    withheld = call("diff", before, edited(reloading("not-applicable"), lacking("weight_reload")))
+    assert (withheld.status, f"Only the first run checked {RELOAD}: name it" in withheld.output) == (0, True)
+    assert call("diff", before, edited(reloading("not-applicable"))).status == 1
+
+
+def test_a_comparison_that_passes_says_what_still_fails_and_which_client_was_dropped(edited):
+    named = in_json(
+        "report.json", lambda report: report.update(clients=[{"name": "trl", "version": "", "named": True}])
+    )
+    result = call("diff", edited(*failing_on(), named), edited(*failing_on()))
+    assert result.status == 0
+    assert f"These fail in both runs: {KNOWN}." in result.output
+    assert "Only the first run named the client trl" in result.output
+
+
+def test_a_client_whose_clauses_a_run_left_out_keeps_its_verdict_only_in_older_runs(edited):
+    newer = edited(in_json("report.json", lambda report: report.update(edition=EDITION)))
+    assert [call("diff", each, each, "--client", "vime").status for each in (RELEASED_RUN, newer)] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [("diff", RELEASED_RUN), ("score",), ("replay", "--url", "127.0.0.1:1"), ("bisect", "--good=1", "--bad=2")],
+    ids=lambda words: words[0],
+)
+def test_a_run_that_could_not_start_is_refused_with_its_cause(tmp_path, words):
+    RunFolder.create(tmp_path).publish(Tally(RunOptions(url="http://host")).report(["It answered HTTP 401."]))
+    clause = ["finish.length"] * (words[0] == "bisect")
+    call(*words, tmp_path, *clause).assert_refused("never reached a server", "HTTP 401")
 
 
 def test_an_interrupted_run_has_lost_no_coverage(edited):

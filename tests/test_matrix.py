@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -15,7 +17,12 @@ import pytest
 from forwarding_environment import forwarding_environment
 from own_clauses import SCENARIO
 from ray_cluster import ENVIRONMENT as RAY_ENVIRONMENT
-from runs import COMMAND, VLLM, VLLM_WITH_ROUTING, call, finish, start
+from runs import COMMAND, RELEASED_RUN, VLLM, VLLM_WITH_ROUTING, call, finish, start
+
+from vllm_conformance.commands.matrix.plan import Job
+from vllm_conformance.commands.matrix.run import run_matrix
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.options import RunOptions
 
 MATRIX = (*COMMAND, "matrix")
 MODELS = """
@@ -157,6 +164,48 @@ def test_bad_input_is_refused_before_any_cell(tmp_path, words, cause):
 def test_a_matrix_in_which_nothing_fits_is_no_pass(tmp_path):
     result = call("matrix", "--vllm", VLLM, "--model", "qwen3-30b-a3b", "--out", tmp_path)
     assert (result.status, "needs a GPU build" in result.output) == (2, True)
+
+
+class Copying:
+    """A runner whose every run is a copy of one that passed."""
+
+    most_gpus = 0
+
+    def __init__(self):
+        self.ran = []
+
+    def run(self, jobs, workers, ended):
+        for job in jobs:
+            self.ran.append((job.name, job.options.baseline))
+            shutil.copytree(RELEASED_RUN, job.options.out)
+            for name in ("surface.json", "report.html"):
+                (job.options.out / name).touch()
+            ended(job, "")
+
+
+def copied_matrix(names, **options):
+    options, runner = RunOptions(vllm="1", **options), Copying()
+    jobs = [Job(name, replace(options, model=name), 0) for name in names]
+    return [cell.outcome for cell in run_matrix(jobs, runner, options, 0, False, print).cells], runner.ran
+
+
+def test_a_cell_that_the_baseline_lacks_is_incomplete_and_is_the_next_nights_baseline(tmp_path):
+    first, second, third = (tmp_path / name for name in "123")
+    copied_matrix("a", out=first)
+    assert copied_matrix("ab", out=second, baseline=first)[0] == ["pass", "incomplete"]
+    assert copied_matrix("ab", out=second, baseline=first) == (["pass", "incomplete"], [])
+    assert copied_matrix("b", out=third, baseline=second) == (["pass"], [("b", second / "b")])
+    copied_matrix("ab", out=first)
+    assert copied_matrix("ab", out=second, baseline=first) == (["pass", "pass"], [("b", first / "b")])
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 0.1), (0.1, 0.2), (0.1, None)])
+def test_a_matrix_resumes_only_with_the_same_max_kl(tmp_path, before, after):
+    copied_matrix("a", out=tmp_path, max_kl=before)
+    assert ("max_kl" in (tmp_path / "matrix.json").read_text()) == bool(before)
+    assert copied_matrix("a", out=tmp_path, max_kl=before) == (["pass"], [])
+    with pytest.raises(ConformanceError, match=r"other options \(max_kl\)"):
+        copied_matrix("a", out=tmp_path, max_kl=after)
 
 
 @pytest.mark.extended

@@ -10,6 +10,7 @@ import threading
 from dataclasses import fields, replace
 from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,7 @@ from vllm_conformance.reference import figures
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.changes import Change, Changes, Drift
 from vllm_conformance.results.html import changes_html, matrix_html, report_html
+from vllm_conformance.results.junit import junit_xml
 from vllm_conformance.results.markdown import changes_markdown, report_markdown
 from vllm_conformance.results.plots import BOTTOM, LEFT, RIGHT, TOP, plots
 from vllm_conformance.results.report import (
@@ -31,6 +33,7 @@ from vllm_conformance.results.report import (
     Report,
     Waiver,
 )
+from vllm_conformance.results.terminal import last_screen
 from vllm_conformance.results.text import printable
 
 SECTIONS = ["verdict", "changes", "clients", "findings", "waivers", "not-checked", "plots", "clauses", "provenance"]
@@ -66,14 +69,15 @@ def report_with(words, times=1):
     client.unchecked = client.notes = [words]
     return Report(
         named | {"hardware": words, "only": [words], "server_flags": [words], "model": model},
-        server=dict.fromkeys(["url", "version", "served_name", "logprobs_mode"], words),
+        server=dict.fromkeys(["url", "version", "served_name", "logprobs_mode", "root"], words),
         clauses=[ClauseResult(words, words, "known", words, excused=words)]
         + [ClauseResult(words, words, "not-run", f"{number}{words}", excused=words) for number in range(times)],
         findings=[finding_with(words)] * times,
         problems=[words] * times,
         coverage={"summary": words},
         drift=[words],
-        reference={"dtype": words, "rollouts": {"tokens": 1, words: 0.5}, "logprob_pairs": [[-1, -2]]},
+        reference={"dtype": words, "rollouts": {"tokens": 1, words: 0.5}, "logprob_pairs": [[-1, -2]]}
+        | {"model": words + "2", "same_weights": None, "failed_with": [words]},
         notes=[words],
         clients=[client, replace(client, named=False)] * times,
         waivers=[Waiver(words, words, words, words, words, "expired")] * times,
@@ -190,6 +194,43 @@ def test_what_needs_attention_comes_first(view):
         "a dense model",
     ]
     assert in_order(view(report), *expected)
+
+
+VERDICT_LINES = [
+    lambda report: last_screen(report, Path("run"))[-1],
+    lambda report: report_markdown(report).splitlines()[0],
+    lambda report: Page(re.search("<h1>.*</h1>", report_html(report))[0]).text,
+]
+SERVER = {"url": "u", "version": "1", "served_name": "m", "logprobs_mode": "unknown", "root": "/my models/<a>"}
+MODEL = {"name": "m", "source": "a/b", "revision": None}
+
+
+@pytest.mark.parametrize("line", VERDICT_LINES, ids=["terminal", "markdown", "html"])
+@pytest.mark.parametrize(
+    ("model", "reference", "said"),
+    [
+        (None, {}, "the weights, EOS ids and chat template were not checked: give --model '/my models/<a>'"),
+        (None, {"model": "c/d", "same_weights": None}, "; the EOS ids and chat template were not checked"),
+        (MODEL, {}, "the weights were not checked"),
+        (MODEL, {"model": "c/d"}, "the weights of c/d, which could not be shown to be those of the run's model"),
+        (MODEL, {"model": "c/d", "same_weights": True}, None),
+        (MODEL, {"dtype": "float32"}, None),
+    ],
+)
+def test_the_verdicts_own_line_says_what_it_does_not_cover(line, model, reference, said):
+    clauses = [ClauseResult("a", "", "pass"), ClauseResult("reference.sampled", "", "not-applicable")]
+    reference = reference and {"rollouts": None} | reference
+    shown = line(Report({"model": model}, server=SERVER, clauses=clauses, reference=reference)).replace("`", "")
+    assert in_order(shown, "PASS", said) if said else ";" not in shown
+
+
+def test_every_view_of_a_run_that_could_not_start_is_an_error_with_its_cause():
+    clauses = [ClauseResult("a.b", "", "not-run", "the run stopped early")]
+    report = Report({"url": "http://host"}, clauses=clauses, problems=["It answered HTTP 401."])
+    for page in (Page(report_html(report)).sections["verdict"], report_markdown(report)):
+        assert in_order(page, "INCOMPLETE", "http://host", "not reached a server", "HTTP 401")
+    assert in_order("".join(last_screen(report, Path("run"))), "HTTP 401", "INCOMPLETE")
+    assert b'<error message="It answered HTTP 401."' in junit_xml(report)
 
 
 def test_a_finding_is_not_excused_while_it_breaks_a_clause_that_counts():

@@ -1,10 +1,10 @@
 """`score RUN`: the reference pass on a stored run, later or on another machine."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_conformance.commands.stand_in import StandIn
 from vllm_conformance.contract.clause import Phase
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
@@ -29,10 +29,13 @@ def score_run(
     dtype: str,
     say: Callable[[str], None],
     suites: Sequence[Path] = (),
+    max_kl: float | None = None,
 ) -> Report:
     """Replaces the outcomes of the clauses that need the reference. If it cannot be had, the folder stays as it was."""
-    folder = RunFolder(path.resolve())
-    report = folder.load()
+    if (path / "changes.json").is_file():
+        raise ConformanceError(f"{path} holds a comparison. Give the folder of one run, such as an upgrade's `to`.")
+    run = StoredRun.open(path)
+    folder, report = run.folder, run.report
     if device == "off":
         raise ConformanceError("score is the reference pass, so --reference cannot be off.")
     baseline = _baseline(report, folder)
@@ -43,7 +46,9 @@ def score_run(
         for clause, body in clause_bodies(load_suites(suites)).items()
         if clause.phase == Phase.REFERENCE or (clause.id in GUARDS and clause.needs)
     }
-    judge = Judge(_target(folder, entry, say), folder)
+    if max_kl is not None:
+        report.settings["max_kl"] = max_kl
+    judge = Judge(replace(_target(run.target, entry, say), max_kl=report.settings.get("max_kl")), folder)
     if (found := count_exchanges(folder.exchanges)) != report.requests or not found:
         raise ConformanceError(
             f"{folder.exchanges} holds {found} exchanges, but the report counts {report.requests}. "
@@ -52,12 +57,18 @@ def score_run(
     judge.score(entry, device, dtype, say)
     assert judge.reference
     judgements = judge.judge_replies(again, judge.recording)
-    report.reference = judge.reference.summary | {"model": entry.source, "revision": entry.revision}
-
+    weighing = {clause.id for clause in again if clause.phase == Phase.REFERENCE}
+    stand_in = StandIn.of(entry, report, _any_fails(report, weighing))
     _replace_outcomes(report, judgements)
+    report.reference = judge.reference.summary | {"model": entry.source, "revision": entry.revision}
+    report.reference |= stand_in.account(_any_fails(report, weighing))
     conclude(StoredRun(folder, report, judge.target), baseline)
     folder.publish(report)
     return report
+
+
+def _any_fails(report: Report, clause_ids: set[str]) -> bool:
+    return any(clause.outcome == "fail" for clause in report.clauses if clause.id in clause_ids)
 
 
 def _baseline(report: Report, folder: RunFolder) -> StoredRun | None:
@@ -78,21 +89,18 @@ def recorded_entry(report: Report, models_file: Path | None) -> ModelEntry:
     return replace(entry, revision=recorded["revision"])
 
 
-def _target(folder: RunFolder, entry: ModelEntry, say: Callable[[str], None]) -> Target:
-    try:
-        target = Target.from_json(json.loads(folder.target.read_bytes()))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ConformanceError(f"{folder.target} is missing or damaged, so the exchanges cannot be read.") from error
+def _target(target: Target, entry: ModelEntry, say: Callable[[str], None]) -> Target:
     facts = load_model_facts(entry, [word.text * 2 for word in target.words], say)
     same_size = target.model is None or target.model.vocab_size == facts.vocab_size
     if not same_size or [ids[-1] for ids in facts.encoded] != [word.id for word in target.words]:
         raise ConformanceError(f"{entry.source} has another vocabulary than the model that this run checked.")
-    absent = {name: why for name, why in target.absent.items() if name not in ("reference", "routing_replay")}
+    given_now = ("model_facts", "reference", "routing_replay")
+    absent = {name: why for name, why in target.absent.items() if name not in given_now}
     return replace(target, model=facts, absent=absent | absent_features(facts, "cpu"))
 
 
 def _replace_outcomes(report: Report, judgements: list[Judgement]) -> None:
-    listed = {clause.id for clause in report.clauses}
+    listed = {clause.id: clause for clause in report.clauses}
     judgements = [
         each for each in judgements if each.findings or each.result.id in listed or each.result.id not in GUARDS
     ]
@@ -103,5 +111,7 @@ def _replace_outcomes(report: Report, judgements: list[Judgement]) -> None:
         if finding.clause not in renewed
     ]
     report.findings = merge_findings([*kept, *(finding for each in judgements for finding in each.findings)])
-    results = {clause.id: clause for clause in report.clauses} | renewed
+    for name in renewed.keys() & listed.keys():
+        renewed[name] = replace(renewed[name], required=listed[name].required, incidental=listed[name].incidental)
+    results = listed | renewed
     report.clauses = [point_to_findings(result, report.findings, {}) for result in results.values()]

@@ -12,7 +12,7 @@ from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import waiver_for
 from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.report import (
-    GUARDS,
+    RELOAD,
     Breach,
     ClauseResult,
     ClientResult,
@@ -21,7 +21,7 @@ from vllm_conformance.results.report import (
     client_id,
     is_client,
 )
-from vllm_conformance.results.text import difference
+from vllm_conformance.results.text import caveats, difference, nothing_checked
 from vllm_conformance.wire.request import ROUTES
 
 
@@ -67,10 +67,10 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
     changes = Changes(before.label, after.label)
     for side, report in (("first", before.report), ("second", after.report)):
         gaps = [f"{clause.id} could not be checked." for clause in report.clauses if report.leaves_a_gap(clause)]
-        if problems := report.problems or gaps or (["No clause was checked."] if report.checked_nothing else []):
+        if problems := report.problems or gaps or nothing_checked(report):
             changes.problems.append(f"The {side} run is not whole: {problems[0]}")
     if not after.report.interrupted:  # What an interruption kept from being checked, the server has not lost.
-        _compare_coverage(before.report, after.report, changes)
+        _compare_coverage(before, after, changes)
     _compare_faults(before, after, changes)
     for old, new in clients:
         _compare_client(old, new, before.target, after.report, changes)
@@ -79,6 +79,7 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
     changes.fields.sort(key=lambda change: change.how.startswith("added"))  # What can break a caller comes first.
     changes.flags = shapes.listed_changes(before.surface.flags, after.surface.flags)
     changes.settings, changes.drift = shapes.setting_changes(before, after), shapes.drift(before, after)
+    changes.notes += _left_out(before.report, after.report, clients)
     if not (before.surface.flags and after.surface.flags):
         changes.notes.append("Server flags were not compared: a run lists them only for a server that it starts.")
     if not (before.surface.request_fields and after.surface.request_fields):
@@ -88,29 +89,43 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
     return changes
 
 
-def _clauses(report: Report) -> dict[str, ClauseResult]:
-    return {clause.id: clause for clause in report.clauses if not is_client(clause.id)}
+def _left_out(before: Report, after: Report, clients: Sequence[tuple[ClientResult, ClientResult]]) -> list[str]:
+    """What a reader might take "nothing got worse" to cover."""
+    notes = [f"In the second run, {text}." for text in caveats(after)]
+    counted = {new.name for _, new in clients if new.named}
+    for name in (client.name for client in before.clients if client.named and client.name not in counted):
+        notes.append(f"Only the first run named the client {name}, so it does not count. Give it with --client.")
+    failed = {clause.id for clause in before.clauses if clause.outcome == "fail" and not is_client(clause.id)}
+    if still := [clause.id for clause in after.clauses if clause.outcome == "fail" and clause.id in failed]:
+        notes.append(f"These fail in both runs: {', '.join(still)}.")
+    return notes
 
 
-def _compare_coverage(before: Report, after: Report, changes: Changes) -> None:
+def _clauses(run: StoredRun) -> dict[str, ClauseResult]:
+    return {name: each for name, each in run.report.with_guards(run.target.absent).items() if not is_client(name)}
+
+
+def _compare_coverage(before: StoredRun, after: StoredRun, changes: Changes) -> None:
     old, new = _clauses(before), _clauses(after)
     lost, gained = defaultdict(list), defaultdict(list)
     for name in {**old, **new}:
         was, now = old.get(name), new.get(name)
-        if name in GUARDS and not (was and now):  # It ran all the same, and had nothing to report.
-            continue
         if was and was.checked and not (now and now.checked):
-            lost[f"{now.outcome}: {now.reason}" if now else "not in the second run"].append(name)
+            if name == RELOAD and now and now.outcome == "not-applicable" and "weight_reload" in after.target.absent:
+                changes.notes.append(f"Only the first run checked {name}: {now.reason}.")
+            else:
+                lost[f"{now.outcome}: {now.reason}" if now else "not in the second run"].append(name)
         elif now and now.checked and not (was and was.checked):
             gained[now.outcome].append(name)
     changes.lost += [Change(", ".join(names), how) for how, names in lost.items()]
     changes.gained += [Change(", ".join(names), how) for how, names in gained.items()]
 
 
-def _faults(report: Report) -> dict[tuple[str, str], _Fault]:
+def _faults(run: StoredRun) -> dict[tuple[str, str], _Fault]:
+    report = run.report
     known = {finding.key: finding for finding in report.findings if finding.known_fault}
     found: dict[tuple[str, str], _Fault] = {}
-    for clause in _clauses(report).values():
+    for clause in _clauses(run).values():
         for key in clause.faults:
             unknown = [finding for finding in report.findings_of(clause.id) if not finding.known_fault]
             finding = known.get(key) or min(unknown, key=lambda each: each.key != key, default=None)
@@ -119,8 +134,8 @@ def _faults(report: Report) -> dict[tuple[str, str], _Fault]:
 
 
 def _compare_faults(before: StoredRun, after: StoredRun, changes: Changes) -> None:
-    old, new = _faults(before.report), _faults(after.report)
-    was, now = _clauses(before.report), _clauses(after.report)
+    old, new = _faults(before), _faults(after)
+    was, now = _clauses(before), _clauses(after)
     for fault in (each for name, each in new.items() if name not in old):
         outcomes = [_outcome(was, clause.id) for clause in fault.clauses]
         if fault.known and not {"pass", "known"} & set(outcomes):
@@ -148,7 +163,7 @@ def _compare_faults(before: StoredRun, after: StoredRun, changes: Changes) -> No
 
 
 def _outcome(clauses: dict[str, ClauseResult], name: str) -> str:
-    return clauses[name].outcome if name in clauses else "pass" if name in GUARDS else "not-run"
+    return clauses[name].outcome if name in clauses else "not-run"
 
 
 def _spread(old: _Fault, new: _Fault, report: Report) -> list[str]:
@@ -188,3 +203,5 @@ def _compare_client(old: ClientResult, new: ClientResult, old_target: Target, re
     changes.notes += [f"{new.name}: {text}" for text in new.notes]
     if new.status == "unchecked":
         changes.problems.append(f"{what} could not be checked in full: {new.unchecked[0]}")
+    elif new.unchecked:
+        changes.notes.append(f"{new.name}: not checked: {'; '.join(new.unchecked)}")

@@ -8,19 +8,25 @@ from vllm_conformance.judging.compare import compare, new_breaches
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import apply_waivers, waiver_for
 from vllm_conformance.results.changes import Changes
-from vllm_conformance.results.report import ClientResult, Outcome, Report, client_id
+from vllm_conformance.results.report import EDITION, ClientResult, Outcome, Report, client_id
 
 _OUTCOMES: dict[str, Outcome] = {"works": "pass", "broken": "fail", "unchecked": "not-run"}
+_KL_NOT_MEASURED = (
+    "--max-kl was given, but no rollout was compared with the reference. That takes --model, a --reference that is not "
+    "off and the clause reference.sampled; `vllm-conformance score RUN` makes the comparison later."
+)
 
 
 def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
     report, contracts = run.report, run.contracts
-    report.clients = _assess(run, contracts.named, contracts.others)
+    _require_the_kl(report)
+    kept = _judged_as_stored(run)
+    report.clients = _assess(run, contracts.named, contracts.others, kept)
     for client in report.clients:
         _settle_clause(client, report)
     apply_waivers(report)
     if baseline:
-        earlier = _assess(baseline, contracts.named, contracts.others)
+        earlier = _assess(baseline, contracts.named, contracts.others, kept)
         report.changes = compare(baseline, run, list(zip(earlier, report.clients, strict=True)))
         if not report.strict:  # Whatever is new fails the changes, and so the run.
             _excuse_what_the_baseline_had(report, baseline, earlier)
@@ -32,11 +38,27 @@ def diff(before: StoredRun, after: StoredRun, clients: Sequence[Contract]) -> Ch
     named = [*clients, *(each for each in stored.named if each.name not in given)]
     others = [each for each in stored.others if each.name not in given]
     apply_waivers(after.report)
-    return compare(before, after, list(zip(_assess(before, named, others), _assess(after, named, others), strict=True)))
+    kept = _judged_as_stored(after)
+    old, new = (_assess(run, named, others, kept) for run in (before, after))
+    return compare(before, after, list(zip(old, new, strict=True)))
 
 
-def _assess(run: StoredRun, named: Sequence[Contract], others: Sequence[Contract]) -> list[ClientResult]:
-    return assess([*named, *others], {each.name for each in named}, run.folder, run.report, run.target)
+def _require_the_kl(report: Report) -> None:
+    report.problems = [problem for problem in report.problems if problem != _KL_NOT_MEASURED]
+    judged = any(clause.id == "reference.sampled" and clause.checked for clause in report.clauses)
+    if report.settings.get("max_kl") and not (judged and report.reference.get("rollouts")):
+        report.problems.append(_KL_NOT_MEASURED)
+
+
+def _judged_as_stored(run: StoredRun) -> set[str]:
+    """The clients of an earlier edition. Both sides of a comparison get the second's rules, or those would differ."""
+    return {client.name for client in run.report.clients} if run.report.edition < EDITION else set()
+
+
+def _assess(
+    run: StoredRun, named: Sequence[Contract], others: Sequence[Contract], kept: set[str]
+) -> list[ClientResult]:
+    return assess([*named, *others], {each.name for each in named}, run.folder, run.report, run.target, kept)
 
 
 def _settle_clause(client: ClientResult, report: Report) -> None:

@@ -37,14 +37,16 @@ class StoredRun:
         folder = RunFolder((path / "to" if (path / "changes.json").is_file() else path).resolve())
         report = folder.load()
         if not report.server:
-            raise ConformanceError(f"The run in {folder.path} never reached a server. {' '.join(report.problems)}")
+            cause = " ".join(report.problems)
+            raise ConformanceError(f"The run in {folder.path} never reached a server, so it checked nothing. {cause}")
         model = report.settings.get("model")
         if model and not (isinstance(model, dict) and {"name", "source", "revision"} <= model.keys()):
             raise ConformanceError(f"{folder.path / 'report.json'} is damaged (its model is {model!r}).")
         # A run that was killed has not counted its exchanges.
         if (found := count_exchanges(folder.exchanges)) < report.requests:
             raise ConformanceError(
-                f"{folder.exchanges} is truncated: it holds {found} exchanges, and the report counts {report.requests}."
+                f"{folder.exchanges} is truncated, so the run is not whole: "
+                f"it holds {found} exchanges, and the report counts {report.requests}."
             )
         return cls(folder, report, read_json(folder.target, Target))
 

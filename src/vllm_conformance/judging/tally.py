@@ -4,19 +4,21 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from importlib import metadata
 from typing import Any
 
-from vllm_conformance.contract.clause import Clause
+from vllm_conformance.contract.clause import Clause, names_in
 from vllm_conformance.contract.target import Target
 from vllm_conformance.judging.judge import STOPPED_EARLY, Judgement
 from vllm_conformance.judging.waivers import apply_waivers
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.merge import merge_findings, point_to_findings
-from vllm_conformance.results.report import ClauseResult, Report, Waiver
+from vllm_conformance.results.report import EDITION, ClauseResult, Report, Waiver
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.command import masked
 from vllm_conformance.servers.gpus import hardware
+from vllm_conformance.servers.weights import fingerprint
 from vllm_conformance.wire.address import without_passwords
 
 
@@ -59,6 +61,7 @@ class Tally:
             notes=[*self.notes, *(f"{each.result.id}: {text}" for each in judgements for text in each.notes)],
             waivers=self.waivers,
             interrupted=interrupted,
+            edition=EDITION,
         )
         apply_waivers(report)
         return report
@@ -69,11 +72,19 @@ class Tally:
         return {"name": entry.name, "source": entry.source, "revision": entry.revision} if entry else {}
 
     def _result(self, clause: Clause) -> ClauseResult:
+        only = names_in(self.options.only)
+        incidental = bool(only) and only.isdisjoint([clause.id, clause.family])
         if clause.id not in self.judgements:
-            return ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY)
+            return ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY, incidental=incidental)
         required = not self._missing_requirements().keys().isdisjoint(clause.all_needs)
         required |= clause.family == "client" or self.options.replay is not None
-        return replace(self.judgements[clause.id].result, required=required)
+        return replace(self.judgements[clause.id].result, required=required, incidental=incidental)
+
+    @cached_property
+    def _weights(self) -> dict[str, str] | None:
+        """A folder may have moved, or hold a later checkpoint, by the time that the run is scored."""
+        found = fingerprint(self.entry) if self.entry and not self.entry.on_hub else None
+        return asdict(found) if found else None
 
     def _missing_requirements(self) -> dict[str, str]:
         # An entry's requirements are those of a vLLM that serves it.
@@ -93,11 +104,15 @@ class Tally:
             "only": options.only,
             "suites": list(map(str, options.suites)),
             "vllm": options.vllm and without_passwords(options.vllm),
+            "url": options.url and without_passwords(options.url),
             "model": self.model or None,
+            "weights": self.entry and self._weights,
+            "max_kl": options.max_kl,
             "variant": options.variant,
             "server_flags": self.server_flags,
             "extra_flags": masked(options.server_flags),
             "baseline": options.baseline and str(options.baseline.resolve()),
+            "replay": options.replay and str(options.replay),
             "command": options.command,
             "hardware": hardware(),
         }
@@ -109,6 +124,7 @@ class Tally:
             "version": target.version,
             "frontend": target.frontend,
             "served_name": target.served_name,
+            "root": target.served_root,
             "logprobs_mode": str(target.mode) if target.mode_detected else "unknown",
             "context_length": target.context_length,
             "block_size": target.block_size,

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import shlex
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
@@ -30,7 +31,8 @@ _TEMPLATES = Environment(
 
 
 def report_html(report: Report) -> str:
-    return _page("report.html", report=report, plots=plots(report), provenance=_provenance(report), dumps=json.dumps)
+    values = {"report": report, "plots": plots(report), "provenance": _provenance(report), "dumps": json.dumps}
+    return _page("report.html", text.caveats(report), **values)
 
 
 def changes_html(changes: Changes) -> str:
@@ -45,10 +47,11 @@ def matrix_html(verdict: str, cells: list[Cell]) -> str:
     return _page("matrix.html", verdict=verdict, cells=cells, releases=releases, rows=rows, link=_link)
 
 
-def _page(template: str, **values: Any) -> str:
+def _page(template: str, caveats: Sequence[str] = (), **values: Any) -> str:
     style = (files(_PACKAGE) / "templates" / "style.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    return _TEMPLATES.get_template(template).render(values, text=text, style=Markup(style), style_digest=digest)
+    page = _TEMPLATES.get_template(template)
+    return page.render(values, caveats=caveats, text=text, style=Markup(style), style_digest=digest)
 
 
 def _link(cell: Cell) -> str:
@@ -63,11 +66,12 @@ def _provenance(report: Report) -> dict[str, Any]:
         "Suite version": settings.get("suite_version"),
         "vLLM version": server.get("version"),
         "vLLM installed from": settings.get("vllm"),
-        "Server": server.get("url"),
+        "Server": server.get("url") or settings.get("url"),
         "Server flags": flags and shlex.join(flags),
         "Logprobs mode": server.get("logprobs_mode"),
         "Model source": model.get("source") or reference.get("model"),
         "Model revision": model.get("revision") or reference.get("revision"),
+        "Reference weights": reference.get("model") or (model.get("source") if reference else None),
         "Suite's hardware": settings.get("hardware"),
         "Started": settings.get("started"),
         "Profile": settings.get("profile"),

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.report import ClauseResult, Report
-from vllm_conformance.results.text import difference, explanation, printable
+from vllm_conformance.results.text import caveats, difference, explanation, nothing_checked, printable
 
 
 def junit_xml(report: Report) -> bytes:
@@ -23,9 +23,11 @@ def junit_xml(report: Report) -> bytes:
             case = ElementTree.SubElement(suite, "testcase", classname="changes", name=printable(change.what))
             ElementTree.SubElement(case, "failure", message=printable(f"{section.title}: {change.how}"))
     problems = [*report.problems, *(report.changes.problems if report.changes else ())]
-    if problems := problems or (["No clause was checked."] if report.checked_nothing else []):
+    if problems := problems or nothing_checked(report):
         case = ElementTree.SubElement(suite, "testcase", classname="run", name="run")
         ElementTree.SubElement(case, "error", message=printable(" ".join(problems)))
+    if left_out := caveats(report):
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, left_out))
     return _document(root)
 
 

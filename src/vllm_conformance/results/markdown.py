@@ -14,6 +14,7 @@ _LONGEST_TEXT = 400
 
 def report_markdown(report: Report) -> str:
     blocks = [f"## {report.verdict.upper()}: {_code(text.subject(report))}"]
+    blocks[0] += "".join(f"; {_code(caveat)}" for caveat in text.caveats(report))
     blocks += _list("", [*text.reasons(report), *(f"Problem: {_code(problem)}" for problem in report.problems)])
     if changes := report.changes:
         blocks += [f"### Changes from {_code(changes.before)} to {_code(changes.after)}", *_changes(changes)]
@@ -28,7 +29,8 @@ def report_markdown(report: Report) -> str:
         for gap, reason, ids in text.not_checked(report)
     ]
     if only := report.settings.get("only"):
-        unchecked.insert(0, f"every clause outside {_code(', '.join(only), 150)}")
+        also = " that no named client relies on" if report.clients and report.edition > 1 else ""
+        unchecked.insert(0, f"every clause outside {_code(', '.join(only), 150)}{also}")
     blocks += _list("### Waivers", waivers) + _list("### Not checked", unchecked)
     facts = {"suite": "suite_version", "seed": "seed", "command": "command"}
     known = [f"{name} {_code(report.settings[key])}" for name, key in facts.items() if key in report.settings]
@@ -59,7 +61,7 @@ def _client(client: ClientResult) -> list[str]:
         for each in client.breaches
     ]
     gaps = f" (assumptions not checked: {len(client.unchecked)})" if client.unchecked else ""
-    return [f"**{client.status}**: {name}{gaps}", *breaches]
+    return [f"**{client.status}**: {name}{gaps}", *breaches, *(f"{name}: {_code(each)}" for each in client.notes)]
 
 
 def _finding(finding: Finding, excuse: str | None) -> str:

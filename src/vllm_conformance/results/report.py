@@ -1,6 +1,7 @@
 """What `report.json` holds, and the verdict that follows from it."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -10,6 +11,8 @@ from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.changes import Verdict as Verdict
 
 FORMAT = 1
+EDITION = 2
+"""Of the rules for clients. Since 2 a run selects what its clients rely on, and judges their mode and their outputs."""
 
 Outcome = Literal["pass", "fail", "known", "not-applicable", "not-run"]
 Breaks = Literal["raises", "silent"]
@@ -17,8 +20,17 @@ Breaks = Literal["raises", "silent"]
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 2}
 
 
-GUARDS = ("shape.accepted", "shape.schema", "shape.vocabulary", "routing.decodes", "routing.shape", "routing.experts")
+GUARD_NEEDS = {
+    "shape.accepted": (),
+    "shape.schema": (),
+    "shape.vocabulary": ("model_facts",),
+    **dict.fromkeys(("routing.decodes", "routing.shape", "routing.experts"), ("generate", "routed_experts")),
+}
+GUARDS = tuple(GUARD_NEEDS)
 """Other clauses skip what these reject, so they always run. Unless selected, they are reported only when they fail."""
+
+RELOAD = "lifecycle.reload-weights"
+"""With `--url` it runs only if the user names it."""
 
 
 def client_id(name: str) -> str:
@@ -91,6 +103,10 @@ class ClauseResult:
     """What it found, each by `Finding.key`, with the paths that showed it."""
     excused: str | None = None
     """Why its faults do not count: a waiver, or the baseline."""
+    incidental: bool = False
+    """`--only` left it out. It is here for a client's sake, or as a guard that found something."""
+    tolerance_used: dict[str, float] = field(default_factory=dict)
+    """For each of the tolerance's limits, the largest share of it that a comparison took."""
 
     @property
     def checked(self) -> bool:
@@ -163,6 +179,8 @@ class Report:
     """Since the baseline, if there is one."""
     interrupted: bool = False
     """It is still going, or was stopped by something other than the server."""
+    edition: int = 1
+    """A stored run keeps the rules that its clients were judged by."""
 
     @property
     def outcomes(self) -> Counter[Outcome]:
@@ -182,7 +200,16 @@ class Report:
 
     @property
     def checked_nothing(self) -> bool:
-        return all(clause.outcome in ("not-applicable", "not-run") for clause in self.clauses)
+        """Of what was asked for."""
+        return not any(clause.checked for clause in self.clauses if not clause.incidental)
+
+    def with_guards(self, absent: Mapping[str, str]) -> dict[str, ClauseResult]:
+        """The clauses by id. A guard that is not listed has held, unless it needs a feature that was `absent`."""
+        clauses = {clause.id: clause for clause in self.clauses}
+        for name, needs in GUARD_NEEDS.items():
+            reason = next((absent[need] for need in needs if need in absent), None)
+            clauses.setdefault(name, ClauseResult(name, "", "not-applicable" if reason else "pass", reason))
+        return clauses
 
     @property
     def verdict(self) -> Verdict:

@@ -8,7 +8,7 @@ from typing import Any
 from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import ClientResult, Report
-from vllm_conformance.results.text import explanation, printable
+from vllm_conformance.results.text import caveats, explanation, nothing_checked, printable, rounding
 
 _MOST_CHANGES = 30
 _MOST_FLAGS = 8
@@ -55,12 +55,13 @@ def last_screen(report: Report, folder: Path) -> list[str]:
     lines.append(f"Results:  {folder}")
     lines += [f"Problem:  {problem}" for problem in report.problems]
     counts = ", ".join(f"{count} {outcome}" for outcome, count in report.outcomes.most_common())
-    note = "; no clause was checked" if report.checked_nothing else ""
+    note = "".join(f"; {text.lower().removesuffix('.')}" for text in nothing_checked(report))
     if report.outcomes["known"]:
-        note = "; --strict counts known faults" if report.strict else "; --strict would fail on known faults"
+        note += "; --strict counts known faults" if report.strict else "; --strict would fail on known faults"
     if excused := sum(bool(clause.excused) for clause in report.clauses):
         note += f"; {excused} waived or as in the baseline"
-    lines.append(f"Verdict:  {report.verdict.upper()} ({counts}{note}) in {report.seconds:.0f} s")
+    verdict = f"Verdict:  {report.verdict.upper()} ({counts}{note}) in {report.seconds:.0f} s"
+    lines.append("; ".join([verdict, *caveats(report)]))
     return [printable(line) for line in lines]
 
 
@@ -84,7 +85,8 @@ def upgrade_screen(report: Report, folder: Path) -> list[str]:
     lines = [*_waivers(report), *(f"Note:     {text}" for text in report.notes), f"Results:  {folder}"]
     if report.strict and (red := [clause.id for clause in report.clauses if report.is_red(clause)]):
         lines.append(f"Strict:   not waived, new or not: {', '.join(red)}")
-    return [*changes_screen(report.changes), *map(printable, lines), f"Verdict:  {report.verdict.upper()}"]
+    lines.append("; ".join([f"Verdict:  {report.verdict.upper()}", *caveats(report)]))
+    return [*changes_screen(report.changes), *map(printable, lines)]
 
 
 def matrix_screen(cells: Sequence[Cell], folder: Path) -> list[str]:
@@ -94,7 +96,8 @@ def matrix_screen(cells: Sequence[Cell], folder: Path) -> list[str]:
 
 def _client(client: ClientResult) -> list[str]:
     return [
-        f"CLIENT {client.name} ({client.version}): {client.status}; {len(client.held)} assumptions hold",
+        f"CLIENT {client.name} ({client.version}): {client.status}; {len(client.held)} assumptions hold"
+        + (f", {len(client.unchecked)} not checked" if client.unchecked else ""),
         *(f"  {breach}" for breach in client.breaches),
         *(f"  Not checked: {text}" for text in client.unchecked),
         *(f"  Note: {text}" for text in client.notes),
@@ -145,4 +148,4 @@ def _mismatch(reference: dict[str, Any]) -> list[str]:
     for key, label in _FIGURES.items():
         values = "".join(f"{figures[key]:13.4f}" for figures in columns.values())
         lines.append(f"  {label:30}{values}   {reference['thresholds'].get(key, '')}".rstrip())
-    return [*lines, ""]
+    return [*lines, *(f"  {text}" for text in rounding(reference)), ""]

@@ -1,6 +1,8 @@
 """Wording shared by the views. Text from a server stays text in all of them."""
 
+import shlex
 from collections import defaultdict
+from typing import Any
 
 from vllm_conformance.results.report import ClientResult, Finding, Report, Waiver
 
@@ -43,12 +45,59 @@ def reasons(report: Report) -> list[str]:
         "Clauses whose faults are excused": len(excused),
         "Expired waivers": sum(waiver.status == "expired" for waiver in report.waivers),
     }
+    if report.problems and not report.server and report.checked_nothing:
+        return ["The run has not reached a server, so no clause was checked."]
     lines = [f"Since the baseline: {report.changes.headline}."] if report.changes else []
     lines += [f"{label}: {count}." for label, count in counts.items() if count]
     if report.checked_nothing:
-        return [*lines, "No clause was checked."]
+        return [*lines, *nothing_checked(report)]
     checked = sum(clause.checked for clause in report.clauses)
     return [*lines, f"Clauses that hold: {report.outcomes['pass']} of the {checked} checked."]
+
+
+def nothing_checked(report: Report) -> list[str]:
+    """One sentence, if that is so."""
+    if not report.checked_nothing:
+        return []
+    others = any(clause.checked for clause in report.clauses)
+    return ["No clause that --only names was checked." if others else "No clause was checked."]
+
+
+def caveats(report: Report) -> list[str]:
+    """What the verdict does not cover, though a reader would think so. It belongs in the verdict's own line."""
+    if not report.server:
+        return []
+    model, reference = report.settings.get("model"), report.reference
+    found = [] if model else [_without_a_model(report)]
+    if model and not reference and any(each.id == "reference.sampled" for each in report.clauses):
+        found.append("the weights were not checked, since there was no reference pass")
+    if model and (scored := reference.get("model")):
+        same = reference.get("same_weights", scored == model["source"] or None)
+        if not same:
+            doubt = "could not be shown to be" if same is None else "are not"
+            found.append(f"the reference had the weights of {scored}, which {doubt} those of the run's model")
+    if earlier := [each for each in reference.get("failed_with", ()) if each != reference.get("model")]:
+        found += [f"an earlier score failed against {', '.join(earlier)}"] if not reference["same_weights"] else []
+    if report.settings.get("replay"):
+        partial = (client.name for client in report.clients if client.status == "works" and client.unchecked)
+        found += [f"only the calls of {name} and the clauses that broke it were replayed" for name in partial]
+    return found
+
+
+def _without_a_model(report: Report) -> str:
+    if report.reference:
+        return "the EOS ids and chat template were not checked, since the run had no --model"
+    root = report.server.get("root")
+    advice = f"give --model {shlex.quote(root)}, which the server names as its root" if root else "give --model"
+    return f"the weights, EOS ids and chat template were not checked: {advice}"
+
+
+def rounding(reference: dict[str, Any]) -> list[str]:
+    """One sentence, which older runs lack the figures for."""
+    if not (found := reference.get("rounding")):
+        return []
+    mean = f"{'an estimated' if found['estimated'] else 'a'} mean |d| of {found['mean_abs_diff']:.2g}"
+    return [f"Rounding in {found['precision']} and the server's noise explain {mean}."]
 
 
 def weighed_findings(report: Report) -> list[tuple[Finding, str | None]]:
@@ -83,6 +132,7 @@ def not_checked(report: Report) -> list[tuple[bool, str, list[str]]]:
 def subject(report: Report) -> str:
     """What was tested, as far as the run got to know it."""
     version = report.server.get("version")
-    server = f"vLLM {version}" if version else report.settings.get("vllm") or report.server.get("url")
+    url = report.server.get("url") or report.settings.get("url")
+    server = f"vLLM {version}" if version else report.settings.get("vllm") or url
     model = (report.settings.get("model") or {}).get("name") or report.server.get("served_name")
     return " · ".join(map(str, filter(None, [server, model, report.settings.get("variant")]))) or "an unknown server"

@@ -26,7 +26,7 @@ from vllm_conformance.servers.catalog import load_catalog
 class Inputs:
     contracts: Contracts = field(default_factory=lambda: Contracts([], []))
     only: list[str] = field(default_factory=list)
-    """With the clauses that a selected client relies on."""
+    """With the clauses that the named clients rely on."""
     waivers: list[Waiver] = field(default_factory=list)
     baseline: StoredRun | None = None
     replayed: StoredRun | None = None
@@ -47,7 +47,8 @@ class Inputs:
         only, client_files = names_in(options.only), read_clients(options.clients)
         named = _named(list(client_files.values()), only, replayed)
         others = [] if only else [each for each in shipped() if each.name not in {own.name for own in named}]
-        selected = [each for each in named if only & {"client", each.clause_id} and not replayed]
+        # Without `--only` every clause runs anyway, and a replay takes just those that broke the client.
+        selected = named if only and not replayed else []
         return cls(
             Contracts(named, others),
             sorted(only | {reliance.clause for contract in selected for reliance in contract.relies_on}),
@@ -68,7 +69,7 @@ class Inputs:
             }
             require_relied_on(self.client_files, ids)
             if options.waivers:
-                require_waivable(options.waivers, self.waivers, ids)
+                require_waivable(options.waivers, self.waivers, ids | {each.clause_id for each in self.contracts.named})
 
     def require_selection(self) -> list[Clause]:
         """For commands that would find a mistyped `--only` only once they start a run."""

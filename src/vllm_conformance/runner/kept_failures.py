@@ -41,8 +41,10 @@ def recall_failures(folder: Path, recall: Recall) -> Iterator[str]:
 
 
 def keep_failures(folder: Path, run: StoredRun) -> None:
-    """Known faults are left out: their fixed cases meet them every night."""
-    findings = [finding for finding in run.report.findings if not finding.known_fault]
+    """Known faults are left out: their fixed cases meet them every night. So is what was merely in flight when the
+    server was lost."""
+    failed = {clause.id for clause in run.report.clauses if clause.outcome == "fail"}
+    findings = [finding for finding in run.report.findings if not finding.known_fault and finding.clause in failed]
     for sender, case in failing_cases(run, findings):
         kept = {"sender": sender, "case": json.loads(case_text(case)), "target": asdict(run.target)}
         replace_file(folder / f"{sender}-{cache_key(case_text(case))}.json", json.dumps(kept).encode())

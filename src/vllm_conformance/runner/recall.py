@@ -11,8 +11,9 @@ from vllm_conformance.contract.target import Feature, Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.surface import RECALLED_TRAFFIC
+from vllm_conformance.judging.tally import Tally
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.report import Finding, is_client
+from vllm_conformance.results.report import Finding, client_id, is_client
 from vllm_conformance.runner.suites import Suite, all_traffic
 from vllm_conformance.wire.cases import AnyCase, add_case, case_from_json, case_text, read_cases, requests_in
 from vllm_conformance.wire.exchange import Exchange, read_exchanges
@@ -138,11 +139,18 @@ def recall_baseline(recall: Recall, baseline: StoredRun, same_cases: bool) -> No
 
 
 def recall_for_replay(
-    folder: RunFolder, target: Target, run: StoredRun, clauses: Sequence[Clause], own: Sequence[Suite] = ()
+    folder: RunFolder,
+    target: Target,
+    run: StoredRun,
+    clauses: Sequence[Clause],
+    own: Sequence[Suite] = (),
+    tally: Tally | None = None,
 ) -> list[str]:
-    """Returns the senders that draw no cases. Those that the run stored none for draw their own."""
+    """Returns the senders that draw no cases. Those with none stored draw their own, which `tally` is told."""
     recall = Recall(folder, target, one_at_a_time=True)
-    draws_traffic = False
+    draws_traffic, has_traffic = False, next(every_case(run, "traffic."), None) is not None
+    had = run.report.with_guards(run.target.absent).keys() | {client_id(each.name) for each in run.report.clients}
+    unmatched: dict[str, list[str]] = defaultdict(list)
     for clause in clauses:
         found = [finding for finding in run.report.findings if finding.clause == clause.id and not is_client(clause.id)]
         recall.add(failing := list(failing_cases(run, found)), run.target)
@@ -153,8 +161,23 @@ def recall_for_replay(
         _require_fit(recall, {sender for sender, _ in failing})
         recall.add(_other_cases(run, clause, bool(found)), run.target)
         _require_fit(recall, recall.refused.keys() - recall.taken)
+        if tally:
+            tally.notes += [
+                f"{clause.id}: some stored cases were not sent: {why}." for why in {*recall.refused.values()}
+            ]
         recall.refused.clear()
-        draws_traffic |= clause.cases is None and _takes_all_traffic(run, clause) and not run.folder.cases.exists()
+        lacks_traffic = clause.cases is None and _takes_all_traffic(run, clause) and not has_traffic
+        draws_traffic |= lacks_traffic
+        if clause.id not in had:
+            unmatched["did not have"].append(clause.id)
+        elif lacks_traffic or (clause.cases and not is_client(clause.id) and clause.id not in recall.taken):
+            unmatched["has no stored cases for"].append(clause.id)
+    if tally:
+        tally.problems += [
+            f"The run in {run.folder.path} {how} {', '.join(ids)}, so new cases were drawn or others stood in. "
+            "A pass does not show that a fault is gone. To check a server afresh, use `run --only`."
+            for how, ids in unmatched.items()
+        ]
     return sorted(recall.taken | (set() if draws_traffic else {each.id for each in all_traffic(own)}))
 
 

@@ -14,7 +14,7 @@ from vllm_conformance.judging.clients.contract import contract_file
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.text import reasons
+from vllm_conformance.results.text import caveats, reasons
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.suites import Suite
 from vllm_conformance.servers.cache import cache_key
@@ -22,6 +22,7 @@ from vllm_conformance.servers.process import Say
 from vllm_conformance.wire.address import without_passwords
 
 UNFINISHED = "the matrix stopped before this cell had finished; the same command resumes it"
+NO_BASELINE = "The baseline has no run to compare it with."
 
 _HOURS_THAT_A_VERDICT_STANDS = 6
 _BEARING = ("profile", "only", "budget", "strict", "reference", "reference_dtype", "server_flags", "baseline")
@@ -42,9 +43,11 @@ def run_matrix(
     with matrix_folder.opened(options.out) as (folder, resumed):
         state = _state(options, inputs.suites, resumed, seed_given, folder)
         cells = {cell.folder: cell for cell in state.cells}
+        uncompared = {job.name for job in jobs if options.baseline and job.name not in baselines}
         due = []
         for job in jobs:
-            if _is_finished(cells.get(job.name), folder):
+            if _is_finished(cells.get(job.name), folder, job.name in uncompared):
+                cells[job.name] = _without_baseline(cells[job.name]) if job.name in uncompared else cells[job.name]
                 say(f"Keeping {job.name}: {cells[job.name].outcome}")
                 continue
             obstacle = job.obstacle or _too_large(job, runner)
@@ -67,9 +70,8 @@ def run_matrix(
             matrix_folder.save(folder, state)
 
         def ended(job: Job, error: str) -> None:
-            cells[job.name] = cell = _ended(job, error)
-            if options.baseline and job.name not in baselines:
-                cells[job.name] = replace(cell, reason=f"{cell.reason} The baseline has no run to compare it with.")
+            cell = _ended(job, error)
+            cells[job.name] = _without_baseline(cell) if job.name in uncompared else cell
             say(f"{job.name}: {cells[job.name].outcome}")
             save()
 
@@ -84,7 +86,7 @@ def run_matrix(
 
 def _baselines(jobs: Sequence[Job], folder: Path) -> dict[str, Path]:
     """Each cell's own or, where the release has changed, the only one with its model and variant."""
-    earlier = [cell for cell in matrix_folder.read_state(folder).cells if cell.outcome in ("pass", "fail")]
+    earlier = [cell for cell in matrix_folder.read_state(folder).cells if _has_a_verdict(cell, folder)]
     found = {}
     for job in jobs:
         alike = [cell for cell in earlier if (cell.model, cell.variant) == (job.options.model, job.options.variant)]
@@ -107,8 +109,11 @@ def _state(
     files = {"models": [options.models], "waivers": [options.waivers], "client": map(contract_file, options.clients)}
     settings = {name: cache_key(str(getattr(options, name))) for name in _BEARING}
     settings |= {name: cache_key([path.read_bytes() for path in paths if path]) for name, paths in files.items()}
-    if suites:  # Only then, so that a matrix from before the option still resumes.
+    # These count only when given, so that a matrix from before the option still resumes.
+    if suites:
         settings["suite"] = cache_key([file.read_bytes() for suite in suites for file in suite.files])
+    if options.max_kl is not None:
+        settings["max_kl"] = cache_key(options.max_kl)
     if resumed is None:
         return State(options.seed, settings)
     differing = [name for name in settings | resumed.settings if settings.get(name) != resumed.settings.get(name)]
@@ -119,9 +124,23 @@ def _state(
     return resumed
 
 
-def _is_finished(cell: Cell | None, folder: Path) -> bool:
-    """An incomplete one gets another try."""
-    return cell is not None and cell.outcome in ("pass", "fail") and RunFolder(folder / cell.folder).finished
+def _is_finished(cell: Cell | None, folder: Path, uncompared: bool) -> bool:
+    """An incomplete one gets another try, unless all that it lacks is a baseline, and there is still none."""
+    if cell is None or not RunFolder(folder / cell.folder).finished:
+        return False
+    return _has_a_verdict(cell, folder) and (uncompared or cell.outcome != "incomplete")
+
+
+def _has_a_verdict(cell: Cell, folder: Path) -> bool:
+    """A run that only lacked a baseline is whole, and so can be the next night's."""
+    if cell.outcome == "incomplete" and (run := RunFolder(folder / cell.folder)).finished:
+        return run.load().verdict == "pass"
+    return cell.outcome in ("pass", "fail")
+
+
+def _without_baseline(cell: Cell) -> Cell:
+    reason = cell.reason if NO_BASELINE in cell.reason else f"{NO_BASELINE} {cell.reason}"
+    return replace(cell, outcome="incomplete" if cell.outcome == "pass" else cell.outcome, reason=reason)
 
 
 def _too_large(job: Job, runner: Runner) -> str | None:
@@ -136,7 +155,7 @@ def _ended(job: Job, error: str) -> Cell:
     if not folder.finished:
         return _cell(job, "not-run", error)
     report = folder.load()
-    reason = " ".join([*report.problems[:1], *reasons(report)])
+    reason = " ".join([*report.problems[:1], *reasons(report), *(f"Note: {text}." for text in caveats(report))])
     return _cell(job, report.verdict, reason)
 
 

@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+from vllm_conformance.checks.endings import token_limit
 from vllm_conformance.contract.target import Target
 from vllm_conformance.judging.clients.contract import CALL_HEADER, Call, Contract, Reliance
+from vllm_conformance.judging.clients.mode import assess_mode
 from vllm_conformance.judging.clients.reading import assumption, misreadings
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.report import Breach, ClauseResult, ClientResult, Report
-from vllm_conformance.wire.completion import Reply
+from vllm_conformance.results.report import EDITION, Breach, ClauseResult, ClientResult, Report
+from vllm_conformance.wire.completion import Completion, Reply, completions_of
 from vllm_conformance.wire.exchange import read_exchanges
 from vllm_conformance.wire.request import ROUTES
 
@@ -22,8 +24,14 @@ _SHAPING = (
 
 
 def assess(
-    contracts: Sequence[Contract], named: Collection[str], folder: RunFolder, report: Report, target: Target
+    contracts: Sequence[Contract],
+    named: Collection[str],
+    folder: RunFolder,
+    report: Report,
+    target: Target,
+    kept: Collection[str] = (),
 ) -> list[ClientResult]:
+    """The clients in `kept` are judged by their reads and reliances alone, as the first edition did."""
     by_call: dict[str | None, list[Reply]] = defaultdict(list)
     for exchange in read_exchanges(folder.exchanges, containing=CALL_HEADER) if contracts else ():
         if exchange.status is not None:
@@ -36,22 +44,32 @@ def assess(
             result.notes.append(f"The run did not send its {call.path} request, so replies to similar ones were read.")
         return stand_ins
 
-    return [_assess(each, each.name in named, replies_to, report, target) for each in contracts]
+    return [_assess(each, each.name in named, each.name in kept, replies_to, report, target) for each in contracts]
 
 
 def _assess(
     contract: Contract,
     named: bool,
+    kept: bool,
     replies_to: Callable[[Call, ClientResult], list[Reply]],
     report: Report,
     target: Target,
 ) -> ClientResult:
     result = ClientResult(contract.name, contract.version, named, notes=list(contract.notes))
-    whole = [_assess_call(call, replies_to(call, result), result) for call in contract.calls]
-    clauses = {clause.id: clause for clause in report.clauses}
-    whole += [_assess_reliance(each, clauses.get(each.clause), contract, result) for each in contract.relies_on]
-    if contract.logprobs_mode and target.mode_detected and str(target.mode) != contract.logprobs_mode:
-        result.notes.insert(0, f"It serves with --logprobs-mode {contract.logprobs_mode}, and this has {target.mode}.")
+    answers = [(call, replies_to(call, result)) for call in contract.calls]
+    whole = [_assess_call(call, replies, result) for call, replies in answers]
+    if not kept:
+        _assess_lengths([reply for _, replies in answers for reply in replies], target, result)
+    whole.append(assess_mode(contract, target, result, binding=not kept))
+    clauses = {each.id: each for each in report.clauses} if kept else report.with_guards(target.absent)
+    # A replay is after one fault, and the first edition left the choice of clauses to `--only`.
+    may_leave_out = report.edition < EDITION or bool(report.settings.get("replay"))
+    for reliance in contract.relies_on:
+        if clause := clauses.get(reliance.clause):
+            whole.append(_assess_reliance(reliance, clause, contract, result))
+        else:
+            result.unchecked.append(f"{reliance.clause}: it was not selected")
+            whole.append(may_leave_out)
     result.status = "broken" if result.breaches else "works" if all(whole) else "unchecked"
     result.notes = list(dict.fromkeys(result.notes))
     return result
@@ -96,11 +114,30 @@ def _assess_call(call: Call, replies: list[Reply], result: ClientResult) -> bool
     return whole
 
 
-def _assess_reliance(reliance: Reliance, clause: ClauseResult | None, contract: Contract, result: ClientResult) -> bool:
+def _assess_lengths(replies: list[Reply], target: Target, result: ClientResult) -> None:
+    """Every client assumes this, and no reply rule sees the answers to its calls."""
+    assumed = "an output that ends with `length` has `max_tokens` tokens"
+    lengths = [
+        (len(completion.token_ids), token_limit(completion, target))
+        for completion in completions_of(replies)
+        if completion.finish_reason == "length" and _has_one_limit(completion)
+    ]
+    if wrong := next((f"it has {count} for {due}" for count, due in lengths if count != due), None):
+        result.breaches.append(Breach(assumed, wrong, "silent", "its outputs do not have the length that it asks for"))
+    elif lengths:
+        result.held.append(assumed)
+
+
+def _has_one_limit(completion: Completion) -> bool:
+    params = completion.params
+    return isinstance(params.get("max_tokens"), int) and params.get("max_completion_tokens") is None
+
+
+def _assess_reliance(reliance: Reliance, clause: ClauseResult, contract: Contract, result: ClientResult) -> bool:
     assumed = f"{reliance.clause} holds"
-    if clause is None or not clause.checked:
-        result.unchecked.append(f"{reliance.clause}: {clause.reason if clause else 'it was not selected'}")
-        return clause is None or (reliance.optional and clause.outcome == "not-applicable")
+    if not clause.checked:
+        result.unchecked.append(f"{reliance.clause}: {clause.reason}")
+        return reliance.optional and clause.outcome == "not-applicable"
     if faults := harmful_faults(reliance, clause, contract):
         observed = clause.reason if len(clause.faults) == 1 and clause.reason else ", ".join(faults)
         result.breaches.append(Breach(assumed, observed, reliance.breaks, reliance.effect, clause.id))

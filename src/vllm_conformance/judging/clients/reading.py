@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from jsonschema import Draft202012Validator
-
 from vllm_conformance.judging.clients.contract import Read
+from vllm_conformance.judging.clients.fits import fits
 from vllm_conformance.wire.completion import Reply
 
 _SHOWN_CHARACTERS = 80
@@ -57,7 +56,7 @@ def _walk(value: Any, steps: list[str], place: str, indexes: tuple[int, ...]) ->
 
 def _wrong(read: Read, found: _Found, reply: Reply) -> str | None:
     value = found.value
-    holds = Draft202012Validator(read.fits).is_valid(value) if read.fits else value is not None
+    holds = fits(read.fits, value) if read.fits else value is not None
     if read.one_per and holds and isinstance(value, list) and len(value) != (due := _count(read, found, reply)):
         return f"it has {len(value)} for {due}"
     if read.one_per:

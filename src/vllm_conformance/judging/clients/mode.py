@@ -1,0 +1,50 @@
+"""Whether a server's logprobs are the kind that a client expects."""
+
+import json
+
+from vllm_conformance.contract.target import Target
+from vllm_conformance.judging.clients.contract import Contract
+from vllm_conformance.results.report import Breach, ClientResult
+from vllm_conformance.wire.request import NEUTRAL, ROUTES, Request
+
+_MASKS = ("logit_bias", "allowed_token_ids", "bad_words", "structured_outputs")
+_MEANING = {
+    "raw_logprobs": "logprobs before temperature, penalties and filters",
+    "processed_logprobs": "logprobs after temperature, penalties and filters",
+    "raw_logits": "logits before temperature, penalties and filters",
+    "processed_logits": "logits after temperature, penalties and filters",
+}
+
+
+def assess_mode(contract: Contract, target: Target, result: ClientResult, binding: bool) -> bool:
+    """Returns whether it could be judged. Another mode is a note unless it is `binding` and a call would show it."""
+    if (wanted := contract.logprobs_mode) is None:
+        return True
+    assumed, edits = f"the logprobs mode is {wanted}", _edits(contract) if binding else []
+    mode = str(target.mode) if target.mode_detected else target.declared_mode
+    if mode not in _MEANING:
+        result.unchecked.append(f"{assumed}: the server did not show its mode")
+        return not edits
+    differs = f"expects {_MEANING[wanted]}, but this server returns {_MEANING[mode]}"
+    advice = f"Start vLLM with --logprobs-mode {wanted}."
+    if mode == wanted:
+        result.held.append(assumed)
+    elif edits:
+        result.breaches.append(
+            Breach(assumed, f"it is {mode}", "silent", f"it sends {edits[0]} and {differs}. {advice}")
+        )
+    else:
+        result.notes.insert(0, f"It {differs} ({mode}). {advice}")
+    return True
+
+
+def _edits(contract: Contract) -> list[str]:
+    """What its calls set that makes processed scores differ from raw ones."""
+    calls = [call for call in contract.calls if call.path in ROUTES and call.status == 200]
+    return [
+        f"{name} {json.dumps(value)}"
+        for call in calls
+        for name, value in Request.from_body(call.path, call.body or {}).params.items()
+        if (name in _MASKS and value)
+        or (name in NEUTRAL and value not in (None, NEUTRAL[name]) and (name, value) != ("top_k", -1))
+    ]
