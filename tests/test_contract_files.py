@@ -47,6 +47,7 @@ def relying(unless):
         ("{type: real, maximum: 0}", "no JSON Schema"),
         ("{properties: [a], items: 5, allOf: 1, type: {}}", "no JSON Schema"),
         ("{pattern: '('}", "no JSON Schema"),
+        ("{pattern: 'a{99999999999999999999}'}", "no regular expression"),
         ("{maximum: .nan}", "finite"),
         ("{not: {const: $stop_id}}", "not filled in"),
         ("{not: " * 150 + "{}" + "}" * 150, "more than 64 levels"),

@@ -11,7 +11,8 @@ from typing import Any
 from jsonschema import Draft202012Validator, ValidationError
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.yaml_document import BOOLEANS, Document, Location
+from vllm_conformance.yaml_document import Document, Location
+from vllm_conformance.yaml_document.dialect import BOOLEANS
 
 _TYPE_NAMES = {
     "object": "a mapping of keys to values",

@@ -75,7 +75,11 @@ def settle_fits(document: Document, root: Location, is_list: bool) -> Iterator[s
                     yield from _settle_literal(document, inner, keyword, types)
             if keyword in _UNCHECKED or (keyword == "format" and str(value) not in _FORMATS.checkers):
                 yield f"{dotted((*location, keyword))} is not checked."
-    for error in conform(document, _META_VALIDATOR, root):
+    try:
+        errors = conform(document, _META_VALIDATOR, root)
+    except OverflowError as overflow:
+        raise document.error(root, f"a pattern is no regular expression: {overflow}") from overflow
+    for error in errors:
         location, problem = explain(error)
         raise document.error((*root, *location), f"`fits` is no JSON Schema: {problem}")
     if all(map(_is_annotation, document[root])):

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Literal
 
-from vllm_conformance.yaml_document import BOOLEANS, PADDED_NUMBER, Document, Location, dotted
+from vllm_conformance.yaml_document import Document, Location, dotted
+from vllm_conformance.yaml_document.dialect import BOOLEANS, PADDED_NUMBER
 
 Kind = Literal["string", "boolean", "number"]
 

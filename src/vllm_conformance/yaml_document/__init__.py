@@ -4,111 +4,20 @@ import functools
 import json
 import operator
 import re
-import string
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.reader import Reader, ReaderError
-from ruamel.yaml.resolver import VersionedResolver
-from ruamel.yaml.scanner import Scanner
-from ruamel.yaml.tag import Tag
+from ruamel.yaml.reader import ReaderError
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.yaml_document.dialect import TAG, new_parser
+from vllm_conformance.yaml_document.limits import TOO_DEEP, require_within_limits
 
 Location = tuple[str | int, ...]
-
-MOST_LEVELS = 64
-MOST_REPEATED_VALUES = 100_000
-MOST_REPEATED_CHARACTERS = 10_000_000
-
-PADDED_NUMBER = re.compile(r"[-+]?0[0-9][0-9_]*")
-BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-_TAG = "tag:yaml.org,2002:"
-_ANCHOR_CHARACTERS = string.ascii_letters + string.digits + "-_"
-_TEXT = re.compile(r"[yYnN=]|[-+.]_.*|.*:.*")
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
-_TAB_TO_KEEP = re.compile(r"(?P<kept>(?<![^\r\n]) *\t[ \t]*+(?=[^#\r\n\0])|\\\t)|\t")
-_INDENT_AND_KEY = re.compile(r"^[ \xa0]*(-[ \xa0]+)*([\w.-]+:[ \xa0]+)?", re.MULTILINE)
-_TOO_DEEP = f"a value contains itself, or is nested more than {MOST_LEVELS} levels deep"
-
-
-class _Resolver(VersionedResolver):
-    """YAML 1.1, in which `yes` and `no` are booleans. `y`, `n`, `=` and `12:30` stay text."""
-
-    processing_version = (1, 1)
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)
-        if kind is not ScalarNode or not implicit[0]:
-            return tag
-        if _TEXT.fullmatch(value):
-            return self.DEFAULT_SCALAR_TAG
-        if PADDED_NUMBER.fullmatch(value):
-            return Tag(suffix=_TAG + "int")
-        return Tag(suffix=_TAG + "float") if _EXPONENT.fullmatch(value) else tag
-
-
-class _Constructor(SafeConstructor):
-    def construct_yaml_int(self, node: Any) -> int:
-        """`010` is ten: nobody counts GPUs or tokens in octal."""
-        return int(node.value) if PADDED_NUMBER.fullmatch(node.value) else super().construct_yaml_int(node)
-
-
-_Constructor.add_constructor(_TAG + "int", _Constructor.construct_yaml_int)
-
-
-class _Reader(Reader):
-    """Shows the scanner a space for a tab that does not indent, as YAML allows, and for a no-break space in front of
-    a value, as a web page leaves them. Values keep both."""
-
-    @functools.cached_property
-    def _spaced(self) -> str:
-        text = _INDENT_AND_KEY.sub(lambda match: match[0].replace("\xa0", " "), self.buffer)
-        return _TAB_TO_KEEP.sub(lambda match: match["kept"] or " ", text)
-
-    def peek(self, index: int = 0) -> str:
-        return self._spaced[self.pointer + index]
-
-
-class _Scanner(Scanner):
-    """Also takes `{stop:[a]}`, with no space after the colon, and `*alias: 1`, with none before it."""
-
-    def scan_plain(self) -> Any:
-        with self._ending_between(":", "[]{}," if self.flow_level else ""):
-            return super().scan_plain()
-
-    def scan_anchor(self, TokenClass: Any) -> Any:
-        with self._ending_between(_ANCHOR_CHARACTERS, ":"):
-            return super().scan_anchor(TokenClass)
-
-    @contextmanager
-    def _ending_between(self, before: str, after: str) -> Iterator[None]:
-        peek = self.reader.peek
-        self.reader.peek = lambda at=0: " " if at and peek(at - 1) in before and peek(at) in after else peek(at)
-        try:
-            yield
-        finally:
-            del self.reader.peek
-
-
-class _Yaml(YAML):
-    # The resolver's holds, whatever a `%YAML` line says.
-    version = None  # type: ignore[override]
-
-
-class _Size(NamedTuple):
-    values: int
-    characters: int
-    levels: int
 
 
 class Document:
@@ -133,7 +42,7 @@ class Document:
             line = text.count("\n", 0, error.position) + 1
             raise ConformanceError(f"{path}, line {line}: remove the character U+{error.character:04X}") from error
         except RecursionError as error:
-            raise ConformanceError(f"{path}: {_TOO_DEEP}.") from error
+            raise ConformanceError(f"{path}: {TOO_DEEP}.") from error
 
     def __getitem__(self, location: Location) -> Any:
         return functools.reduce(operator.getitem, location, self.content)
@@ -168,19 +77,18 @@ class Document:
                 raise self.error((*location, name), f"differs from {twin} only in letter case or spaces")
 
     def _parse(self, text: str) -> Any:
-        yaml = _Yaml(typ="safe", pure=True)
-        yaml.Reader, yaml.Scanner, yaml.Resolver, yaml.Constructor = _Reader, _Scanner, _Resolver, _Constructor
+        yaml = new_parser()
         if (root := yaml.compose(text.replace("\x85", "\n"))) is None:
             return None
-        self._require_within_limits(root)
+        require_within_limits(root, self.path)
         for location, node in self._index(root, (), root):
             if isinstance(node, MappingNode):
-                node.tag = _TAG + "map"
+                node.tag = TAG + "map"
                 self._keys_as_text(node, location)
             elif isinstance(node, SequenceNode):
-                node.tag = _TAG + "seq"
-            elif node.tag in (_TAG + "timestamp", _TAG + "merge"):
-                node.tag = _TAG + "str"
+                node.tag = TAG + "seq"
+            elif node.tag in (TAG + "timestamp", TAG + "merge"):
+                node.tag = TAG + "str"
             else:
                 try:
                     json.dumps(yaml.constructor.construct_object(node))
@@ -189,40 +97,6 @@ class Document:
         content = yaml.constructor.construct_document(root)
         self.nodes = dict(self._index(root, (), root))  # Merged keys are in their places now.
         return json.loads(json.dumps(content))  # What an alias shares is then apart.
-
-    def _require_within_limits(self, root: Node) -> None:
-        """Measures each anchor once, so that a file is refused before its aliases are expanded."""
-        sizes: dict[int, _Size] = {}
-        repeated_values = repeated_characters = 0
-
-        def measure(node: Node, parent: Node, level: int) -> _Size:
-            nonlocal repeated_values, repeated_characters
-            size = sizes.get(id(node))
-            place = f"{self.path}, line {parent.start_mark.line + 1}"
-            if level + (size.levels if size else 0) > MOST_LEVELS:
-                raise ConformanceError(f"{place}: {_TOO_DEEP}.")
-            if size:
-                repeated_values += size.values
-                repeated_characters += size.characters
-                if repeated_values > MOST_REPEATED_VALUES or repeated_characters > MOST_REPEATED_CHARACTERS:
-                    raise ConformanceError(
-                        f"{place}: its aliases repeat too much. The limit is {MOST_REPEATED_VALUES:,} values "
-                        f"and {MOST_REPEATED_CHARACTERS:,} characters."
-                    )
-                return size
-            if isinstance(node, ScalarNode):
-                size = _Size(1, len(node.value), 0)
-            else:
-                members = chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
-                inner = [measure(member, node, level + 1) for member in members]
-                size = _Size(
-                    1 + sum(each.values for each in inner),
-                    sum(each.characters for each in inner),
-                    1 + max((each.levels for each in inner), default=0),
-                )
-            return sizes.setdefault(id(node), size)
-
-        measure(root, root, 0)
 
     def _index(self, node: Node, location: Location, key: Node) -> Iterator[tuple[Location, Node]]:
         """Every value, with its line noted: that of its key, if it has one."""
@@ -245,9 +119,9 @@ class Document:
             if key.value in seen:
                 raise self.error((*location, key.value), f"duplicate key, first given on line {seen[key.value]}")
             seen[key.value] = line
-            if key.tag != _TAG + "merge":
+            if key.tag != TAG + "merge":
                 # A new node, since an alias may use this one as a value.
-                mapping.value[nth] = ScalarNode(_TAG + "str", key.value, key.start_mark, key.end_mark), value
+                mapping.value[nth] = ScalarNode(TAG + "str", key.value, key.start_mark, key.end_mark), value
 
 
 def dotted(location: Location) -> str:
