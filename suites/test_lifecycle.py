@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from vllm_conformance import Case, Feature, Phase, Server, Target, clause, expect, left_unjudged, not_applicable
 from vllm_conformance.checks.endings import expect_ok
+from vllm_conformance.checks.rescoring import expect_rescored
 from vllm_conformance.families import lifecycle
 from vllm_conformance.families.lifecycle import (
     answered_while_paused,
     expect_aborted,
+    expect_all_counted_tokens,
     expect_unbroken,
     expecting_a_fresh_start,
     held,
@@ -44,11 +46,15 @@ def test_abort_returns_the_tokens_so_far(server: Server, target: Target, case: C
 def test_an_aborted_output_can_be_continued(server: Server, target: Target, case: Case) -> None:
     """An aborted output and its continuation have the tokens and logprobs of an output that was never interrupted."""
     for partial in send_aborted(server, target, case[0])[-1:]:
-        if partial.only and partial.only.positions and partial.only.finish_reason != "length":
+        if not (partial.only and partial.only.positions and partial.only.finish_reason != "length"):
+            continue
+        if expect_all_counted_tokens(partial):
             so_far = partial.only.token_ids
             onwards = replace(case[0], prompt=case[0].prompt + so_far).with_params(max_tokens=TOKENS_AFTER)
             unbroken, rest = server.send([case[0].with_params(max_tokens=len(so_far) + TOKENS_AFTER), onwards])
             expect_unbroken("after continuing", unbroken, joined(partial, rest) if rest.only else rest, target)
+            # That comparison ends where the two part at a near-tie. This one goes on, and shows a gap beyond it.
+            expect_rescored(server, target, [partial.only])
 
 
 @clause("lifecycle.disconnect", cases=lifecycle.endless, needs=["streams", "metrics"], quiet=True, private=True)

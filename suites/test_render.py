@@ -11,6 +11,7 @@ from vllm_conformance.families.render.prompts import (
     cut,
     expect_ids,
     expect_params_kept,
+    expect_same_from_responses,
     expect_same_from_tokenize,
     expect_same_ids,
     expect_template_refused_or_used,
@@ -26,7 +27,6 @@ from vllm_conformance.families.render.prompts import (
     usable,
 )
 from vllm_conformance.wire.rendering import (
-    RESPONSES,
     RESPONSES_RENDER,
     as_text,
     prompt_ids_in,
@@ -102,8 +102,9 @@ def test_routes_that_only_render_agree(server: Server, target: Target, case: Cas
 def test_the_model_gets_the_rendered_prompt(server: Server, target: Target, case: Case) -> None:
     """Chat, completions, responses and, where the model has it, pooling give the model the ids that render and
     `/tokenize` show."""
-    for prompt in prompts_of(server, target, case)[:1]:
-        expect_same_ids(server, prompt, [prompt.conversation, *to_responses(prompt.conversation, RESPONSES, target)])
+    for prompt in prompts_of(server, target, case)[:2]:
+        expect_same_ids(server, prompt, [prompt.conversation])
+        expect_same_from_responses(server, prompt, target)
     for prompt in prompts_of(server, target, [as_text(case[-1])] * target.has("completions")):
         expect_same_ids(server, prompt, [prompt.conversation])
     for prompt in prompts_of(server, target, case[-1:] * target.has("pooling")):

@@ -85,8 +85,10 @@ def _named(request: Request) -> Request:
 @contextmanager
 def running_both_ways(server: Server, request: Request) -> Iterator[Flight | None]:
     """The request whole, then streamed. The stream's tokens are the only sign that the first runs too."""
-    with server.begin([_named(request), _named(request).streamed()]) as flight:
-        yield flight if flight.await_tokens(1, _TOKENS_FIRST) and not flight.ended(0) else None
+    with server.begin([_named(request), _named(request).streamed(usage=True)]) as flight:
+        # A busy server merges chunks, and a stream of one chunk has no seam at which a token could get lost.
+        going = flight.await_tokens(1) and flight.await_tokens(1, max(_TOKENS_FIRST, flight.tokens(1) + 1))
+        yield flight if going and not flight.ended(0) else None
 
 
 def send_aborted(server: Server, target: Target, request: Request) -> list[Reply]:
@@ -122,9 +124,15 @@ def expect_aborted(reply: Reply) -> None:
         return
     expect_scored(reply.only)
     expect(reply.only).equal("finish reason after an abort", observed=reply.only.finish_reason, expected="abort")
-    if reply.usage:
-        counted, returned = reply.usage.completion_tokens, len(reply.only.token_ids)
-        expect(reply.only).equal("completion tokens in usage", observed=counted, expected=returned)
+    expect_all_counted_tokens(reply)
+
+
+def expect_all_counted_tokens(reply: Reply) -> bool:
+    """An output that lost its last tokens is still a true beginning, so only the server's count shows the loss."""
+    if not (reply.usage and reply.only):
+        return True
+    counted, returned = reply.usage.completion_tokens, len(reply.only.token_ids)
+    return expect(reply.only).equal("completion tokens in usage", observed=counted, expected=returned)
 
 
 def joined(first: Reply, rest: Reply) -> Reply:

@@ -18,8 +18,6 @@ _AWKWARD = [" e\u0301 \U0001f30d\n", "你好", "a\r\n\tb", "\u2028\u00a0", '"{{ 
 _texts = st.sampled_from(_AWKWARD) | st.text(st.characters(codec="utf-8"), min_size=1, max_size=6)
 _usually = st.sampled_from([True, False])
 
-"""Clients send earlier reasoning under either key, or both."""
-
 
 def _tool(description: str) -> dict[str, Any]:
     return {"type": "function", "function": {"name": "f", "description": description, "parameters": {"type": "object"}}}
@@ -92,8 +90,10 @@ def with_either_reasoning_key(target: Target) -> st.SearchStrategy[list[Request]
 
 @st.composite
 def few(draw: st.DrawFn, target: Target) -> list[Request]:
-    """For the routes that cost the engine something. The second is for a template that refuses the first."""
-    return [draw(_conversation(True) | _with_arguments()), draw(_alone())]
+    """For the routes that cost the engine something. The last is for a template that refuses the others."""
+    # It offers no tool, so that a fault in the listing of tools cannot hide one in the turn that calls them.
+    history = _conversation(True).map(lambda conversation: conversation.with_params(tools=None))
+    return [draw(_conversation(True) | _with_arguments()), draw(history), draw(_alone())]
 
 
 def short(target: Target) -> st.SearchStrategy[list[Request]]:

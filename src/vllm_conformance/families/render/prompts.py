@@ -130,6 +130,24 @@ def expect_same_from_tokenize(server: Server, prompt: Prompt) -> None:
     expect_ids(reply, prompt.ids, *evidence)
 
 
+def expect_same_from_responses(server: Server, prompt: Prompt, target: Target) -> None:
+    """A difference comes with the ids for the conversation with a turn for each item, which may explain it."""
+    asked = prompt.conversation
+    for reply in ask(server, to_responses(asked, rendering.RESPONSES, target)):
+        evidence, apart = [prompt.reply], [turn for message in asked.messages for turn in _turn_for_each_item(message)]
+        if usable(reply) and rendering.prompt_ids_in(reply) != prompt.ids and len(apart) > len(asked.messages):
+            evidence += ask(server, [to_plainest_route(replace(asked, messages=apart), target)])
+        expect_ids(reply, prompt.ids, *evidence)
+
+
+def _turn_for_each_item(message: dict[str, Any]) -> list[dict[str, Any]]:
+    if message["content"] or not message.get("tool_calls"):
+        return [message]
+    thought = message.get("reasoning") or message.get("reasoning_content")
+    parts = [{"reasoning": thought}] * bool(thought) + [{"tool_calls": [call]} for call in message["tool_calls"]]
+    return [{"role": "assistant", "content": None} | part for part in parts]
+
+
 def cut(ids: list[int], request: Request) -> list[int]:
     limit = request.params["truncate_prompt_tokens"]
     if limit == -1:

@@ -5,6 +5,7 @@ from vllm_conformance.contract.symptom import symptom
 from vllm_conformance.contract.target import Target
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.placeholders import per_image
+from vllm_conformance.wire.rendering import prompt_ids_in
 
 
 @symptom("render-drops-max-tokens-16")
@@ -34,6 +35,13 @@ def _reasoning_content_ignored(reply: Reply, violation: Violation, target: Targe
 @symptom("responses-pad-tools")
 def _tools_padded(reply: Reply, violation: Violation, target: Target) -> bool:
     return any('"strict": null' in str(each.get("message")) for each in reply.document["input_messages"])
+
+
+@symptom("responses-split-a-turn")
+def _turn_split(reply: Reply, violation: Violation, target: Target) -> bool:
+    """The third exchange has the ids of the same conversation with a turn for each item."""
+    apart = [prompt_ids_in(target.dialect.read(each)) for each in violation.exchanges[2:]]
+    return apart == [prompt_ids_in(reply)]
 
 
 @symptom("render-omits-is-embed")
