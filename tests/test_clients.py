@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from made_up import TARGET, target
+from made_up import TARGET, exchange, target
 from proxy import Raw, proxy
 from runs import RELEASED_RUN, call
 from uv import find_uv_bin
@@ -33,6 +33,7 @@ from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import RunOptions
 from vllm_conformance.resources import DATA_ROOT
+from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import EDITION, RELOAD, ClauseResult, ClientResult, Report
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.suites import all_clauses
@@ -162,10 +163,20 @@ def test_a_server_that_cuts_every_output_breaks_every_client(run, miniature, nam
     with proxy(miniature, cuts_at_1) as url:
         result = run("--url", url, *naming("trl", "vime"), *OWN_CALLS)
     assert [each["breaches"][0]["observed"] for each in result.report["clients"]] == [
-        "it has 1 for 3",
-        "it has 1 for 4",
+        "one has 1 tokens of 3",
+        "one has 1 tokens of 4",
     ]
     assert all("finish.length" in [each.clause for each in contract.relies_on] for contract in shipped())
+
+
+def test_an_output_that_fills_the_context_is_not_cut_short(tmp_path):
+    call = Call("/inference/v1/generate", {"token_ids": [7], "sampling_params": {"max_tokens": 9}})
+    sent = replace(exchange({"max_tokens": 9}, [{"token_ids": [5] * 3}]), headers={CALL_HEADER: call.mark})
+    (folder := RunFolder(tmp_path)).exchanges.mkdir()
+    (folder.exchanges / "main.jsonl").write_text(json.dumps(vars(sent)) + "\n")
+    for context, status in [(4, "works"), (5, "broken")]:
+        (result,) = assess([Contract("own", "1", [call])], ["own"], folder, Report({}), target(context_length=context))
+        assert result.status == status
 
 
 def test_a_named_client_selects_what_it_relies_on():
@@ -237,12 +248,12 @@ def test_the_mode_is_no_breach_where_it_fits_or_the_client_was_stored_before_the
 def verdicts(name, nth, folder, edits, package):
     """The contract's and the real parser's, on the server's reply to that call and on each edit of it."""
     sent = CONTRACTS[name].calls[nth]
-    exchange = next(each for each in read_exchanges(folder / "exchanges") if each.headers.get(CALL_HEADER) == sent.mark)
-    documents = [json.loads(exchange.response)]
+    recorded = next(each for each in read_exchanges(folder / "exchanges") if each.headers.get(CALL_HEADER) == sent.mark)
+    documents = [json.loads(recorded.response)]
     for edit in edits:
         documents.append(copy.deepcopy(documents[0]))
         edit(documents[-1]["choices"][0]["logprobs"])
-    replies = [Dialect().read(replace(exchange, response=json.dumps(each))) for each in documents]
+    replies = [Dialect().read(replace(recorded, response=json.dumps(each))) for each in documents]
     raising = [read for read in sent.reads if read.breaks == "raises"]
     ours = [not any(any(misreadings(read, reply)) for read in raising) for reply in replies]
     client = cache_folder("client-parsers") / cache_key(package, sys.version)

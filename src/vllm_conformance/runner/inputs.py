@@ -1,7 +1,7 @@
 """The files that a run's options name. All are read before anything is installed or sent."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -47,17 +47,22 @@ class Inputs:
         only, client_files = names_in(options.only), read_clients(options.clients)
         named = _named(list(client_files.values()), only, replayed)
         others = [] if only else [each for each in shipped() if each.name not in {own.name for own in named}]
-        # Without `--only` every clause runs anyway, and a replay takes just those that broke the client.
-        selected = named if only and not replayed else []
-        return cls(
+        inputs = cls(
             Contracts(named, others),
-            sorted(only | {reliance.clause for contract in selected for reliance in contract.relies_on}),
+            [],
             read_waivers(options.waivers) if options.waivers else [],
             StoredRun.open(options.baseline) if options.baseline else None,
             replayed,
             suites,
             client_files,
         )
+        return replace(inputs, only=sorted(only | inputs.relied_on)) if only else inputs
+
+    @property
+    def relied_on(self) -> set[str]:
+        """The clauses that run for the named clients' sake. A replay takes only those that broke the client."""
+        named = [] if self.replayed else self.contracts.named
+        return {reliance.clause for contract in named for reliance in contract.relies_on}
 
     def require_known(self, options: RunOptions, collected: Iterable[Clause] = ()) -> None:
         """Every clause that a contract or a waiver names must exist."""

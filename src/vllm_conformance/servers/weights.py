@@ -26,10 +26,10 @@ def fingerprint(entry: ModelEntry) -> Fingerprint | None:
     """`None` unless the weights are on this machine, and whole. It downloads nothing."""
     try:
         folder = _cached_snapshot(entry) if entry.on_hub else Path(model_location(entry))
-        if folder is None or not (files := _weight_files(folder)):
+        if folder is None:
             return None
         config = json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True)
-        return Fingerprint(_digest_of_tensors(files), hashlib.sha256(config.encode()).hexdigest())
+        return Fingerprint(_digest_of_tensors(_weight_files(folder)), hashlib.sha256(config.encode()).hexdigest())
     except (ConformanceError, OSError, ValueError, LookupError, TypeError, AttributeError):
         return None  # The reference pass says what is wrong with such files.
 
@@ -42,9 +42,11 @@ def _cached_snapshot(entry: ModelEntry) -> Path | None:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (index := folder / "model.safetensors.index.json").exists():
-        return [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
-    return list(folder.glob("model.safetensors"))
+    """Those that transformers would load."""
+    if (whole := folder / "model.safetensors").exists():
+        return [whole]
+    index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+    return [folder / name for name in set(index["weight_map"].values())]
 
 
 def _digest_of_tensors(files: list[Path]) -> str:

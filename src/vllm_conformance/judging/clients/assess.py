@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from vllm_conformance.checks.endings import token_limit
 from vllm_conformance.contract.target import Target
 from vllm_conformance.judging.clients.contract import CALL_HEADER, Call, Contract, Reliance
 from vllm_conformance.judging.clients.mode import assess_mode
 from vllm_conformance.judging.clients.reading import assumption, misreadings
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import EDITION, Breach, ClauseResult, ClientResult, Report
-from vllm_conformance.wire.completion import Completion, Reply, completions_of
+from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.exchange import read_exchanges
 from vllm_conformance.wire.request import ROUTES
 
@@ -116,21 +115,25 @@ def _assess_call(call: Call, replies: list[Reply], result: ClientResult) -> bool
 
 def _assess_lengths(replies: list[Reply], target: Target, result: ClientResult) -> None:
     """Every client assumes this, and no reply rule sees the answers to its calls."""
-    assumed = "an output that ends with `length` has `max_tokens` tokens"
+    assumed = "no output is cut before `max_tokens`"
     lengths = [
-        (len(completion.token_ids), token_limit(completion, target))
-        for completion in completions_of(replies)
-        if completion.finish_reason == "length" and _has_one_limit(completion)
+        (len(completion.token_ids), due)
+        for reply in replies
+        for completion in reply.completions
+        if completion.finish_reason == "length" and (due := _least_due(reply, target))
     ]
-    if wrong := next((f"it has {count} for {due}" for count, due in lengths if count != due), None):
-        result.breaches.append(Breach(assumed, wrong, "silent", "its outputs do not have the length that it asks for"))
+    if short := next((f"one has {count} tokens of {due}" for count, due in lengths if count < due), None):
+        result.breaches.append(Breach(assumed, short, "silent", "its outputs are shorter than it asks for"))
     elif lengths:
         result.held.append(assumed)
 
 
-def _has_one_limit(completion: Completion) -> bool:
-    params = completion.params
-    return isinstance(params.get("max_tokens"), int) and params.get("max_completion_tokens") is None
+def _least_due(reply: Reply, target: Target) -> int | None:
+    """A client's prompt may be a text, or several. Only the usage then says how much of the context they took."""
+    params = reply.request.params
+    asked = params.get("max_completion_tokens") or params.get("max_tokens")
+    taken = reply.usage.prompt_tokens if reply.usage else len(reply.prompt_ids)
+    return min(asked, target.context_length - taken) if isinstance(asked, int) else None
 
 
 def _assess_reliance(reliance: Reliance, clause: ClauseResult, contract: Contract, result: ClientResult) -> bool:
