@@ -189,12 +189,13 @@ def copied_matrix(names, **options):
     return [cell.outcome for cell in run_matrix(jobs, runner, options, 0, False, print).cells], runner.ran
 
 
-def test_a_cell_that_the_baseline_lacks_is_incomplete_and_is_the_next_nights_baseline(tmp_path):
+def test_a_cell_that_the_baseline_lacks_is_incomplete_and_is_the_next_nights_baseline(tmp_path, capsys):
     first, second, third = (tmp_path / name for name in "123")
     copied_matrix("a", out=first)
     assert copied_matrix("ab", out=second, baseline=first)[0] == ["pass", "incomplete"]
     assert copied_matrix("ab", out=second, baseline=first) == (["pass", "incomplete"], [])
     assert copied_matrix("b", out=third, baseline=second) == (["pass"], [("b", second / "b")])
+    assert "the baseline also has 1 a, which this matrix does not run" in capsys.readouterr().out
     copied_matrix("ab", out=first)
     assert copied_matrix("ab", out=second, baseline=first) == (["pass", "pass"], [("b", first / "b")])
 

@@ -39,7 +39,7 @@ def run_matrix(
 ) -> Result:
     """`options.baseline` is an earlier matrix, in which each cell finds its own."""
     (inputs := Inputs.read(replace(options, baseline=None))).require_selection()
-    baselines = _baselines(jobs, options.baseline.resolve()) if options.baseline else {}
+    baselines = _baselines(jobs, options.baseline.resolve(), say) if options.baseline else {}
     with matrix_folder.opened(options.out) as (folder, resumed):
         state = _state(options, inputs.suites, resumed, seed_given, folder)
         cells = {cell.folder: cell for cell in state.cells}
@@ -84,7 +84,7 @@ def run_matrix(
         return Result(folder, state.cells)
 
 
-def _baselines(jobs: Sequence[Job], folder: Path) -> dict[str, Path]:
+def _baselines(jobs: Sequence[Job], folder: Path, say: Say) -> dict[str, Path]:
     """Each cell's own or, where the release has changed, the only one with its model and variant."""
     earlier = [cell for cell in matrix_folder.read_state(folder).cells if _has_a_verdict(cell, folder)]
     found = {}
@@ -94,6 +94,9 @@ def _baselines(jobs: Sequence[Job], folder: Path) -> dict[str, Path]:
             found[job.name] = folder / matching[0].folder
     if not found:
         raise ConformanceError(f"No cell of the matrix in {folder} can be a baseline for one of these.")
+    planned = {(job.options.model, job.options.variant) for job in jobs}
+    for cell in (each for each in earlier if (each.model, each.variant) not in planned):
+        say(f"Note: the baseline also has {cell.label}, which this matrix does not run.")
     return found
 
 
