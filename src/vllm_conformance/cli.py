@@ -200,6 +200,7 @@ def _score(arguments: argparse.Namespace) -> int:
         arguments.reference_dtype,
         print,
         arguments.suites,
+        arguments.max_kl,
     )
     print("\n".join(last_screen(report, arguments.run)))
     return EXIT_STATUS[report.verdict]
@@ -259,7 +260,12 @@ def _matrix(arguments: argparse.Namespace) -> int:
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own.
         beside_gpus = bool(runner.most_gpus if arguments.ray else gpu_count())
         jobs = plan(
-            arguments.specs or [sys.prefix], arguments.entries or [], arguments.variants or [], options, beside_gpus
+            arguments.specs or [sys.prefix],
+            arguments.entries or [],
+            arguments.variants or [],
+            options,
+            beside_gpus,
+            runner.most_gpus,
         )
         result = run_matrix(jobs, runner, options, arguments.workers, arguments.seed is not None, _progress)
     print("\n".join(matrix_screen(result.cells, result.folder)))

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from made_up_machine import give_gpus
 
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
@@ -108,6 +109,15 @@ def test_workers_get_their_own_gpus_or_a_share(managed, monkeypatch, gpus, sets)
     with managed("-tp", "2", frontend="router", on_cpu=False) as server:
         assert re.findall(r"gpus (\S+) rust", all_logs(server))[:2] == sets
     assert ("--gpu-memory-utilization" in server.flags) == (len(gpus) < 4)
+
+
+@pytest.mark.parametrize(("visible", "seen"), [(None, "1"), ("0,2", "2"), ("2,1", "2,1")])
+def test_a_busy_gpu_is_left_alone_and_a_restart_keeps_its_own(managed, tmp_path, monkeypatch, visible, seen):
+    give_gpus(tmp_path, monkeypatch, [70, 0, 0], visible=visible)
+    with managed(on_cpu=False) as server:
+        give_gpus(tmp_path, monkeypatch, [0, 0, 0], visible=visible)
+        server.restart()
+    assert re.findall(r"gpus (\S+) rust", all_logs(server)) == [seen, seen]
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,13 @@ def test_an_moe_returns_routing_where_it_can(installation, flags, expected):
     assert ROUTING not in arguments(installation, *flags, moe=False)
 
 
+@pytest.mark.parametrize(
+    ("cpu", "flags", "expected"), [(False, [], True), (True, [], False), (False, ["--no-enable-sleep-mode"], False)]
+)
+def test_a_gpu_build_can_offload_its_weights(cpu, flags, expected):
+    assert ("--enable-sleep-mode" in arguments(build(cpu=cpu), *flags)) == expected
+
+
 def test_the_users_flags_replace_the_entrys_and_ours():
     entry = ModelEntry("a", "a/b", revision="r", flags=("--max-logprobs", "5", "--max-model-len", "9"))
     found = arguments(build("0.21.0", cpu=True), "--max_logprobs", "-1", "--no-enforce-eager", entry=entry)

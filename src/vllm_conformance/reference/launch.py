@@ -13,10 +13,14 @@ from typing import Any
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.jobs import Job, Orders, RouterCheck, Scores
+from vllm_conformance.reference.placement import arrange
 from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.servers.driver import cuda_of_torch, too_old_for
+from vllm_conformance.servers.gpus import gpu_count, gpu_numbering
 from vllm_conformance.servers.hub import download_weights
 from vllm_conformance.servers.model_facts import model_location
 from vllm_conformance.servers.process import ProcessGroup, killing
+from vllm_conformance.servers.weight_sizes import weigh
 
 NOT_INSTALLED = (
     "the logprobs and routing were not compared with an independent model, since torch or accelerate is missing; "
@@ -51,14 +55,14 @@ def run_worker(
     """Returns what the process says about itself, and each job's scores."""
     if not is_installed():
         raise ConformanceError(NOT_INSTALLED)
-    location = download_weights(entry.source, entry.revision, say).folder if entry.on_hub else model_location(entry)
+    location = _fetch(entry, device, dtype, say) if entry.on_hub else model_location(entry)
     orders = Orders(location, device, dtype, vocab_size, "--trust-remote-code" in entry.flags, precision)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "orders.json").write_text(json.dumps(asdict(orders)))
         (folder / "jobs.jsonl").write_text("".join(json.dumps(vars(job)) + "\n" for job in jobs))
         # Threads that spin while they wait slow each other to a crawl when something else needs a core.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, **gpu_numbering()}
         worker = ProcessGroup(
             [sys.executable, "-P", "-m", "vllm_conformance.reference.worker", folder], env=environment
         )
@@ -71,6 +75,20 @@ def run_worker(
             raise ConformanceError(summary["error"])
         with (folder / "scores.jsonl").open() as file:
             return summary, [_scores(json.loads(line)) for line in file]
+
+
+def _fetch(entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]) -> str:
+    """Only weights that the reference could then load."""
+    if (weights := weigh(entry, say)).missing:
+        arrange(weights.parameters, device, dtype, _usable_gpus(), ask_gpu=lambda index: sys.maxsize)
+        weights.require_disk(entry.source)
+    return download_weights(entry.source, entry.revision, say).folder
+
+
+def _usable_gpus() -> int:
+    if too_old_for(cuda_of_torch(map(Path, sys.path))):
+        return 0
+    return gpu_count() or len(list(Path("/dev").glob("nvidia[0-9]*")))  # A container may lack nvidia-smi.
 
 
 def _scores(data: dict[str, Any]) -> Scores:

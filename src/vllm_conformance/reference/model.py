@@ -1,22 +1,21 @@
 """Loads the reference model, in the best precision that fits."""
 
-import json
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import psutil
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+import transformers.quantizers
+from safetensors import safe_open
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.jobs import Orders
-
-_HEADROOM = 2 * 2**30
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-_STRATEGIES = ("balanced", "balanced_low_0", "sequential")
+from vllm_conformance.reference.placement import Placement, arrange
+from vllm_conformance.reference.placement import place as place
+from vllm_conformance.servers.weight_sizes import count_parameters
 
 
 def load_model(orders: Orders) -> Any:
@@ -25,34 +24,68 @@ def load_model(orders: Orders) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=orders.trust_remote_code)
     if (size := config.get_text_config().vocab_size) != orders.vocab_size:
         raise ConformanceError(f"{folder} has a vocabulary of {size}, but the served model's is {orders.vocab_size}.")
-    device_map, dtype = place(parameters, orders.device, orders.dtype, _free_bytes(orders.device))
+    placement = _placement(parameters, orders.device, orders.dtype)
     takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     loader: Any = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
     # Mapped into memory, the files would stay resident beside the weights until loading ends.
-    with patch("transformers.modeling_utils.safe_open", _unmapped):
+    with _explaining_quantisation(config, folder), patch("transformers.modeling_utils.safe_open", _unmapped):
         model, loading = loader.from_pretrained(
             folder,
-            dtype=_DTYPES[dtype],
-            device_map=device_map,
+            dtype=getattr(torch, placement.dtype),
+            device_map=placement.device_map,
+            max_memory=placement.max_memory,
             trust_remote_code=orders.trust_remote_code,
             use_safetensors=True,
             output_loading_info=True,
         )
-    # transformers would fill them with random numbers, and the server would take the blame.
-    if missing := sorted(loading["missing_keys"]):
-        raise ConformanceError(f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}.")
+        # transformers would fill them with random numbers, and the server would take the blame.
+        if missing := sorted(loading["missing_keys"]):
+            raise ConformanceError(f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}.")
     return model.eval()
 
 
-def place(parameters: int, device: str, dtype: str, free_bytes: dict[str, int]) -> tuple[Any, str]:
-    """The device map and dtype. `free_bytes` has the places to try, best first."""
-    for where, free in free_bytes.items():
-        for name in _DTYPES if dtype == "auto" else [dtype]:
-            if parameters * _DTYPES[name].itemsize + _HEADROOM <= free:
-                return (json.loads(device) if device.startswith("{") else where), name
-    needed = parameters * _DTYPES.get(dtype, torch.bfloat16).itemsize + _HEADROOM
-    places = ", ".join(f"{free / 2**30:.1f} GiB on {where}" for where, free in free_bytes.items())
-    raise ConformanceError(f"The weights are too large: they need {needed / 2**30:.1f} GiB, and free are {places}.")
+def _placement(parameters: int, device: str, dtype: str) -> Placement:
+    """torch counts GPUs that it cannot start, as under a driver that is older than its CUDA."""
+
+    def ask_gpu(index: int) -> int:
+        return torch.cuda.mem_get_info(index)[0]
+
+    try:
+        placement = arrange(parameters, device, dtype, torch.cuda.device_count(), ask_gpu)
+        for index in placement.gpus:
+            ask_gpu(index)
+    except RuntimeError as error:
+        unusable = f"torch cannot use the GPU ({_first_line(error)})."
+        if device != "auto":
+            raise ConformanceError(f"{unusable} Install a torch that suits the driver, or use the CPU.") from error
+        try:
+            return arrange(parameters, "cpu", dtype, 0, ask_gpu)
+        except ConformanceError as too_large:
+            raise ConformanceError(f"{unusable} {too_large}") from error
+    return placement
+
+
+@contextmanager
+def _explaining_quantisation(config: Any, folder: Path) -> Iterator[None]:
+    parts = (config, config.get_text_config())
+    quantisation = next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
+    if not quantisation:
+        yield
+        return
+    try:
+        # It would skip an unknown method, and take the quantised numbers for weights.
+        if not transformers.quantizers.AutoHfQuantizer.supports_quant_method(quantisation):
+            raise ValueError("it does not know the method")
+        yield
+    except Exception as error:  # Each method fails in its own way without its package or its GPU.
+        raise ConformanceError(
+            f"The checkpoint in {folder} is quantised ({quantisation.get('quant_method')}), and transformers cannot "
+            f"load it here ({_first_line(error)}). Give the unquantised checkpoint as --model."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
 def _unmapped(*arguments: Any, **options: Any) -> Any:
@@ -63,35 +96,4 @@ def _count_parameters(folder: Path) -> int:
     files = [file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith("consolidated")]
     if not files:
         raise ConformanceError(f"The weights are missing: {folder} has no .safetensors file.")
-    count = 0
-    for file in files:
-        try:
-            with safe_open(file, "pt") as tensors:
-                count += sum(math.prod(tensors.get_slice(name).get_shape()) for name in list(tensors.keys()))
-        except (SafetensorError, OSError) as error:
-            raise ConformanceError(f"The weights in {file} cannot be read: {error}") from error
-    return count
-
-
-def _free_bytes(device: str) -> dict[str, int]:
-    memory = {"cpu": _free_memory()}
-    if device == "cpu":
-        return memory
-    gpus = [torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())]
-    if device.startswith("{"):
-        return {"the mapped devices": sum(gpus) + memory["cpu"]}
-    if device == "auto":
-        return ({"sequential": sum(gpus)} if gpus else {}) | memory
-    index = int(device.partition(":")[2] or 0)
-    if index >= len(gpus):
-        raise ConformanceError(f"--reference {device} needs a GPU that torch does not see; it sees {len(gpus)}.")
-    return {device: sum(gpus) if device in _STRATEGIES else gpus[index]}
-
-
-def _free_memory() -> int:
-    """A container's limit can be far below the machine's memory."""
-    free: int = psutil.virtual_memory().available
-    try:
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return free
+    return count_parameters(files)

@@ -66,7 +66,9 @@ class Run:
         self.tally.entry = serving.entry
         folder = self._open_folder()
         if installation := serving.prepare():
-            self.tally.server_flags = list(serving.start(installation, folder.server_log).flags)
+            managed = serving.start(installation, folder.server_log)
+            self.tally.server_flags = list(managed.flags)
+            self.tally.notes += managed.warnings
 
         target = self.tally.target = self._probe()
         folder.write_json(folder.target, asdict(target))
@@ -91,7 +93,7 @@ class Run:
         """Lays out the earlier runs' cases, and returns the senders that send no others."""
         options, inputs = self.options, self.inputs
         if inputs.replayed:
-            return recall_for_replay(folder, target, inputs.replayed, self.tally.clauses, inputs.suites)
+            return recall_for_replay(folder, target, inputs.replayed, self.tally.clauses, inputs.suites, self.tally)
         recall = Recall(folder, target)
         if options.nightly:
             self.tally.notes += recall_failures(failures_folder(options.failures, target), recall)
@@ -128,7 +130,9 @@ class Run:
 
     def _reference_device(self, target: Target) -> str:
         """A server that is not ours keeps running, and may need the GPU memory that looks free."""
-        beside_a_live_server = self.options.url is not None and is_this_machine(target.url)
+        beside_a_live_server = self.options.url is not None and any(
+            map(is_this_machine, [target.url, *target.worker_urls])
+        )
         return "cpu" if self.options.reference == "auto" and beside_a_live_server else self.options.reference
 
     def add(self, clause: Clause, judgement: Judgement) -> None:

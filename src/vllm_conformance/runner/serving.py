@@ -16,8 +16,9 @@ from vllm_conformance.probe.control import RELOAD_CLAUSE
 from vllm_conformance.probe.vocabulary import texts_to_encode
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.command import check_flags, serve_environment
-from vllm_conformance.servers.gpus import gpu_count
-from vllm_conformance.servers.install import Installation, install, is_cpu_build
+from vllm_conformance.servers.fit import demand_of, require_gpu_count
+from vllm_conformance.servers.gpus import gpu_count, gpu_names
+from vllm_conformance.servers.install import Installation, install, is_cpu_build, require_a_gpu_for
 from vllm_conformance.servers.launch import ManagedServer
 from vllm_conformance.servers.model_facts import load_model_facts
 from vllm_conformance.servers.offered_flags import listing_flags
@@ -50,14 +51,15 @@ class Serving:
         self.entry = self._resolve(cpu=not options.model and self._serves_on_cpu())
 
     def prepare(self) -> Installation | None:
-        """Returns the vLLM to start, if there is one."""
+        """Returns the vLLM to start, if there is one. What this machine cannot serve is refused before the install."""
         if self._options.url is not None:
             return None
-        if self._options.model:  # A model that cannot be had should not have to wait for an install.
-            assert self.model
-        installation = install(self._spec, self._say)
+        assert self.entry
+        require_a_gpu_for(self._spec)
+        require_gpu_count(self.entry, cpu := self._serves_on_cpu())
         assert self.model
-        return installation
+        demand_of(self.entry, self.model, self._options.server_flags, self._say).allot(None if cpu else gpu_names())
+        return install(self._spec, self._say)
 
     @property
     def _spec(self) -> str:

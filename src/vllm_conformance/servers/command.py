@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -27,9 +28,14 @@ _SHORT_NAMES = {
     "dp": "data-parallel-size",
     "dcp": "decode-context-parallel-size",
     "pcp": "prefill-context-parallel-size",
+    "dpl": "data-parallel-size-local",
+    "dpb": "data-parallel-backend",
+    "n": "nnodes",
+    "q": "quantization",
 }
 _CPU_CONTEXT = 2048  # a model's full context seldom fits the small KV cache below
 _CPU_THREADS = 8
+_ROUTED_SERVERS = 2
 _SHARED_MEMORY = 0.8  # of a GPU, for all the workers on it
 _ROUTER_PATIENCE_SECONDS = 86400  # it starts before its workers, and we judge whether those are stuck
 
@@ -70,6 +76,8 @@ def serve_arguments(
         ours += ["--enforce-eager"]
         if (facts.context_length or 0) > _CPU_CONTEXT:
             ours += ["--max-model-len", str(_CPU_CONTEXT)]
+    else:
+        ours += ["--enable-sleep-mode"]  # Without it /sleep answers 200 and offloads nothing. A CPU build refuses it.
     if facts.moe and _can_return_routing(release, installation.cpu, given):
         ours += ["--enable-return-routed-experts"]
     flags = [word for words in (_options(ours) | given).values() for word in words]
@@ -119,15 +127,33 @@ def serve_environment(
     return ours | kept | {"PATH": search_path}
 
 
+def servers_of(entry: ModelEntry) -> int:
+    """How many times `vllm serve` is started for it."""
+    return _ROUTED_SERVERS if entry.frontend == "router" else 1
+
+
+def parallel_size(flags: Sequence[str], kind: str) -> int:
+    given = flag_values(flags, f"{kind}-parallel-size")
+    return int(given[0]) if given and given[0].isdecimal() else 1
+
+
 def gpus_needed(entry: ModelEntry, flags: Sequence[str]) -> int:
     """By one server of a GPU build."""
-    sizes = (flag_values(flags, f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
-    return max(entry.gpus, math.prod(int(size[0]) for size in sizes if size and size[0].isdecimal()), 1)
+    sizes = (parallel_size(flags, kind) for kind in ("tensor", "pipeline", "data", "prefill-context"))
+    return max(entry.gpus, math.prod(sizes), 1)
 
 
-def share_gpus(entry: ModelEntry, flags: Sequence[str], gpus: Sequence[str], workers: int) -> list[str] | None:
+def sizes_are_known(flags: Sequence[str]) -> bool:
+    """Whether `gpus_needed` is what this machine must give: a file may hold the sizes, or other machines help."""
+    on_ray = any(flag_values(flags, f"{name}-backend") == ["ray"] for name in ("distributed-executor", "data-parallel"))
+    return not (on_ray or has_flag(flags, "config", "nnodes", "data-parallel-size-local"))
+
+
+def share_gpus(
+    entry: ModelEntry, flags: Sequence[str], gpus: Sequence[str], workers: int, each: int | None = None
+) -> list[str] | None:
     """Each worker's CUDA_VISIBLE_DEVICES, or None if there are too few GPUs for a set each."""
-    each = gpus_needed(entry, flags)
+    each = each or gpus_needed(entry, flags)
     if len(gpus) < each * workers:
         return None
     return [",".join(gpus[nth * each : (nth + 1) * each]) for nth in range(workers)]
@@ -137,6 +163,22 @@ def share_memory(flags: Sequence[str], workers: int) -> list[str]:
     """The flags that let several workers fit the same GPUs, unless the user has seen to that."""
     given = flag_values(flags, "gpu-memory-utilization")
     return [] if given else ["--gpu-memory-utilization", f"{_SHARED_MEMORY / workers:g}"]
+
+
+def memory_fraction(flags: Sequence[str]) -> float:
+    """The most that a server takes of each GPU."""
+    try:
+        return float(flag_values(flags, "gpu-memory-utilization")[0])
+    except (IndexError, ValueError):
+        return 1.0
+
+
+def has_dummy_weights(flags: Sequence[str]) -> bool:
+    return flag_values(flags, "load-format") == ["dummy"]
+
+
+def at_given_revision(entry: ModelEntry, flags: Sequence[str]) -> ModelEntry:
+    return replace(entry, revision=next(iter(flag_values(flags, "revision")), entry.revision))
 
 
 def router_arguments(worker_urls: Sequence[str], *, port: int, metrics_port: int) -> list[str]:
@@ -157,6 +199,11 @@ def router_environment(inherited: Mapping[str, str]) -> dict[str, str]:
 def flag_values(flags: Sequence[str], name: str) -> list[str]:
     """The values that follow `--name`, however it is spelt."""
     return _values(_options(flags).get(name, []))
+
+
+def has_flag(flags: Sequence[str], *names: str) -> bool:
+    """Any of them, with or without `no-`."""
+    return not _options(flags).keys().isdisjoint(names)
 
 
 def secrets(flags: Sequence[str], environment: Mapping[str, str]) -> list[str]:

@@ -1,22 +1,45 @@
-"""Counts and names GPUs without importing torch."""
+"""Counts and names GPUs, and reads their memory, without torch: a CUDA context would itself take memory from each."""
 
 import os
 import platform
 import re
 import subprocess
+import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-_IDLE_SHARE = 0.05  # vLLM takes 90% of a GPU by default.
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+_ORDER, _BY_BUS = "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
+_IDLE_SHARE = 0.05
+_DESKTOP_BYTES = 2 * 2**30
+_RELEASE_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    used: int
+    total: int
+
+    @property
+    def free(self) -> int:
+        return self.total - self.used
+
+    @property
+    def busy(self) -> bool:
+        """With a job, and not just a display."""
+        return self.used > max(_IDLE_SHARE * self.total, _DESKTOP_BYTES)
 
 
 def gpu_count() -> int:
     """The number of GPUs that a server started from here could use."""
     present = _nvidia_gpus() or _amd_gpus()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get(VISIBLE)
     if visible is None:
         return present
     # CUDA stops reading the list at its first invalid entry, such as "" or -1.
@@ -26,18 +49,48 @@ def gpu_count() -> int:
 
 def gpu_names() -> list[str]:
     """Those GPUs, as CUDA_VISIBLE_DEVICES names them."""
-    visible, count = os.environ.get("CUDA_VISIBLE_DEVICES"), gpu_count()
+    visible, count = os.environ.get(VISIBLE), gpu_count()
     return [name.strip() for name in visible.split(",")][:count] if visible else list(map(str, range(count)))
 
 
-def free_gpus() -> list[str]:
-    """Those of `gpu_names` whose memory nobody holds. One whose use cannot be read counts as free."""
-    busy: set[str] = set()
-    for line in _nvidia_smi("--query-gpu=index,uuid,memory.used,memory.total", "--format=csv,noheader,nounits"):
+def gpu_memory(names: Sequence[str]) -> dict[str, GpuMemory]:
+    """For those of these GPUs whose use can be read."""
+    by_index, by_uuid = {}, {}
+    for line in nvidia_smi("--query-gpu=index,uuid,memory.used,memory.total", "--format=csv,noheader,nounits"):
         with suppress(ValueError):
-            index, uuid, used, total = (field.strip() for field in line.split(","))
-            busy |= {index, uuid} if float(used) > _IDLE_SHARE * float(total) else set()
-    return [name for name in gpu_names() if name not in busy]
+            index, uuid, *mebibytes = (field.strip() for field in line.split(","))
+            used, total = (int(float(each) * 2**20) for each in mebibytes)
+            by_index[index] = by_uuid[uuid] = GpuMemory(used, total)
+    # nvidia-smi numbers GPUs by bus, and CUDA by speed unless it is told. Of unlike ones, the user may mean others.
+    unlike = len({memory.total >> 32 for memory in by_index.values()}) > 1
+    if unlike and VISIBLE in os.environ and os.environ.get(_ORDER) != _BY_BUS:
+        by_index = {}
+    # CUDA takes the beginning of a UUID too.
+    found = {name: memory for name in names for uuid, memory in by_uuid.items() if uuid.startswith(name)}
+    return found | {name: by_index[name] for name in names if name in by_index}
+
+
+def busy_gpus(names: Sequence[str]) -> list[str]:
+    """One whose use cannot be read counts as idle."""
+    return [name for name, memory in gpu_memory(names).items() if memory.busy]
+
+
+def free_gpus() -> list[str]:
+    """Those of `gpu_names` whose memory no job holds."""
+    busy = busy_gpus(names := gpu_names())
+    return [name for name in names if name not in busy]
+
+
+def await_release(names: Sequence[str]) -> None:
+    """The driver frees a killed engine's memory some seconds late, and whoever comes next would find the GPU busy."""
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while names and busy_gpus(names) and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+
+def gpu_numbering() -> dict[str, str]:
+    """Makes a child's CUDA number the GPUs as nvidia-smi does, unless that would change what the user has named."""
+    return {} if VISIBLE in os.environ else {_ORDER: _BY_BUS}
 
 
 @cache
@@ -56,10 +109,10 @@ def _nvidia_gpus() -> int:
 
 
 def _nvidia_listing() -> list[str]:
-    return [line for line in _nvidia_smi("--list-gpus") if line.startswith("GPU ")]
+    return [line for line in nvidia_smi("--list-gpus") if line.startswith("GPU ")]
 
 
-def _nvidia_smi(*arguments: str) -> list[str]:
+def nvidia_smi(*arguments: str) -> list[str]:
     try:
         listing = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30, check=False)
     except (OSError, subprocess.TimeoutExpired):

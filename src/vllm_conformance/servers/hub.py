@@ -33,13 +33,15 @@ def download_weights(source: str, revision: str | None, say: Say) -> Snapshot:
     return Snapshot(**answer)
 
 
-def ask_worker(task: Literal["facts", "download"], model: str, say: Say, **arguments: object) -> dict[str, Any]:
+def ask_worker(
+    task: Literal["facts", "download", "listing"], model: str, say: Say, **arguments: object
+) -> dict[str, Any]:
     """Call the worker's function of that name. Only a download that has stopped growing is cut short."""
-    size, grew_at = _cached_bytes(model), 0.0
+    size, grew_at = cached_bytes(model), 0.0
 
     def progress(seconds: float) -> None:
         nonlocal size, grew_at
-        if (now := _cached_bytes(model)) != size:
+        if (now := cached_bytes(model)) != size:
             size, grew_at = now, seconds
         if seconds - grew_at > _STALL_SECONDS:
             raise ConformanceError(f"Nothing of {model} has arrived for {_STALL_SECONDS // 60} minutes. Try again.")
@@ -91,12 +93,17 @@ def _result(answer: bytes) -> dict[str, Any]:
     return dict(reply["result"])
 
 
-def _cached_bytes(source: str) -> int:
+def hub_cache() -> Path:
     from huggingface_hub import constants  # Only a run that fetches files needs it.
 
-    folder = Path(constants.HF_HUB_CACHE, constants.REPO_ID_SEPARATOR.join(["models", *source.split("/")]))
+    return Path(constants.HF_HUB_CACHE)
+
+
+def cached_bytes(source: str, blob_prefix: str = "") -> int:
+    """Files that are still arriving count too."""
+    folder = hub_cache() / "--".join(["models", *source.split("/")])
     total = 0
-    for blob in folder.glob("blobs/*"):
+    for blob in folder.glob(f"blobs/{blob_prefix}*"):
         with contextlib.suppress(OSError):  # renamed as it completed
             total += blob.stat().st_size
     return total

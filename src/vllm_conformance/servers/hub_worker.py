@@ -59,6 +59,19 @@ def download(source: str, revision: str | None, patterns: list[str]) -> dict[str
     return {"folder": folder, "offline": unreachable is not None}
 
 
+def listing(source: str, revision: str | None) -> dict[str, Any]:
+    """Fetch only the small files, and give the size and blob of each large one, if the hub or its mirror tells."""
+    import huggingface_hub as hub
+
+    snapshot, large, parameters = download(source, revision, []), [], None
+    if not snapshot["offline"]:
+        with suppress(Exception):  # The index of the shards has a total too.
+            info = hub.model_info(source, revision=revision, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS)
+            large = [(file.rfilename, file.lfs.size, file.lfs.sha256) for file in info.siblings or () if file.lfs]
+            parameters = info.safetensors and info.safetensors.total
+    return {"folder": snapshot["folder"], "large": large, "parameters": parameters}
+
+
 def _refusal(source: str, revision: str | None, error: Exception) -> ModelError:
     responses = (getattr(link, "response", None) for link in (error, error.__cause__))
     status = next((response.status_code for response in responses if response is not None), None)
@@ -185,7 +198,7 @@ def _summary(error: Exception) -> str:
 
 def _answer(request: str) -> str:
     task, model, arguments = json.loads(request)
-    tasks: dict[str, Any] = {"facts": facts, "download": download, "template": template}
+    tasks: dict[str, Any] = {"facts": facts, "download": download, "listing": listing, "template": template}
     try:
         return json.dumps({"result": tasks[task](model, **arguments)})
     except ModelError as error:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -15,8 +16,9 @@ import httpx
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers import command
-from vllm_conformance.servers.catalog import CPU_DEFAULT, ModelEntry
-from vllm_conformance.servers.gpus import gpu_count, gpu_names
+from vllm_conformance.servers.catalog import ModelEntry
+from vllm_conformance.servers.fit import Allotment, Demand, demand_of, require_gpu_count
+from vllm_conformance.servers.gpus import VISIBLE, await_release, busy_gpus, gpu_names, gpu_numbering
 from vllm_conformance.servers.hub import download_weights
 from vllm_conformance.servers.install import Installation, install_router, install_rust_frontend
 from vllm_conformance.servers.model_facts import model_location
@@ -51,12 +53,15 @@ class ManagedServer:
         self.flags: list[str] = []
         self.render_url: str | None = None
         self.worker_urls: list[str] = []
+        self.warnings: list[str] = []
         self._ports: dict[str, int] = {}
         self._facts = facts
         self._extra_flags = list(extra_flags)
         self._given_flags = [*entry.flags, *extra_flags]
         self._say = say
         self._programs: list[Program] = []
+        self._allotment: Allotment | None = None
+        self._gpus_held: list[str] = []
         keys = command.flag_values(self._given_flags, "api-key")
         self.api_key = keys[0] if keys else api_key_from_environment()
 
@@ -82,6 +87,8 @@ class ManagedServer:
         with ExitStack() as stopping:
             for program in self._programs:
                 stopping.callback(program.stop)
+        held, self._gpus_held = self._gpus_held, []
+        await_release(held)
 
     def restart(self) -> None:
         """At the same URLs."""
@@ -108,22 +115,26 @@ class ManagedServer:
     def _plan(self) -> list[Program]:
         """Those with an engine come first, since a failure of theirs explains the others'."""
         routed = self.entry.frontend == "router"
-        cores = _cores() // (len(_WORKERS) if routed else 1)
+        cores = _cores() // command.servers_of(self.entry)
         environment = command.serve_environment(self.installation, self.entry, os.environ, cores=cores)
         environment |= {API_KEY_VARIABLE: key} if (key := api_key_from_environment()) else {}
         frontend = self._rust_environment() if self.entry.frontend == "rust" else {}
         router = install_router(self._say) if routed else None
+        if self._allotment is None:
+            self._choose_place()  # What cannot fit is refused before the download.
         entry, offline = self._fetch_weights()
         environment |= {"HF_HUB_OFFLINE": "1"} if offline else {}
+        allotment = self._allot()
+        entry = replace(entry, flags=(*entry.flags, *allotment.flags))
 
         self._ports = self._ports or dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
         self.url = self._url("server")
         if router:
-            programs = self._workers(entry, environment)
+            programs = self._workers(entry, environment, allotment)
             self.worker_urls = [worker.url for worker in programs]
             programs.append(self._router(router))
         else:
-            programs = [self._vllm("server", ["serve"], entry, environment | frontend)]
+            programs = [self._vllm("server", ["serve"], entry, environment | frontend | _confinement(allotment, 0))]
         self.flags = command.masked(programs[0].words[2:])
         if entry.render_server:
             programs.append(self._vllm("render", ["launch", "render"], entry, environment))
@@ -138,26 +149,39 @@ class ManagedServer:
     def _fetch_weights(self) -> tuple[ModelEntry, bool]:
         """The entry at the commit that was fetched, and whether the hub is out of reach."""
         entry = self.entry
-        if not entry.on_hub or command.flag_values(self._given_flags, "load-format") == ["dummy"]:
+        if not entry.on_hub or command.has_dummy_weights(self._given_flags):
             return entry, False
         self._say(f"Fetching the weights of {entry.source}")
-        revision = next(iter(command.flag_values(self._given_flags, "revision")), entry.revision)
+        revision = command.at_given_revision(entry, self._given_flags).revision
         snapshot = download_weights(entry.source, revision, self._say)
         # Unpinned, the server could gather its files from two commits.
         return replace(entry, revision=snapshot.commit), snapshot.offline
 
-    def _workers(self, entry: ModelEntry, environment: dict[str, str]) -> list[Program]:
-        if self.installation.cpu:
-            return [self._vllm(role, ["serve"], entry, environment) for role in _WORKERS]
-        if sets := command.share_gpus(entry, self._given_flags, gpu_names(), len(_WORKERS)):
-            return [
-                self._vllm(role, ["serve"], entry, environment | {"CUDA_VISIBLE_DEVICES": gpus})
-                for role, gpus in zip(_WORKERS, sets, strict=True)
-            ]
-        entry = replace(entry, flags=(*entry.flags, *command.share_memory(self._given_flags, len(_WORKERS))))
-        first, second = (self._vllm(role, ["serve"], entry, environment) for role in _WORKERS)
+    @cached_property
+    def _demand(self) -> Demand:
+        return demand_of(self.entry, self._facts, self._extra_flags, self._say)
+
+    def _choose_place(self) -> Allotment:
+        return self._demand.allot(None if self.installation.cpu else gpu_names())
+
+    def _allot(self) -> Allotment:
+        """Just before the first start, since a GPU may have been taken during a download. A restart keeps its GPUs."""
+        if self._allotment is None:
+            self._allotment = self._choose_place()
+            self.warnings = self._allotment.warnings
+            for warning in self.warnings:
+                self._say(warning)
+        ours = [name for gpus in self._allotment.gpus for name in gpus]
+        self._gpus_held = sorted(set(ours) - set(busy_gpus(ours))) if ours else []
+        return self._allotment
+
+    def _workers(self, entry: ModelEntry, environment: dict[str, str], allotment: Allotment) -> list[Program]:
+        first, second = (
+            self._vllm(role, ["serve"], entry, environment | _confinement(allotment, nth))
+            for nth, role in enumerate(_WORKERS)
+        )
         # vLLM sizes its KV cache by how the GPU's free memory changes, which a neighbour's start would upset.
-        return [first, replace(second, after=first)]
+        return [first, replace(second, after=first) if allotment.shared else second]
 
     def _vllm(self, role: str, subcommand: list[str], entry: ModelEntry, environment: dict[str, str]) -> Program:
         location, port = model_location(entry), self._ports[role]
@@ -211,15 +235,17 @@ class ManagedServer:
 
 def require_gpus(entry: ModelEntry, installation: Installation) -> None:
     """Refuse an entry that this machine and build cannot serve, before its weights are fetched."""
-    if not entry.gpus or (installation.cpu and entry.cpu):
-        return
-    available = 0 if installation.cpu else gpu_count()
-    if available < entry.gpus:
-        found = "this vLLM runs on the CPU" if installation.cpu else f"only {available} can be used here"
-        raise ConformanceError(
-            f"The model {entry.name} needs {entry.gpus} GPU{'s' * (entry.gpus > 1)}, and {found}. "
-            f"Choose a smaller one, such as --model {CPU_DEFAULT}, or change its `gpus` in a --models file."
-        )
+    require_gpu_count(entry, installation.cpu)
+
+
+def _confinement(allotment: Allotment, nth: int) -> dict[str, str]:
+    """vLLM takes the first GPUs that it sees. If those are the right ones, the user's list stays as it is."""
+    if not allotment.gpus:
+        return {}
+    gpus = allotment.gpus[nth]
+    has_neighbour = len(allotment.gpus) > 1 and not allotment.shared
+    as_it_is = gpus == gpu_names()[: len(gpus)] and not has_neighbour
+    return gpu_numbering() | ({} if as_it_is else {VISIBLE: ",".join(gpus)})
 
 
 def _healthy(client: httpx.Client, url: str) -> bool:

@@ -3,11 +3,16 @@
 import ipaddress
 import os
 import re
+import socket
 from urllib.parse import urlsplit
+
+import psutil
 
 from vllm_conformance.errors import ConformanceError
 
 API_KEY_VARIABLE = "VLLM_API_KEY"
+
+_Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _PASTED_ROUTE = re.compile(r"(/inference/v1/generate|/v1(/chat/completions|/completions|/models)?)?/*$", re.IGNORECASE)
 # People paste passwords that hold "/" or "@". Only the colon tells those from a path, as in `host/vllm@main`.
@@ -34,12 +39,28 @@ def base_url(typed: str) -> str:
 
 
 def is_this_machine(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
+    """By loopback, or by any of its own names and addresses."""
+    host = (urlsplit(url).hostname or "").removesuffix(".")
+    if host in ("localhost", socket.gethostname().lower()):
+        return True
+    return any(each.is_loopback or each.is_unspecified or each in _own_addresses() for each in _addresses_of(host))
+
+
+def _addresses_of(host: str) -> list[_Address]:
     try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
+        return [_address(str(found[4][0])) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):  # Only a proxy may know the name.
+        return []
+
+
+def _own_addresses() -> list[_Address]:
+    found = (each for interface in psutil.net_if_addrs().values() for each in interface)
+    return [_address(each.address) for each in found if each.family in (socket.AF_INET, socket.AF_INET6)]
+
+
+def _address(text: str) -> _Address:
+    address = ipaddress.ip_address(text.partition("%")[0])
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 def api_key_from_environment() -> str | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from vllm_conformance.commands.child import ChildRun, log_of
 from vllm_conformance.commands.matrix.plan import Job
+from vllm_conformance.servers.gpus import VISIBLE, busy_gpus, gpu_numbering
 from vllm_conformance.servers.process import Say
 
 _POLL_SECONDS = 0.2
@@ -33,6 +34,8 @@ class Local:
                         if held := self._room_for(job, {name for _, _, names in running for name in names}):
                             waiting.remove(job)
                             running.append((job, children.enter_context(self._start(job, held, workers)), held))
+                    while waiting and not running:
+                        ended(waiting.pop(0), "other jobs have taken the GPUs that it needs")
                     time.sleep(_POLL_SECONDS)
                     for job, child, held in list(running):
                         if child.wait(0) is not None:
@@ -45,12 +48,13 @@ class Local:
 
     def _room_for(self, job: Job, taken: set[str]) -> list[str] | None:
         free = [name for name in (self.gpus if job.gpus else [_CPU]) if name not in taken]
+        if len(free) >= job.gpus > 0:  # Someone may have taken one since the matrix began.
+            busy = busy_gpus(free)
+            free = [name for name in free if name not in busy]
         return free[: job.gpus or 1] if len(free) >= (job.gpus or 1) else None
 
     def _start(self, job: Job, held: list[str], workers: int) -> ChildRun:
         assert job.options.out
         gpus = ",".join(held) if job.gpus else ""
         self.say(f"Starting {job.name} on {f'GPU {gpus}' if gpus else 'the CPU'}")
-        # nvidia-smi numbers the GPUs by bus, and CUDA by speed unless it is told.
-        environment = {"CUDA_VISIBLE_DEVICES": gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        return ChildRun(job.options, workers, log_of(job.options.out), environment)
+        return ChildRun(job.options, workers, log_of(job.options.out), gpu_numbering() | {VISIBLE: gpus})

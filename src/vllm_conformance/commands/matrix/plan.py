@@ -9,7 +9,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.options import RunOptions
 from vllm_conformance.servers.cache import cache_key
 from vllm_conformance.servers.catalog import CPU_DEFAULT, GPU_DEFAULT, resolve_model
-from vllm_conformance.servers.command import check_flags, gpus_needed
+from vllm_conformance.servers.command import check_flags, gpus_needed, servers_of
 from vllm_conformance.servers.install import is_cpu_build
 from vllm_conformance.servers.spec import Spec
 
@@ -37,14 +37,20 @@ class Runner(Protocol):
 
 
 def plan(
-    specs: Sequence[str], models: Sequence[str], variants: Sequence[str], options: RunOptions, beside_gpus: bool
+    specs: Sequence[str],
+    models: Sequence[str],
+    variants: Sequence[str],
+    options: RunOptions,
+    beside_gpus: bool,
+    most_gpus: int | None = None,
 ) -> list[Job]:
+    """`most_gpus` is what one job can have. Where that is too few for a set each, a router's workers share."""
     check_flags(options.server_flags)
     wanted = [name.strip().lower() for name in variants] or [PLAIN]
     jobs = {
         job.name: job
         for label, spec in _labelled(specs).items()
-        for job in _jobs(label, models, wanted, replace(options, vllm=spec), beside_gpus)
+        for job in _jobs(label, models, wanted, replace(options, vllm=spec), beside_gpus, most_gpus)
     }
     for name in set(wanted) - {PLAIN, "all", *(job.options.variant for job in jobs.values())}:
         raise ConformanceError(f"None of the models has a variant {name!r}.")
@@ -60,7 +66,7 @@ def _labelled(specs: Sequence[str]) -> dict[str, Spec]:
 
 
 def _jobs(
-    label: str, models: Sequence[str], wanted: list[str], options: RunOptions, beside_gpus: bool
+    label: str, models: Sequence[str], wanted: list[str], options: RunOptions, beside_gpus: bool, most_gpus: int | None
 ) -> Iterator[Job]:
     assert options.vllm is not None
     cpu = is_cpu_build(options.vllm, beside_gpus)
@@ -69,10 +75,12 @@ def _jobs(
         for variant in (None, *plain.variants):
             if "all" in wanted or (variant or PLAIN) in wanted:
                 entry = plain.with_variant(variant)
+                each = gpus_needed(entry, [*entry.flags, *options.server_flags])
+                apart = each * servers_of(entry)
                 yield Job(
                     _folder_name(label, entry.name, variant),
                     replace(options, model=entry.name, variant=variant),
-                    gpus=0 if cpu else gpus_needed(entry, [*entry.flags, *options.server_flags]),
+                    gpus=0 if cpu else apart if most_gpus is None or apart <= most_gpus else each,
                     obstacle="it needs a GPU build of vLLM" if cpu and entry.gpus and not entry.cpu else None,
                 )
 
