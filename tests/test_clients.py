@@ -96,7 +96,7 @@ def test_keywords_may_have_any_letter_case(tmp_path):
 
 
 def test_an_unknown_client_is_refused_before_any_request(run):
-    run("--url", "127.0.0.1:1", "--client", "primerl").assert_refused("prime-rl")
+    run("--vllm", "./no-such-environment", "--client", "primerl").assert_refused("prime-rl")
     assert "client.nemo-gym" in call("clauses").output
 
 

@@ -207,7 +207,12 @@ def test_a_client_whose_clauses_a_run_left_out_keeps_its_verdict_only_in_older_r
 
 @pytest.mark.parametrize(
     "words",
-    [("diff", RELEASED_RUN), ("score",), ("replay", "--url", "127.0.0.1:1"), ("bisect", "--good=1", "--bad=2")],
+    [
+        ("diff", RELEASED_RUN),
+        ("score",),
+        ("replay", "--vllm", "./no-such-environment"),
+        ("bisect", "--good=1", "--bad=2"),
+    ],
     ids=lambda words: words[0],
 )
 def test_a_run_that_could_not_start_is_refused_with_its_cause(tmp_path, words):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -152,12 +153,19 @@ def test_a_ray_cluster_gives_the_same_verdicts_and_sends_the_folders_back(run, m
         (["--model", "smol"], "Unknown model"),
         (["--only", "finsh"], "Did you mean finish"),
         (["--vllm", "numpy"], "names no vLLM"),
-        (["--ray", "127.0.0.1:1"], "Cannot reach a Ray cluster"),
         (["--baseline", "nowhere"], "matrix.json"),
     ],
 )
 def test_bad_input_is_refused_before_any_cell(tmp_path, words, cause):
     call("matrix", "--vllm", VLLM, "--out", tmp_path, *words).assert_refused(cause)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_ray_cluster_that_is_not_there_is_refused_before_any_cell(tmp_path):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        call("matrix", "--vllm", VLLM, "--out", tmp_path, "--ray", address).assert_refused("Cannot reach a Ray cluster")
     assert list(tmp_path.iterdir()) == []
 
 
