@@ -12,6 +12,7 @@ import httpx
 import psutil
 import pytest
 from made_up_machine import give_gpus
+from runs import VLLM, finish, start
 
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
@@ -218,3 +219,14 @@ def test_too_few_gpus(managed):
 )
 def test_the_root_error_is_found(log, expected):
     assert root_error(log.splitlines()) == expected
+
+
+@pytest.mark.extended
+@pytest.mark.server("its own")
+def test_an_engine_that_is_killed_in_a_run_is_said_to_be(tmp_path):
+    process = start(tmp_path, "--vllm", VLLM, "--model", "mini-qwen3", "--only", "isolation,sampling")
+    next(line for line in process.stdout if line.startswith("Running"))
+    next(each for each in psutil.Process(process.pid).children(recursive=True) if "EngineCore" in each.name()).kill()
+    result = finish(process, tmp_path)
+    assert result.status == 2, result.output
+    assert "a signal killed it, perhaps for lack of memory" in " ".join(result.report["problems"]), result.output

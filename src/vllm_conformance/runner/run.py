@@ -130,9 +130,8 @@ class Run:
 
     def _reference_device(self, target: Target) -> str:
         """A server that is not ours keeps running, and may need the GPU memory that looks free."""
-        beside_a_live_server = self.options.url is not None and any(
-            map(is_this_machine, [target.url, *target.worker_urls])
-        )
+        urls = [target.url, *target.worker_urls] if self.options.url is not None else []
+        beside_a_live_server = any(map(is_this_machine, urls))
         return "cpu" if self.options.reference == "auto" and beside_a_live_server else self.options.reference
 
     def add(self, clause: Clause, judgement: Judgement) -> None:

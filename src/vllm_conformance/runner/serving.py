@@ -18,7 +18,7 @@ from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.command import check_flags, serve_environment
 from vllm_conformance.servers.fit import demand_of, require_gpu_count
 from vllm_conformance.servers.gpus import gpu_count, gpu_names
-from vllm_conformance.servers.install import Installation, install, is_cpu_build, require_a_gpu_for
+from vllm_conformance.servers.install import Installation, install, is_cpu_build, require_runnable
 from vllm_conformance.servers.launch import ManagedServer
 from vllm_conformance.servers.model_facts import load_model_facts
 from vllm_conformance.servers.offered_flags import listing_flags
@@ -55,7 +55,7 @@ class Serving:
         if self._options.url is not None:
             return None
         assert self.entry
-        require_a_gpu_for(self._spec)
+        require_runnable(self._spec, self._say)
         require_gpu_count(self.entry, cpu := self._serves_on_cpu())
         assert self.model
         demand_of(self.entry, self.model, self._options.server_flags, self._say).allot(None if cpu else gpu_names())
