@@ -16,7 +16,7 @@ _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _PASTED_ROUTE = re.compile(r"(/inference/v1/generate|/v1(/chat/completions|/completions|/models)?)?/*$", re.IGNORECASE)
 # People paste passwords that hold "/" or "@". Only the colon tells those from a path, as in `host/vllm@main`.
-_PASSWORD = r":(?!\d*(?:[/?#\s]|$))[^@\n]*@"
+_PASSWORD = r":(?!\d*(?:[/?#\s]|$)|\d+['\",)])[^@\n]*@"
 _USER = re.compile(rf"(?<=://)(?:[^/\s:?\[]*{_PASSWORD})?(?:[^/\s?]*@)?|^[\w.%-]+{_PASSWORD}(?:[^/\s?]*@)?")
 _QUERY = re.compile(r"(?<!\S)([^\s?/:]*[/:][^\s?]*\?)[^\s#`]*[^\s#`'\").,:]")
 
