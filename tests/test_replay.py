@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from runs import RELEASED_RUN
+from runs import COMMAND, RELEASED_RUN
 
 from vllm_conformance.commands.replay import replaying
 from vllm_conformance.contract.clause import select
@@ -39,6 +39,13 @@ def test_a_clause_without_stored_cases_leaves_a_problem(tmp_path, clause, stored
         add_case(run.folder.cases, sender, [Request("generate", [7], {"max_tokens": 1})])
     recall_for_replay(RunFolder(tmp_path), run.target, run, select(all_clauses(), [clause]), tally=tally)
     assert [problem in each for each in tally.problems] == [True] * bool(problem)
+
+
+@pytest.mark.live
+def test_new_cases_that_pass_leave_the_replay_incomplete(run, miniature):
+    result = run(RELEASED_RUN, "finish.stop-id", "--url", miniature, command=(*COMMAND, "replay"))
+    assert (result.status, result.outcomes) == (2, {"finish.stop-id": "pass"}), result.output
+    assert "has no stored cases for finish.stop-id" in result.output
 
 
 def test_the_weights_of_a_running_server_are_reloaded_only_if_the_user_names_the_clause():

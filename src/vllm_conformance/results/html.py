@@ -75,6 +75,7 @@ def _provenance(report: Report) -> dict[str, Any]:
         "Suite's hardware": settings.get("hardware"),
         "Started": settings.get("started"),
         "Profile": settings.get("profile"),
+        "Limit on KL (--max-kl)": settings.get("max_kl") or "none",
         "Seed": settings.get("seed"),
         "Command": settings.get("command"),
     }

@@ -8,7 +8,7 @@ from typing import Any
 from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import ClientResult, Report
-from vllm_conformance.results.text import caveats, explanation, nothing_checked, printable, rounding
+from vllm_conformance.results.text import caveats, explanation, limits_used, nothing_checked, printable, rounding
 
 _MOST_CHANGES = 30
 _MOST_FLAGS = 8
@@ -42,6 +42,8 @@ def last_screen(report: Report, folder: Path) -> list[str]:
         lines += _mismatch(report.reference)
     if report.server:
         lines += _server(report.server)
+    if used := limits_used(report.clauses):
+        lines.append(f"Limits:   the clauses that hold used at most {used}")
     if report.drift:
         lines.append(f"Drift:    fields that no schema lists: {', '.join(report.drift)}")
     if report.coverage:

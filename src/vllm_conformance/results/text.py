@@ -2,9 +2,10 @@
 
 import shlex
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from vllm_conformance.results.report import ClientResult, Finding, Report, Waiver
+from vllm_conformance.results.report import ClauseResult, ClientResult, Finding, Report, Waiver
 
 
 def printable(text: str) -> str:
@@ -90,6 +91,16 @@ def _without_a_model(report: Report) -> str:
     root = report.server.get("root")
     advice = f"give --model {shlex.quote(root)}, which the server names as its root" if root else "give --model"
     return f"the weights, EOS ids and chat template were not checked: {advice}"
+
+
+def limits_used(clauses: Sequence[ClauseResult]) -> str:
+    """For each limit, the largest share of it that a clause which holds has taken. It is empty in older runs."""
+    most: dict[str, tuple[float, str]] = {}
+    for clause in (each for each in clauses if each.outcome == "pass"):
+        for limit, share in clause.tolerance_used.items():
+            most[limit] = max(most.get(limit, (share, clause.id)), (share, clause.id))
+    ranked = sorted(most.items(), key=lambda pair: -pair[1][0])
+    return ", ".join(f"{limit} {share:.0%} ({name})" for limit, (share, name) in ranked)
 
 
 def rounding(reference: dict[str, Any]) -> list[str]:
