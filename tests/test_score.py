@@ -15,7 +15,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.conclude import conclude
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.reference import reference
-from vllm_conformance.results.text import caveats
+from vllm_conformance.results.caveats import caveats
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.miniature import Miniature, miniature_folder
 from vllm_conformance.servers.model_facts import load_model_facts

@@ -10,6 +10,7 @@ from vllm_conformance.judging import shapes
 from vllm_conformance.judging.known_faults import affects, faults
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import waiver_for
+from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.report import (
     RELOAD,
@@ -21,7 +22,7 @@ from vllm_conformance.results.report import (
     client_id,
     is_client,
 )
-from vllm_conformance.results.text import caveats, difference, nothing_checked
+from vllm_conformance.results.text import difference, nothing_checked
 from vllm_conformance.wire.request import ROUTES
 
 

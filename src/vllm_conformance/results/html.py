@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from vllm_conformance.results import text
+from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.plots import plots
@@ -32,7 +33,7 @@ _TEMPLATES = Environment(
 
 def report_html(report: Report) -> str:
     values = {"report": report, "plots": plots(report), "provenance": _provenance(report), "dumps": json.dumps}
-    return _page("report.html", text.caveats(report), **values)
+    return _page("report.html", caveats(report), **values)
 
 
 def changes_html(changes: Changes) -> str:
@@ -47,11 +48,11 @@ def matrix_html(verdict: str, cells: list[Cell]) -> str:
     return _page("matrix.html", verdict=verdict, cells=cells, releases=releases, rows=rows, link=_link)
 
 
-def _page(template: str, caveats: Sequence[str] = (), **values: Any) -> str:
+def _page(template: str, left_out: Sequence[str] = (), **values: Any) -> str:
     style = (files(_PACKAGE) / "templates" / "style.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     page = _TEMPLATES.get_template(template)
-    return page.render(values, caveats=caveats, text=text, style=Markup(style), style_digest=digest)
+    return page.render(values, caveats=left_out, text=text, style=Markup(style), style_digest=digest)
 
 
 def _link(cell: Cell) -> str:

@@ -5,9 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
+from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.report import ClauseResult, Report
-from vllm_conformance.results.text import caveats, difference, explanation, nothing_checked, printable
+from vllm_conformance.results.text import difference, explanation, nothing_checked, printable
 
 
 def junit_xml(report: Report) -> bytes:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from vllm_conformance.results import text
+from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import ClientResult, Finding, Report
 
@@ -14,7 +15,7 @@ _LONGEST_TEXT = 400
 
 def report_markdown(report: Report) -> str:
     blocks = [f"## {report.verdict.upper()}: {_code(text.subject(report))}"]
-    blocks[0] += "".join(f"; {_code(caveat)}" for caveat in text.caveats(report))
+    blocks[0] += "".join(f"; {_code(caveat)}" for caveat in caveats(report))
     blocks += _list("", [*text.reasons(report), *(f"Problem: {_code(problem)}" for problem in report.problems)])
     if changes := report.changes:
         blocks += [f"### Changes from {_code(changes.before)} to {_code(changes.after)}", *_changes(changes)]

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import ClientResult, Report
-from vllm_conformance.results.text import caveats, explanation, limits_used, nothing_checked, printable, rounding
+from vllm_conformance.results.text import explanation, limits_used, nothing_checked, printable, rounding
 
 _MOST_CHANGES = 30
 _MOST_FLAGS = 8

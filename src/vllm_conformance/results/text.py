@@ -1,6 +1,5 @@
 """Wording shared by the views. Text from a server stays text in all of them."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -62,35 +61,6 @@ def nothing_checked(report: Report) -> list[str]:
         return []
     others = any(clause.checked for clause in report.clauses)
     return ["No clause that --only names was checked." if others else "No clause was checked."]
-
-
-def caveats(report: Report) -> list[str]:
-    """What the verdict does not cover, though a reader would think so. It belongs in the verdict's own line."""
-    if not report.server:
-        return []
-    model, reference = report.settings.get("model"), report.reference
-    found = [] if model else [_without_a_model(report)]
-    if model and not reference and any(each.id == "reference.sampled" for each in report.clauses):
-        found.append("the weights were not checked, since there was no reference pass")
-    if model and (scored := reference.get("model")):
-        same = reference.get("same_weights", scored == model["source"] or None)
-        if not same:
-            doubt = "could not be shown to be" if same is None else "are not"
-            found.append(f"the reference had the weights of {scored}, which {doubt} those of the run's model")
-    if earlier := [each for each in reference.get("failed_with", ()) if each != reference.get("model")]:
-        found += [f"an earlier score failed against {', '.join(earlier)}"] if not reference["same_weights"] else []
-    if report.settings.get("replay"):
-        partial = (client.name for client in report.clients if client.status == "works" and client.unchecked)
-        found += [f"only the calls of {name} and the clauses that broke it were replayed" for name in partial]
-    return found
-
-
-def _without_a_model(report: Report) -> str:
-    if report.reference:
-        return "the EOS ids and chat template were not checked, since the run had no --model"
-    root = report.server.get("root")
-    advice = f"give --model {shlex.quote(root)}, which the server names as its root" if root else "give --model"
-    return f"the weights, EOS ids and chat template were not checked: {advice}"
 
 
 def limits_used(clauses: Sequence[ClauseResult]) -> str:

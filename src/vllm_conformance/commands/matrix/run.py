@@ -12,9 +12,10 @@ from vllm_conformance.commands.matrix.plan import Job, Runner
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import contract_file
 from vllm_conformance.options import RunOptions
+from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.text import caveats, reasons
+from vllm_conformance.results.text import reasons
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.suites import Suite
 from vllm_conformance.servers.cache import cache_key
