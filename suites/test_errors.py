@@ -2,7 +2,7 @@
 
 from vllm_conformance import Case, Phase, Server, Target, clause, cold, expect_accepted, note
 from vllm_conformance.families.errors import invalid
-from vllm_conformance.families.errors.refusals import expect_refused, expect_survived
+from vllm_conformance.families.errors.refusals import expect_refused, expect_survived, expect_survived_in_a_batch
 
 
 @clause("errors.token-ids", cases=invalid.token_ids, tokens=60, phase=Phase.INVALID, private=True)
@@ -75,6 +75,12 @@ def test_min_tokens_past_the_context(server: Server, target: Target, case: Case)
 def test_long_id_lists(server: Server, target: Target, case: Case) -> None:
     """The server survives more than 1,024 allowed or biased ids."""
     expect_survived(server, target, case)
+
+
+@clause("errors.scored-batch", cases=invalid.scored_beside_another, needs=["streams"], phase=Phase.LETHAL, private=True)
+def test_prompt_logprobs_in_a_batch(server: Server, target: Target, case: Case) -> None:
+    """A request for prompt logprobs is answered while another is running, and the server survives it."""
+    expect_survived_in_a_batch(server, target, *case)
 
 
 @clause(

@@ -8,6 +8,7 @@ from vllm_conformance.checks.rescoring import expect_rescored
 from vllm_conformance.families import lifecycle
 from vllm_conformance.families.lifecycle import (
     answered_while_paused,
+    doubt_about_a_reload,
     expect_aborted,
     expect_all_counted_tokens,
     expect_unbroken,
@@ -34,7 +35,7 @@ def test_abort_returns_the_tokens_so_far(server: Server, target: Target, case: C
     """An aborted request, streamed or not, returns its tokens so far, each with its logprob, and finish reason
     `abort`."""
     for request in case:
-        if not (replies := send_aborted(server, target, request)):
+        if not (replies := send_aborted(server, target, request, report_misses=True)):
             left_unjudged(request.route)
         for reply in replies:
             expect_aborted(reply)
@@ -104,9 +105,10 @@ def test_a_reset_empties_the_cache(server: Server, target: Target, case: Case) -
         expect_ok(server.send_alone(control.RESET_CACHE))
 
 
-@clause("lifecycle.sleep", cases=lifecycle.cached, needs=["dev_routes"], phase=Phase.DISRUPTIVE)
+@clause("lifecycle.sleep", cases=lifecycle.cached, needs=["dev_routes"], evidence=["offload"], phase=Phase.DISRUPTIVE)
 def test_sleep_and_wake(server: Server, target: Target, case: Case) -> None:
-    """A server says that it sleeps. Once awake, it computes a cached prompt anew, and gives the same answer."""
+    """A server that has offloaded its weights says that it sleeps. Once awake, it computes a cached prompt anew, and
+    gives the same answer."""
     with (
         expecting_a_fresh_start("after sleep", server, target, case[0]),
         held(server, control.SLEEP, control.WAKE_UP) as asleep,
@@ -121,7 +123,7 @@ def test_reloading_the_weights(server: Server, target: Target, case: Case) -> No
     """After a pause that clears the cache and a reload of the same weights, a cached prompt is computed anew, and gets
     the same answer."""
     with (
-        expecting_a_fresh_start("after a weight reload", server, target, case[0]),
+        expecting_a_fresh_start("after a weight reload", server, target, case[0], doubt_about_a_reload(server, target)),
         held(server, control.pause("abort", clear_cache=True), control.RESUME),
     ):
         expect_ok(server.send_alone(control.RELOAD_WEIGHTS))

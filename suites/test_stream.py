@@ -83,7 +83,7 @@ def test_a_split_character_loses_nothing(server: Server, target: Target, case: C
                 expect_joined_equals_whole([(whole, streamed)], target)
 
 
-@clause("stream.prompt-logprobs", cases=scored_prompts, needs=["streams"], private=True)
+@clause("stream.prompt-logprobs", cases=scored_prompts, needs=["streams", "prompt_logprobs"], private=True)
 def test_prompt_logprobs_are_not_dropped(server: Server, case: Case) -> None:
     """A streamed request for prompt logprobs gets them or is refused."""
     for reply in server.send([request.streamed() for request in case]):

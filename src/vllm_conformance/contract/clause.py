@@ -81,6 +81,8 @@ class Clause:
     pooled: bool = False
     """A reply rule that judges the whole recording at once, and no reply by itself."""
     site: Site | None = field(default=None, compare=False)
+    evidence: tuple[Feature, ...] = ()
+    """Without these it runs and can fail, but cannot pass."""
 
     @property
     def all_needs(self) -> tuple[Feature, ...]:
@@ -143,6 +145,7 @@ def clause(
     phase: Phase = Phase.PARALLEL,
     uses_generate: bool = True,
     pooled: bool = False,
+    evidence: Sequence[Feature] = (),
 ) -> Callable[[Body], Body]:
     """Marks a function as a clause. Its docstring is the rule, and its id has the form `family.name`.
 
@@ -154,8 +157,9 @@ def clause(
     `case` at a time: the strategy's simplest first, then drawn ones until they have cost `tokens`. A `quiet` one has
     the server to itself, and the reply rules leave out the replies of a `private` one.
 
-    Either kind may take `target`. Without a feature that it `needs`, it is `not-applicable`. One that also works on
-    a server that has chat alone says `uses_generate=False`.
+    Either kind may take `target`. Without a feature that it `needs`, it is `not-applicable`. Without one that is its
+    `evidence` it runs and can fail, but is `not-applicable` where it would pass. One that also works on a server that
+    has chat alone says `uses_generate=False`.
     """
     if not isinstance(clause_id, str):
         raise TypeError('@clause needs an id, as in @clause("acme.no-padding")')
@@ -176,6 +180,7 @@ def clause(
             private,
             uses_generate=uses_generate,
             pooled=pooled,
+            evidence=tuple(evidence),
         ),
     )
 

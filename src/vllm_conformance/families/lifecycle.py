@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -14,14 +14,16 @@ from vllm_conformance.checks.conditions import send_warm
 from vllm_conformance.checks.endings import expect_accepted, expect_ok
 from vllm_conformance.checks.rescoring import scoring_request
 from vllm_conformance.checks.streams import expect_no_error, expect_scored
-from vllm_conformance.contract.expect import Violation, expect
+from vllm_conformance.contract.expect import Ledger, Violation, expect, recording_into
 from vllm_conformance.contract.symptom import symptom
 from vllm_conformance.contract.target import Target
+from vllm_conformance.errors import ConformanceError
 from vllm_conformance.strategies.parameters import GREEDY, scored
 from vllm_conformance.strategies.prefixes import cacheable_length
 from vllm_conformance.strategies.tokens import real_text, words
 from vllm_conformance.wire import control, metrics
 from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.connection import OWN_CONNECTION
 from vllm_conformance.wire.flight import Flight
 from vllm_conformance.wire.interrupts import postponing_interrupts
 from vllm_conformance.wire.request import Request
@@ -33,6 +35,7 @@ _ROOM_FOR_THE_PROMPT = 48
 _TOKENS_FIRST = 3
 _ABORT_AGAIN_SECONDS = 0.25
 _MOST_REPEATS = 8
+_CONNECTIONS_A_REPEAT = 16
 _PAUSED_SECONDS = 0.5
 _CHUNKS_IN_TRANSIT_SECONDS = 0.1
 _STILL_GENERATING_SECONDS = 1.0
@@ -91,30 +94,38 @@ def running_both_ways(server: Server, request: Request) -> Iterator[Flight | Non
         yield flight if going and not flight.ended(0) else None
 
 
-def send_aborted(server: Server, target: Target, request: Request) -> list[Reply]:
+def send_aborted(server: Server, target: Target, request: Request, report_misses: bool = False) -> list[Reply]:
     """The whole and the streamed reply; neither if they ended before the abort could act."""
     assert target.abort_path
+    scattered = not target.has("one_api_process")
     with running_both_ways(server, request) as flight:
         if flight is None:
             return []
         abort = control.abort(target.abort_path, flight.server_ids(streaming=1))
+        # Only the process that has a request can abort it, and a new connection may lead to any of them.
+        again = [replace(abort, headers=dict(OWN_CONNECTION))] * _CONNECTIONS_A_REPEAT if scattered else [abort]
         # The first may reach the server before the request that is not streamed.
         first = server.send_alone(abort)
+        missed = scattered and not flight.await_all(_GRACE_SECONDS)
         for _ in range(_MOST_REPEATS):
-            if not flight.await_all(_ABORT_AGAIN_SECONDS):
-                server.send_alone(abort)
-        return interrupted(flight.land(), by=first) if expect_ok(first) else []
+            if not flight.await_all(_ABORT_AGAIN_SECONDS * (not scattered)):
+                server.send(again)
+        replies = interrupted(flight.land(), by=first) if expect_ok(first) else []
+    if missed and replies and report_misses:
+        expect(replies[-1], first, where=target.absent["one_api_process"]).that(
+            "requests after one abort", False, expected="ended", observed="still running"
+        )
+    return [reply for reply in replies if not (scattered and _ran_to_its_end(reply))]
+
+
+def _ran_to_its_end(reply: Reply) -> bool:
+    return reply.only is not None and reply.only.finish_reason == "length"
 
 
 def interrupted(replies: Sequence[Reply], by: Reply) -> list[Reply]:
     """Those that the call cut short, or had the time to."""
-    too_late = by.exchange.started + by.exchange.seconds + _GRACE_SECONDS
-    return [
-        reply
-        for reply in replies
-        if not (reply.only and reply.only.finish_reason == "length")
-        or reply.exchange.started + reply.exchange.seconds > too_late
-    ]
+    too_late = by.exchange.ended + _GRACE_SECONDS
+    return [reply for reply in replies if not _ran_to_its_end(reply) or reply.exchange.ended > too_late]
 
 
 def expect_aborted(reply: Reply) -> None:
@@ -205,8 +216,13 @@ def tokens_until_idle(server: Server, before: str, prompt_tokens: int, seconds: 
 
 
 @contextmanager
-def expecting_a_fresh_start(subject: str, server: Server, target: Target, request: Request) -> Iterator[None]:
-    """Where the server has a prefix cache, nothing is judged unless the request was seen to hit it beforehand."""
+def expecting_a_fresh_start(
+    subject: str, server: Server, target: Target, request: Request, doubt: str | None = None
+) -> Iterator[None]:
+    """Where the server has a prefix cache, nothing is judged unless the request was seen to hit it beforehand.
+
+    `doubt` says why other answers afterwards need not be the server's fault. They then leave the clause undecided.
+    """
     # Of an MoE's few greedy tokens hardly any count, so a text is scored as well.
     text = [] if target.tolerance.single_tokens_count else [scoring_request(target.text_ids[:_TEXT_TOKENS], 0)]
     scored_earlier = server.send(text)
@@ -219,13 +235,43 @@ def expecting_a_fresh_start(subject: str, server: Server, target: Target, reques
     after = server.metrics()
     if caches and not was_cached:
         return
-    rescored = map(prompt_comparison, server.send(text), scored_earlier)
-    if expect_close(f"scores of a text {subject}", list(rescored), target.tolerance):
-        expect_unbroken(subject, earlier, later, target)
+    rescored = list(map(prompt_comparison, server.send(text), scored_earlier))
+
+    def compare() -> None:
+        if expect_close(f"scores of a text {subject}", rescored, target.tolerance):
+            expect_unbroken(subject, earlier, later, target)
+
+    if doubt and later.readable and _would_fail(compare):
+        raise ConformanceError(f"The answers changed {subject}. {doubt}")
+    compare()
     only_ours = metrics.rise(before, after, metrics.CACHE_QUERIES) == len(request.prompt)
     counted = metrics.rise(before, after, metrics.CACHE_HITS) if only_ours else None
     if caches and (hits := counted if later.cached_tokens is None else later.cached_tokens) is not None:
         expect(later, earlier).equal(f"cached tokens {subject}", observed=round(hits), expected=0)
+
+
+def _would_fail(check: Callable[[], None]) -> bool:
+    with recording_into(trial := Ledger(lambda violation: None)):
+        check()
+    return trial.failures > 0
+
+
+def doubt_about_a_reload(server: Server, target: Target) -> str | None:
+    if server.is_ours or _reload_spoils_experts(target):
+        return None
+    return (
+        "Either the server had other weights in memory than on disk, and now has those on disk, or the reload spoils "
+        "them. A server that the run starts (--vllm) tells which."
+    )
+
+
+def _reload_spoils_experts(target: Target) -> bool:
+    return target.on_a_cpu and target.model is not None and target.model.moe
+
+
+@symptom("abort-reaches-one-process")
+def _abort_missed(reply: Reply, violation: Violation, target: Target) -> bool:
+    return not target.has("one_api_process")
 
 
 @symptom("aborted-stream-unfinished")
@@ -235,4 +281,4 @@ def _unfinished(reply: Reply, violation: Violation, target: Target) -> bool:
 
 @symptom("reload-spoils-experts")
 def _experts_spoilt(reply: Reply, violation: Violation, target: Target) -> bool:
-    return target.on_a_cpu and target.model is not None and target.model.moe
+    return _reload_spoils_experts(target)

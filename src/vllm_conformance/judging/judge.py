@@ -26,6 +26,7 @@ from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Out
 from vllm_conformance.results.text import difference
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.wire.address import API_KEY_VARIABLE
+from vllm_conformance.wire.api_key import ApiKey
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.exchange import Exchange, count_exchanges, read_exchanges
 
@@ -59,6 +60,7 @@ class Judge:
         self.target = target
         self.folder = folder
         self._has_key = has_key
+        self.key = ApiKey()
         self.reference: Reference | None = None
         self.no_reference = STOPPED_EARLY
         self.watch = Watch({}, target, self._running)
@@ -121,6 +123,8 @@ class Judge:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", ledger.obstacle))
         elif cut_short or (clause.judges and not ledger.condition_met):
             outcome = "not-run"
+        elif unshown := [self.target.absent[need] for need in clause.evidence if not self.target.has(need)]:
+            return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", unshown[0]), notes=ledger.notes)
         seconds = round(ledger.seconds, 3)
         reason = next((difference(finding) for finding in findings if finding.outcome == outcome), cut_short)
         result = ClauseResult(clause.id, clause.rule, outcome, reason, dict(ledger.checks), seconds=seconds)
@@ -154,14 +158,18 @@ class Judge:
 
     def _finding(self, clause: Clause, symptom: Symptom, ledger: Ledger) -> Finding:
         violation = symptom.smallest
+        quotes_the_key = any(
+            self.key.hidden_in_body(each.response, each.status) != each.response for each in violation.exchanges
+        )
+        key = self.key if quotes_the_key else ApiKey()
         return Finding(
             clause.id,
             clause.rule,
             violation.subject,
-            expected=shown(violation.expected),
-            observed=shown(violation.observed),
-            where=violation.where,
-            exchanges=[self._evidence(exchange) for exchange in violation.exchanges],
+            expected=key.hidden_in(shown(violation.expected)),
+            observed=key.hidden_in(shown(violation.observed)),
+            where=key.hidden_in(violation.where),
+            exchanges=[evidence_of(each, self.target.url, self.folder, self._has_key) for each in violation.exchanges],
             seen_in=sorted(symptom.exchange_ids),
             judged=ledger.judged,
             likely_cause=violation.cause,
@@ -169,16 +177,17 @@ class Judge:
             case=[asdict(each) for each in violation.case] if violation.case else None,
         )
 
-    def _evidence(self, exchange: Exchange) -> Evidence:
-        body: dict[str, Any] | Path = exchange.request
-        if len(json.dumps(body)) > _LONGEST_INLINE_BODY:
-            with suppress(OSError):  # On a full disk the line is long instead.
-                self.folder.write_json(path := self.folder.path / "requests" / f"{exchange.id}.json", exchange.request)
-                body = path
-        url = self.target.url + exchange.path if exchange.path.startswith("/") else exchange.path
-        key_variable = API_KEY_VARIABLE if self._has_key else None
-        curl = curl_line(url, body if exchange.method == "POST" else None, key_variable, exchange.headers)
-        return Evidence(exchange.id, exchange.path, exchange.request, exchange.status, curl)
+
+def evidence_of(exchange: Exchange, url: str, folder: RunFolder, has_key: bool) -> Evidence:
+    body: dict[str, Any] | Path = exchange.request
+    if len(json.dumps(body)) > _LONGEST_INLINE_BODY:
+        with suppress(OSError):  # On a full disk the line is long instead.
+            folder.write_json(path := folder.path / "requests" / f"{exchange.id}.json", exchange.request)
+            body = path
+    url = url + exchange.path if exchange.path.startswith("/") else exchange.path
+    key_variable = API_KEY_VARIABLE if has_key else None
+    curl = curl_line(url, body if exchange.method == "POST" else None, key_variable, exchange.headers)
+    return Evidence(exchange.id, exchange.path, exchange.request, exchange.status, curl)
 
 
 def _what_went_wrong(error: BaseException) -> str:

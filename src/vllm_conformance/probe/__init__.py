@@ -8,6 +8,7 @@ from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.chat import probe_chat
 from vllm_conformance.probe.control import WEIGHTS_KEPT, probe_control
+from vllm_conformance.probe.engine import no_prompt_logprobs
 from vllm_conformance.probe.frontend import probe_frontend
 from vllm_conformance.probe.megatron import Megatron, megatron_target, recognise_megatron
 from vllm_conformance.probe.reach import Identity
@@ -79,8 +80,11 @@ def probe(
     else:
         vocabulary = probe_vocabulary(connection, found.served_name, model)
         server = probing(found.served_name, Dialect())
+        if no_prompt_logprobs(found):
+            server.precaution = lambda request: request.with_params(prompt_logprobs=None)
         say(f"Probing vLLM {found.version or '(no version)'} at {connection.url}, serving {found.served_name}")
         target = survey_engine(server, found, vocabulary, setup.entry, model, setup.disruptive)
+        target = replace(target, served_root=found.root)
         target = probe_control(server, _with_surroundings(target, setup), setup.disruptive, setup.has_key)
         target = probe_frontend(server, target).lacking(
             {"weight_reload": WEIGHTS_KEPT if setup.keeps_weights else None}

@@ -4,15 +4,16 @@ import secrets
 from dataclasses import replace
 
 from vllm_conformance.contract.target import Target
+from vllm_conformance.results.report import RELOAD
 from vllm_conformance.wire import metrics
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
-RELOAD_CLAUSE = "lifecycle.reload-weights"
+RELOAD_CLAUSE = RELOAD
 WEIGHTS_KEPT = (
     "a reload replaces the weights in memory, which may be a trainer's latest, with those on disk; "
-    f"with --url, give --only {RELOAD_CLAUSE}"
+    f"with --url, give --only {RELOAD}"
 )
 
 _ABORT_PATHS = ("/inference/v1/abort_requests", "/abort_requests")

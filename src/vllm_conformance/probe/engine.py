@@ -32,6 +32,10 @@ def absent_engine_features(
         "split_seeded_prompts": _no_split_seeded_prompts(identity),
         "speculation": _no_speculation(identity, replies),
         "routed_experts": _no_routing(identity, replies, model),
+        "prompt_logprobs": no_prompt_logprobs(identity),
+        "offload": _no_offload(identity),
+        "one_api_process": _several_api_processes(identity),
+        "runner_v2": _not_runner_v2(identity),
     }
     return {feature: reason for feature, reason in reasons.items() if reason}
 
@@ -93,3 +97,41 @@ def _no_routing(identity: Identity, replies: Sequence[Reply], model: ModelFacts 
     return (
         "the model is dense" if model and not model.moe else "no routing is returned (--enable-return-routed-experts)"
     )
+
+
+def no_prompt_logprobs(identity: Identity) -> str | None:
+    """Sending them one at a time would not do, since anyone's request makes a batch."""
+    has_lora = identity.serves_adapters or identity.config.get("lora_config") or metrics.ADAPTERS in identity.metrics
+    if has_lora and identity.may_be_on_a_cpu:
+        return "with --enable-lora, prompt logprobs in a batch kill an engine on a CPU"
+    return None
+
+
+def _no_offload(identity: Identity) -> str | None:
+    """/sleep answers 200, and /metrics says `weights_offloaded`, whether or not anything moved."""
+    switches = [identity.setting("model_config", name) for name in ("enable_sleep_mode", "enable_cumem_allocator")]
+    if any(switches):
+        return None
+    if identity.device == "cpu":
+        return "sleep and wake work, but on a CPU they offload no weights"
+    if False in switches:
+        return "sleep and wake work, but they offload no weights without --enable-sleep-mode"
+    return "sleep and wake work, but the server does not show whether they offload the weights"
+
+
+def _several_api_processes(identity: Identity) -> str | None:
+    count = identity.setting("parallel_config", "_api_process_count")
+    # Several processes pool their metrics, which leaves out those of Python itself.
+    pooled = (
+        identity.handler == "python" and metrics.RUNNING in identity.metrics and "python_info" not in identity.metrics
+    )
+    several = count > 1 if isinstance(count, int) else pooled
+    return "several API processes share the port (--api-server-count, --data-parallel-size)" if several else None
+
+
+def _not_runner_v2(identity: Identity) -> str | None:
+    """No route names the model runner. Unless the environment chooses one, it follows from release and device."""
+    release = release_of(identity.version)
+    by_default = not (release and release < Version("0.34" if identity.may_be_on_a_cpu else "0.22"))
+    uses_v2 = by_default if identity.chooses_runner_v2 is None else identity.chooses_runner_v2
+    return None if uses_v2 else "the engine uses model runner V1"

@@ -15,6 +15,7 @@ MOST_LOGPROBS = 20
 MOST_CHOICES = 4
 FEWEST_USEFUL_LOGPROBS = 4
 
+_SAYS = "the server says: "
 _NO_STOP_STRINGS = ("tokens-only", "not supported", "unsupported")
 _SHORT_SYSTEM = [{"role": "system", "content": "Hi"}]  # It replaces a template's default, which can be long.
 
@@ -35,7 +36,8 @@ def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool, 
     if bias.exchange.status in (401, 403, 404):
         # A router answers the first contact itself, so only now does a worker without the route show.
         advice = " From vLLM 0.30 on, it needs --enable-scale-out." * (bias.exchange.status != 401)
-        raise ConformanceError(f"The server refuses to generate: {error_message(bias.exchange.response)}{advice}")
+        said = server.connection.key.hidden_in(error_message(bias.exchange.response))
+        raise ConformanceError(f"The server refuses to generate: {said}{advice}")
     if _refusal(bias, "sampling mask", "sampling_mask", "sampling-mask", "sampling distribution"):
         raise ConformanceError("The clauses need greedy and unfiltered requests, which --return-sampling-mask refuses.")
     speculative = _refusal(bias, "speculative")
@@ -68,14 +70,19 @@ def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool, 
         max_logprobs,
         max_choices,
         chat_frame,
-        {name: why for name, why in reasons.items() if why},
+        {name: _without_the_key(why, server) for name, why in reasons.items() if why},
         [bias, logprobs, choices, stop],
     )
 
 
 def _refusal(reply: Reply, *causes: str) -> str | None:
     message = error_message(reply.exchange.response) if reply.exchange.status != 200 else ""
-    return f"the server says: {message}" if any(cause in message.lower() for cause in causes) else None
+    return _SAYS + message if any(cause in message.lower() for cause in causes) else None
+
+
+def _without_the_key(reason: str, server: Server) -> str:
+    ours, says, theirs = reason.partition(_SAYS)
+    return ours + says + server.connection.key.hidden_in(theirs)
 
 
 def _stated_limit(reply: Reply, pattern: str, asked: int) -> int:

@@ -29,6 +29,9 @@ class Identity:
     behind_router: bool = False
     root: str | None = None
     """Where the server says that it has the model from."""
+    serves_adapters: bool = False
+    chooses_runner_v2: bool | None = None
+    """`VLLM_USE_V2_MODEL_RUNNER`, if the server shows that it is set."""
 
     @property
     def frontend(self) -> str:
@@ -57,13 +60,17 @@ class Identity:
 
 
 def reach(connection: Connection, has_key: bool, model_source: str | None) -> Identity:
-    model = _served_model(connection, has_key, model_source)
+    cards = _model_cards(connection, has_key)
+    models = list(filter(_is_a_model, cards))
+    model = next((card for card in models if model_source in (card["id"], card.get("root"))), models[0])
     versions = connection.ask("/version").json()
     handler = _handler(model, versions)
     _check_generate_route(connection, handler)
     # Dynamo's own version would say nothing of the vLLM in its workers.
     version = versions.get("version") if handler != "dynamo" else None
-    config = connection.ask("/server_info?config_format=json", seconds=60).json().get("vllm_config")
+    info = connection.ask("/server_info?config_format=json", seconds=60).json()
+    config, environment = info.get("vllm_config"), info.get("vllm_env")
+    runner = environment.get("VLLM_USE_V2_MODEL_RUNNER") if isinstance(environment, dict) else None
     return Identity(
         served_name=model["id"],
         context_length=_context_length(model),
@@ -73,6 +80,8 @@ def reach(connection: Connection, has_key: bool, model_source: str | None) -> Id
         handler=handler,
         behind_router=listed_workers(connection) is not None,
         root=root if isinstance(root := model.get("root"), str) and root else None,
+        serves_adapters=any(card.get("parent") for card in cards),
+        chooses_runner_v2=runner if isinstance(runner, bool) else None,
     )
 
 
@@ -97,7 +106,7 @@ def _context_length(card: dict[str, Any]) -> int:
     return length if isinstance(length, int) else 0
 
 
-def _served_model(connection: Connection, has_key: bool, model_source: str | None) -> dict[str, Any]:
+def _model_cards(connection: Connection, has_key: bool) -> list[dict[str, Any]]:
     url = connection.url
     answer = connection.ask("/v1/models")
     if answer.status is None:
@@ -111,7 +120,7 @@ def _served_model(connection: Connection, has_key: bool, model_source: str | Non
         raise ConformanceError(f"{url} is not ready, or is not a vLLM server: GET /v1/models gave {answer}")
     listed = answer.json().get("data")
     cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
-    models = [card for card in cards if isinstance(card.get("id"), str) and _context_length(card) > 0]
+    models = list(filter(_is_a_model, cards))
     if not models and any(map(_is_dynamos, cards)):
         raise ConformanceError(
             f"{url} looks like Dynamo, but GET /v1/models gave no context_window. The clauses need a release that does."
@@ -119,7 +128,11 @@ def _served_model(connection: Connection, has_key: bool, model_source: str | Non
     if not models:
         lacks = "no model with a max_model_len" if answer.status == 200 else f"HTTP {answer.status}"
         raise ConformanceError(f"{url} is not a vLLM server: GET /v1/models gave {lacks}.")
-    return next((card for card in models if model_source in (card["id"], card.get("root"))), models[0])
+    return cards
+
+
+def _is_a_model(card: dict[str, Any]) -> bool:
+    return isinstance(card.get("id"), str) and _context_length(card) > 0
 
 
 def _check_generate_route(connection: Connection, handler: str) -> None:

@@ -75,7 +75,7 @@ def _no_images(server: Server, target: Target) -> str | None:
         return "before 0.35, render does not say which of this model's image tokens are pixels, and generate dies of it"
     message = error_message(answer.text) if answer.status != 200 else ""
     advice = next((advice for cause, advice in _IMAGE_REFUSALS.items() if cause in message.lower()), None)
-    return None if advice is None else f"the server says: {message}{advice}"
+    return None if advice is None else f"the server says: {server.connection.key.hidden_in(message)}{advice}"
 
 
 def _would_kill(rendered: dict[str, Any]) -> bool:

@@ -14,6 +14,7 @@ from vllm_conformance.judging.watch import Body
 from vllm_conformance.options import PROFILES
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.runner.briefing import Briefing
+from vllm_conformance.runner.precautions import with_precautions
 from vllm_conformance.runner.scenario import Scenario
 from vllm_conformance.wire.cases import AnyCase, add_case, read_cases
 from vllm_conformance.wire.completion import Reply
@@ -24,6 +25,7 @@ from vllm_conformance.wire.server import Patience, Server
 from vllm_conformance.wire.steps import Step
 
 _BASE_PATIENCE_SECONDS = 45
+_WEIGHTS_SECONDS = 30 * 60  # 61 GB at 35 MB/s. A server that stops answering /health is given up much sooner.
 
 
 class LiveJudge(Judge):
@@ -33,6 +35,7 @@ class LiveJudge(Judge):
         self.briefing = briefing
         self._recorder = Recorder(folder.exchanges, process_name)
         self._connection = Connection(self.target.url, briefing.api_key, folder.halted)
+        self.key = self._connection.key
         self.restart: Callable[[], None] | None = None
         """Set if the server is the run's own."""
         self.killed_by: Reply | None = None
@@ -44,7 +47,7 @@ class LiveJudge(Judge):
         target, options = self.target, self.briefing.options
         # A request may queue behind a prompt that fills the context, and behind the other workers' batches.
         queueing = 2 * target.context_length * target.seconds_per_token
-        patience = Patience(_BASE_PATIENCE_SECONDS + queueing, 4 * target.seconds_per_token)
+        patience = Patience(_BASE_PATIENCE_SECONDS + queueing, 4 * target.seconds_per_token, _WEIGHTS_SECONDS)
         if options.timeout:
             patience = Patience(options.timeout)
         purpose: Purpose = "private" if clause.private else "check"
@@ -61,6 +64,8 @@ class LiveJudge(Judge):
             before_sending=self._revive,
             was_killed=partial(setattr, self, "killed_by"),
             witness=self.watch.add,
+            precaution=partial(with_precautions, target=target, may_kill=clause.phase == Phase.LETHAL),
+            is_ours=options.url is None,
         )
 
     def _revive(self) -> None:

@@ -4,8 +4,8 @@ import asyncio
 import json
 import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -14,17 +14,26 @@ import httpx
 
 from vllm_conformance.errors import ServerLostError
 from vllm_conformance.wire.address import is_this_machine
+from vllm_conformance.wire.api_key import ApiKey
 from vllm_conformance.wire.text import as_text
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_PENDING_BYTES = 256 * 2**20
-"""For all the bodies that one process is receiving at a time."""
+"""For all the bodies that one process is receiving at a time. Neither limit counts a call's `allowance`."""
 CONNECT_SECONDS = 5.0
 HEALTH_SECONDS = 10.0
 HEALTH_MISSES = 2
 BUSY_STATUSES = (429, 503)
 RETRY_PAUSES = (0.5, 2.0, 5.0)
+OWN_CONNECTION = {"Connection": "close"}
+"""A call with this header gets a new connection, which nothing uses after it."""
 
+HUNG_UP = "the client hung up"
+LOSSES = _DIED, _STOPPED_ANSWERING, _HANGS = "The server died", "The server stopped answering", "The server hangs"
+"""How the message begins when a server is gone."""
+
+_HEALTH = "/health"
+_SECOND_LOOK_SECONDS = 0.2
 _POLL_SECONDS = 0.005
 
 
@@ -34,6 +43,8 @@ class Call:
     body: dict[str, Any] | None = None
     """`None` makes it a GET."""
     headers: Mapping[str, str | None] = field(default_factory=dict)
+    allowance: int = 0
+    """The bytes that its sheer number of tokens may add to the answer."""
 
     @property
     def method(self) -> str:
@@ -51,12 +62,13 @@ class Answer:
     started: float
     seconds: float
     too_large: bool = False
+    key: ApiKey = field(default_factory=ApiKey)
 
     def json(self) -> dict[str, Any]:
         return json_object(self.text)
 
     def __str__(self) -> str:
-        return describe(self.status, self.text)
+        return describe(self.status, self.key.hidden_in_body(self.text, self.status))
 
 
 @cache
@@ -90,6 +102,13 @@ def error_message(body: str) -> str:
     return " ".join(str(error.get("message", error) if isinstance(error, dict) else error).split())[:300]
 
 
+def _model_names(call: Call, body: str) -> list[object]:
+    cards = (
+        json_object(body).get("data") if call.path.endswith("/v1/models") else [{"id": (call.body or {}).get("model")}]
+    )
+    return [card.get("id") for card in cards if isinstance(card, dict)] if isinstance(cards, list) else []
+
+
 @dataclass
 class Transfers:
     """Calls that go on in the background. They make progress while this, or any other call, waits."""
@@ -112,7 +131,7 @@ class Transfers:
                 raise ServerLostError(reason)
             self._loop.run(asyncio.sleep(_POLL_SECONDS))
 
-    def hang_up(self, reason: str = "the client hung up") -> None:
+    def hang_up(self, reason: str = HUNG_UP) -> None:
         async def cancel() -> None:
             await asyncio.sleep(0)  # A task that never began would end unrecorded.
             for task in self.tasks:
@@ -128,15 +147,19 @@ class Connection:
     def __init__(self, url: str, api_key: str | None, halted: Callable[[], str | None] = lambda: None) -> None:
         """`halted` gives a reason once the run has been called off elsewhere."""
         self.url = url
-        self._api_key = api_key
+        self.key = ApiKey(api_key)
         self._halted = halted
         self._loop = asyncio.Runner()
         self._pending_bytes = 0
         self._idle_clients: list[httpx.AsyncClient] = []
 
-    @contextmanager
-    def _client(self) -> Iterator[httpx.AsyncClient]:
+    @asynccontextmanager
+    async def _client(self, call: Call) -> AsyncIterator[httpx.AsyncClient]:
         """One for each request under way: the time that httpx's own pool takes grows with the square of its size."""
+        if OWN_CONNECTION.items() <= call.headers.items():
+            async with self._new_client() as client:
+                yield client
+            return
         client = self._idle_clients.pop() if self._idle_clients else self._new_client()
         try:
             yield client
@@ -144,7 +167,7 @@ class Connection:
             self._idle_clients.append(client)
 
     def _new_client(self) -> httpx.AsyncClient:
-        key = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+        key = {"Authorization": f"Bearer {self.key.value}"} if self.key.value else {}
         return httpx.AsyncClient(
             base_url=self.url,
             headers={"Accept-Encoding": "identity", **key},
@@ -165,10 +188,10 @@ class Connection:
         self._loop.close()
 
     def ask(self, path: str, body: dict[str, Any] | None = None, seconds: float = HEALTH_SECONDS) -> Answer:
-        """A GET, or a POST of `body`. It is tried twice, since vLLM closes a connection after a 500."""
+        """A GET, or a POST of `body`. It is tried again on a new connection, since vLLM closes one after a 500."""
         answer = self._loop.run(self._attempt(Call(path, body), seconds))
         if answer.status is None and answer.seconds < 1 and not answer.too_large:
-            answer = self._loop.run(self._attempt(Call(path, body), seconds))
+            answer = self._loop.run(self._attempt(Call(path, body, OWN_CONNECTION), seconds))
         return answer
 
     def begin(self, calls: Sequence[Call], on_answer: Callable[[int, Answer], None]) -> Transfers:
@@ -177,7 +200,7 @@ class Connection:
             raise ServerLostError(reason)
         received = [bytearray() for _ in calls]
         # Some releases close a connection unannounced after a refusal, which the next call would meet as a reset.
-        calls = [replace(call, headers={**call.headers, "Connection": "close"}) for call in calls]
+        calls = [replace(call, headers={**call.headers, **OWN_CONNECTION}) for call in calls]
 
         async def transfer(index: int) -> None:
             started = time.time()
@@ -199,10 +222,13 @@ class Connection:
         async def post(index: int) -> None:
             started = time.time()
             try:
-                on_answer(index, await self._post(posts[index], seconds))
-            except (ServerLostError, asyncio.CancelledError) as error:
-                on_answer(index, Answer(None, str(error) or "abandoned", started, time.time() - started))
+                answer, loss = await self._post(posts[index], seconds)
+            except asyncio.CancelledError:
+                on_answer(index, Answer(None, "abandoned", started, time.time() - started))
                 raise
+            on_answer(index, Answer(None, loss, started, answer.started + answer.seconds - started) if loss else answer)
+            if loss:
+                raise ServerLostError(loss)
 
         sending = [asyncio.create_task(post(index)) for index in range(len(posts))]
         tasks = [*sending, asyncio.create_task(self._watch_health()), asyncio.create_task(self._watch_halt())]
@@ -217,24 +243,30 @@ class Connection:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _post(self, call: Call, seconds: float) -> Answer:
+    async def _post(self, call: Call, seconds: float) -> tuple[Answer, str | None]:
+        """The last answer and, if it shows that the run cannot go on, why."""
         for pause in (*RETRY_PAUSES, None):
             answer = await self._attempt(call, seconds)
             if answer.status is None and answer.seconds >= seconds:
-                raise ServerLostError(f"The server hangs: {call} got {answer}. If it is only slow, raise --timeout.")
+                return answer, f"{_HANGS}: {call} got {answer}. If it is only slow, raise --timeout."
             if answer.too_large:
-                raise ServerLostError(f"The server does not stop sending: {call} got {answer}.")
+                return answer, f"The server does not stop sending: {call} got {answer}."
             undelivered = answer.status is None or answer.status in BUSY_STATUSES
             if (undelivered or (answer.status or 0) >= 500) and (ailment := await self._ailment()):
-                raise ServerLostError(f"The server died: {call} got {answer}; then /health got {ailment}.")
+                return answer, f"{_DIED}: {call} got {answer}; then {_HEALTH} got {ailment}."
             if not undelivered:
-                return answer
+                return answer, None
             if pause:
                 await asyncio.sleep(pause)
-        raise ServerLostError(f"The server gives no answer: {call} got {answer}, {len(RETRY_PAUSES) + 1} times.")
+        return answer, f"The server gives no answer: {call} got {answer}, {len(RETRY_PAUSES) + 1} times."
 
     async def _ailment(self) -> Answer | None:
-        answer = await self._attempt(Call("/health"), HEALTH_SECONDS)
+        """A kept connection may be one that a live server has just closed, and even a new one can be reset once."""
+        call = Call(_HEALTH, headers=OWN_CONNECTION)
+        answer = await self._attempt(call, HEALTH_SECONDS)
+        if answer.status is None and answer.seconds < HEALTH_SECONDS:
+            await asyncio.sleep(_SECOND_LOOK_SECONDS)
+            answer = await self._attempt(call, HEALTH_SECONDS)
         return answer if answer.status is None or answer.status >= 500 else None
 
     async def _watch_health(self) -> None:
@@ -243,7 +275,7 @@ class Connection:
             await asyncio.sleep(3)
             ailment = await self._ailment()
             misses = misses + 1 if ailment else 0
-        raise ServerLostError(f"The server stopped answering: /health got {ailment}.")
+        raise ServerLostError(f"{_STOPPED_ANSWERING}: {_HEALTH} got {ailment}.")
 
     async def _watch_halt(self) -> None:
         while not (reason := self._halted()):
@@ -254,9 +286,8 @@ class Connection:
         started, clock = time.time(), time.monotonic()
         status: int | None = None
         try:
-            async with asyncio.timeout(seconds):
-                with self._client() as client:
-                    status, text = await self._read(client, call, bytearray() if content is None else content)
+            async with asyncio.timeout(seconds), self._client(call) as client:
+                status, text = await self._read(client, call, bytearray() if content is None else content)
         except TimeoutError:
             waited = seconds or 0.0
             return Answer(None, f"no answer within {waited:.0f} s", started, waited)
@@ -264,10 +295,8 @@ class Connection:
             return Answer(None, str(error), started, time.monotonic() - clock, too_large=True)
         except httpx.HTTPError as error:
             text = f"no answer ({str(error) or type(error).__name__})"
-        # A short key such as "token" also occurs by chance in a good reply, which must stay intact.
-        if self._api_key and (status != 200 or len(self._api_key) >= 16):
-            text = text.replace(self._api_key, "[API key]")
-        return Answer(status, text, started, time.monotonic() - clock)
+        text = self.key.without_echoes(text, model_names=_model_names(call, text) if self.key.value else ())
+        return Answer(status, text, started, time.monotonic() - clock, key=self.key)
 
     async def _read(self, client: httpx.AsyncClient, call: Call, content: bytearray) -> tuple[int, str]:
         request = client.build_request(call.method, call.path, json=call.body)
@@ -277,15 +306,17 @@ class Connection:
             else:
                 request.headers[name] = value
         response = await client.send(request, stream=True)
+        counted = 0
         try:
             async for chunk in response.aiter_bytes():
                 content += chunk
-                self._pending_bytes += len(chunk)
-                if len(content) > MAX_BODY_BYTES:
-                    raise _TooLargeError(f"a body of more than {MAX_BODY_BYTES // 2**20} MiB")
+                beyond = max(len(content) - call.allowance, 0)
+                self._pending_bytes += beyond - counted
+                if (counted := beyond) > MAX_BODY_BYTES:
+                    raise _TooLargeError(f"a body of more than {(MAX_BODY_BYTES + call.allowance) // 2**20} MiB")
                 if self._pending_bytes > MAX_PENDING_BYTES:
                     raise _TooLargeError(f"bodies of more than {MAX_PENDING_BYTES // 2**20} MiB at once")
         finally:
-            self._pending_bytes -= len(content)
+            self._pending_bytes -= counted
             await response.aclose()
         return response.status_code, as_text(content)

@@ -13,6 +13,8 @@ WAKE_UP = Request.to("/wake_up")
 IS_SLEEPING = Request.to("/is_sleeping", method="GET")
 RESET_CACHE = Request.to("/reset_prefix_cache")
 RELOAD_WEIGHTS = Request.to("/collective_rpc", {"method": "reload_weights"})
+MOVING_WEIGHTS = ("/sleep", "/wake_up", "/collective_rpc")
+"""These take as long as the model is large, and its disk slow."""
 
 
 def pause(mode: PauseMode, clear_cache: bool = False) -> Request:

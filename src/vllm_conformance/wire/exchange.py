@@ -38,6 +38,10 @@ class Exchange:
     """Those that the request set or removed. The API key is never among them."""
 
     @property
+    def ended(self) -> float:
+        return self.started + self.seconds
+
+    @property
     def response_bytes(self) -> bytes:
         return as_bytes(self.response)
 

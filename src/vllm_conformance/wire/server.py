@@ -1,9 +1,10 @@
 """The server as clauses see it: requests in, recorded replies out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from vllm_conformance.wire import metrics
+from vllm_conformance.errors import ServerLostError
+from vllm_conformance.wire import control, metrics
 from vllm_conformance.wire.completion import Completion, Reply, completions_of
 from vllm_conformance.wire.connection import Answer, Call, Connection
 from vllm_conformance.wire.dialect import Dialect
@@ -14,6 +15,8 @@ from vllm_conformance.wire.request import Request
 _LAST_WORD_SECONDS = 5.0
 _TYPICAL_CHAT_PROMPT = 24
 _TYPICAL_OUTPUT = 24
+_BYTES_A_TOKEN = 4096  # Routing or twenty alternatives take less.
+_MOST_ALLOWANCE = 2**30
 _MOST_COUNTED = 300  # Longer prompts mostly share one cached prefix.
 
 
@@ -35,9 +38,12 @@ class Patience:
 
     seconds: float
     seconds_per_token: float = 0.0
+    seconds_for_weights: float = 0.0
+    """What a sleep, a wake or a reload may take on top."""
 
     def for_batch(self, requests: Sequence[Request]) -> float:
-        return self.seconds + self.seconds_per_token * sum(map(token_cost, requests))
+        for_weights = self.seconds_for_weights * any(each.label in control.MOVING_WEIGHTS for each in requests)
+        return self.seconds + self.seconds_per_token * sum(map(token_cost, requests)) + for_weights
 
 
 @dataclass
@@ -62,6 +68,10 @@ class Server:
     was_killed: Callable[[Reply], None] = lambda culprit: None
     witness: Callable[[Reply], None] = lambda reply: None
     """Gets every reply, even one that its sender never reads."""
+    precaution: Callable[[Request], Request] = lambda request: request
+    """Takes out of each request what this server must not get."""
+    is_ours: bool = True
+    """Whether the run started it, and so knows that nothing else has changed it."""
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Sends the requests concurrently and returns their replies in the same order."""
@@ -78,10 +88,14 @@ class Server:
 
     def send_last(self, request: Request) -> Reply:
         """Goes out even when the run has been called off, so that no server is left paused or asleep."""
-        (call,), record, read = self._prepare([request])
-        seconds = _LAST_WORD_SECONDS if self.connection.called_off else self.patience.seconds
-        record(0, self.connection.ask(call.path, call.body, seconds))
-        return read()[0]
+        try:
+            return self.send_alone(request)
+        except ServerLostError:
+            (call,), record, read = self._prepare([request])
+            record(0, self.connection.ask(call.path, call.body, _LAST_WORD_SECONDS))
+            if not self.connection.called_off or read()[0].exchange.status is None:
+                raise
+            return read()[0]
 
     def _prepare(
         self, requests: Sequence[Request]
@@ -107,7 +121,7 @@ class Server:
                 method=call.method,
                 headers=dict(call.headers),
             )
-            self.recorder.add(exchange)
+            self.recorder.add(replace(exchange, response=answer.key.hidden_in_body(answer.text, answer.status)))
             replies[index] = self.dialect.read(exchange)
             self.witness(replies[index])
 
@@ -117,8 +131,9 @@ class Server:
     def _call(self, request: Request) -> Call:
         if self.greedy_only and request.route != "other":
             request = request.with_params(temperature=0.0, n=None)
+        request = self.precaution(request)
         body = self.dialect.body(request, self.served_name) if request.method == "POST" else None
-        return Call(request.path, body, request.headers)
+        return Call(request.path, body, request.headers, min(_BYTES_A_TOKEN * token_cost(request), _MOST_ALLOWANCE))
 
     def send_alone(self, request: Request) -> Reply:
         """Sends one request and waits for its reply."""

@@ -11,7 +11,7 @@ from vllm_conformance.strategies.tokens import long_text, real_text
 from vllm_conformance.wire.request import NEUTRAL, Request
 
 _BEYOND_ANY_VOCABULARY = 10**7
-_LONGEST_ID_LIST = 1024
+LONGEST_ID_LIST = 1024
 
 
 def harmless(target: Target) -> Request:
@@ -107,7 +107,7 @@ def missing_fields(target: Target) -> st.SearchStrategy[list[Request]]:
 
 @st.composite
 def long_id_lists(draw: st.DrawFn, target: Target) -> list[Request]:
-    ids = list(range(_LONGEST_ID_LIST + draw(st.integers(1, 100))))
+    ids = list(range(LONGEST_ID_LIST + draw(st.integers(1, 100))))
     lists: list[dict[str, Any]] = [{"allowed_token_ids": ids}, {"logit_bias": {str(each): 1.0 for each in ids}}]
     return [request.with_params(**each) for request in _on_each_route(target) for each in lists]
 
@@ -141,3 +141,10 @@ def seeded_long_prompts(draw: st.DrawFn, target: Target) -> list[Request]:
     assert target.prefill_chunk
     prompt = draw(long_text(target, target.prefill_chunk + 8, nth=5))
     return [Request("generate", prompt, NEUTRAL | {"max_tokens": 1, "seed": draw(seeds)})]
+
+
+@st.composite
+def scored_beside_another(draw: st.DrawFn, target: Target) -> list[Request]:
+    """A prompt to score, and a request that runs meanwhile."""
+    scored = replace(harmless(target), prompt=draw(real_text(target, 6))).with_params(prompt_logprobs=0)
+    return [scored, harmless(target).with_params(max_tokens=min(target.context_length - 1, 1000), ignore_eos=True)]

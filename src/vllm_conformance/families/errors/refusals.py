@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from vllm_conformance.contract.expect import expect
+from vllm_conformance.checks.endings import expect_accepted
+from vllm_conformance.contract.expect import expect, note
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ServerLostError
 from vllm_conformance.families.errors.invalid import harmless
@@ -41,10 +42,20 @@ def expect_survived(
         (judge or _expect_answer)(reply)
 
 
-def _expect_alive(server: Server, target: Target, culprit: Reply, may_be_busy: bool = False) -> bool:
+def expect_survived_in_a_batch(server: Server, target: Target, request: Request, neighbour: Request) -> None:
+    with server.begin([neighbour.streamed()]) as flight:
+        if not flight.await_tokens(0):
+            return
+        (reply,) = server.begin([request]).land()
+        beside = flight.drop()
+    if _expect_alive(server, target, reply, *beside):
+        expect_accepted(reply)
+
+
+def _expect_alive(server: Server, target: Target, culprit: Reply, *beside: Reply, may_be_busy: bool = False) -> bool:
     try:
         afterwards = server.send_alone(harmless(target))
-        ailment = None if afterwards.exchange.status == 200 else afterwards.answer
+        ailment = None if afterwards.exchange.status == 200 else server.connection.key.hidden_in(afterwards.answer)
     except ServerLostError as error:
         # Other users can fill a healthy server's queue. That ends the run, but it is no fault of a refused request.
         if may_be_busy and server.connection.ask("/health").status == 200:
@@ -53,8 +64,12 @@ def _expect_alive(server: Server, target: Target, culprit: Reply, may_be_busy: b
     if ailment:
         server.killed = True
         server.was_killed(culprit)
+        if not server.is_ours:
+            note("The server did not survive this clause. It has to be restarted.")
         where = f"it got {culprit.answer}"
-        expect(culprit, where=where).that("server after this request", False, expected="alive", observed=ailment)
+        expect(culprit, *beside, where=where).that(
+            "server after this request", False, expected="alive", observed=ailment
+        )
     return ailment is None
 
 

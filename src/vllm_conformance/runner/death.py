@@ -1,0 +1,58 @@
+"""Names the suspects when a server dies or hangs: the requests that were in flight, whichever process sent them."""
+
+from collections.abc import Iterable
+
+from vllm_conformance.judging.judge import evidence_of
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.report import ClauseResult, Finding, Report
+from vllm_conformance.runner.suites import all_clauses
+from vllm_conformance.wire.connection import HUNG_UP, LOSSES
+from vllm_conformance.wire.exchange import Exchange, read_exchanges
+from vllm_conformance.wire.request import ROUTES
+
+_CLAUSE = "shape.accepted"
+
+
+def add_death(report: Report, folder: RunFolder, url: str, has_key: bool) -> None:
+    """The run stays incomplete and does not fail, since a restart or a lack of memory looks the same from here."""
+    loss = next((problem for problem in report.problems if problem.startswith(LOSSES)), None)
+    if loss is None or not (suspects := in_flight(read_exchanges(folder.exchanges))):
+        return
+    rule = next(clause.rule for clause in all_clauses() if clause.id == _CLAUSE)
+    senders = ", ".join(dict.fromkeys(each.sender for each in suspects))
+    finding = Finding(
+        _CLAUSE,
+        rule,
+        "server under valid requests",
+        expected="alive",
+        observed=loss,
+        where=f"{len(suspects)} in flight, oldest first, from {senders}",
+        exchanges=[evidence_of(each, url, folder, has_key) for each in suspects],
+        seen_in=[each.id for each in suspects],
+        judged=report.requests,
+    )
+    report.findings.insert(0, finding)
+    result = next((each for each in report.clauses if each.id == _CLAUSE), None)
+    if result is None:
+        report.clauses.insert(0, result := ClauseResult(_CLAUSE, rule, "not-run"))
+    if result.outcome in ("pass", "not-run"):
+        result.outcome, result.reason = "not-run", "the server was lost with requests in flight"
+
+
+def in_flight(exchanges: Iterable[Exchange]) -> list[Exchange]:
+    """Those that broke off between the last sign of life and the moment that the loss was first met."""
+    broken, last_alive = [], 0.0
+    for exchange in exchanges:
+        if _broke_off(exchange):
+            broken.append(exchange)
+        elif exchange.status == 200 and exchange.path in ROUTES:
+            last_alive = max(last_alive, exchange.started)
+    met = min((each.ended for each in broken if each.response.startswith(LOSSES)), default=float("inf"))
+    suspects = (each for each in broken if each.started <= met and each.ended >= min(last_alive, met))
+    return sorted(suspects, key=lambda each: each.started)
+
+
+def _broke_off(exchange: Exchange) -> bool:
+    if exchange.status is None:
+        return exchange.response != HUNG_UP
+    return exchange.status >= 500 or (bool(exchange.request.get("stream")) and 'data: {"error"' in exchange.response)
