@@ -7,7 +7,7 @@ import pytest
 from runs import RELEASED_RUN, call
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.judging.clients.contract import load_contract
+from vllm_conformance.judging.clients.contract import client_clause, load_contract, shipped
 from vllm_conformance.judging.clients.fits import fits
 from vllm_conformance.judging.stored_run import StoredRun
 
@@ -161,6 +161,11 @@ def test_a_name_that_would_do_nothing_is_refused(load, parts, cause):
 def test_lists_may_be_empty_or_have_one_bare_item(load):
     contract = load(call="headers: , status: 200.0,", rest=relying("Min-Tokens-Refused") + "\nnotes:")
     assert (contract.relies_on[0].unless, contract.notes, contract.calls[0].headers) == (["min-tokens-refused"], [], {})
+
+
+def test_a_client_that_asks_for_prompt_logprobs_needs_them():
+    needs = {contract.name: client_clause(contract).needs for contract in shipped()}
+    assert (needs["prime-rl"], needs["aiperf"]) == (("prompt_logprobs",), ())
 
 
 def test_a_stored_run_opens_with_what_a_file_may_no_longer_hold(tmp_path):

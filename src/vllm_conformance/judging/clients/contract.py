@@ -186,13 +186,14 @@ def _problem(call: Call) -> str | None:
 
 def client_clause(contract: Contract, named: bool = True) -> Clause:
     """One that was not named is traffic, which lets the report say how it fares."""
+    params = (Request.from_body(call.path, call.body or {}).params for call in contract.calls)
     return Clause(
         contract.clause_id,
         f"What {contract.name} ({contract.version}) sends is answered, and what it reads and assumes holds.",
         Phase.QUIET,
         lambda target: just([call.request(target) for call in contract.calls]),
         tokens=0,
-        needs=(),
+        needs=("prompt_logprobs",) if any("prompt_logprobs" in each for each in params) else (),
         private=True,
         judges=named,
     )
