@@ -24,6 +24,7 @@ from vllm_conformance.results.folder import DISK_FULL, RunFolder
 from vllm_conformance.results.report import Report
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.budget import Budget
+from vllm_conformance.runner.death import add_death
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.kept_failures import failures_folder, keep_failures, recall_failures
 from vllm_conformance.runner.live_judge import LiveJudge
@@ -180,6 +181,7 @@ class Run:
         halted = self.folder.halted()
         report = self.tally.report([halted] if halted else [], self.interrupted or halted == DISK_FULL)
         report.requests = count_exchanges(self.folder.exchanges)
+        add_death(report, self.folder, self._serving.url, self._serving.api_key is not None)
         if judge:
             self._complete(report, judge, self.folder)
         self.folder.publish(report)

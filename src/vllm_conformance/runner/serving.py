@@ -12,8 +12,8 @@ from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.options import RunOptions
 from vllm_conformance.probe import Setup
-from vllm_conformance.probe.control import RELOAD_CLAUSE
 from vllm_conformance.probe.vocabulary import texts_to_encode
+from vllm_conformance.results.report import RELOAD
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.command import check_flags, serve_environment
 from vllm_conformance.servers.fit import demand_of, require_gpu_count
@@ -95,7 +95,7 @@ class Serving:
             server_flags=self.managed.flags if self.managed else (),
             render_url=companions.render_url,
             worker_urls=companions.worker_urls,
-            keeps_weights=options.url is not None and RELOAD_CLAUSE not in names_in(options.only),
+            keeps_weights=options.url is not None and RELOAD not in names_in(options.only),
         )
 
     @property
