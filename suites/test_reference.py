@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from vllm_conformance import Reference, clause
-from vllm_conformance.checks.agreement import Comparison, expect_close
+from vllm_conformance import Reference, Target, clause, expect, note
+from vllm_conformance.checks.closeness import Comparison, expect_close
 from vllm_conformance.reference.causes import likely_cause
 from vllm_conformance.reference.scored import Scored
 
@@ -18,9 +18,22 @@ def expect_like_the_reference(
 
 
 @clause("reference.sampled", needs=["reference"])
-def test_sampled_logprobs(reference: Reference) -> None:
-    """Each generated token's logprob is the one that transformers gives it, in the server's logprobs mode."""
+def test_sampled_logprobs(reference: Reference, target: Target) -> None:
+    """Each generated token's logprob is the one that transformers gives it, in the server's logprobs mode. With
+    `--max-kl`, the rollouts' KL from the reference is at most that."""
     expect_like_the_reference("logprobs", reference.outputs, Scored.of_tokens, reference)
+    if target.max_kl is not None and (rollouts := reference.summary["rollouts"]):
+        worst = max(reference.outputs, key=lambda each: sum(each.of_tokens().sizes))
+        expect(worst.source, where=f"{rollouts['tokens']} tokens pooled; the limit is --max-kl").at_most(
+            "KL from the reference", observed=rollouts["kl_k3"], limit=target.max_kl
+        )
+    if target.precision.quantised:
+        note(
+            f"The server has {target.precision.quantised}, so it is held only to an estimate of what "
+            f"{target.precision} can explain. A drift within that passes; --max-kl sets a limit of your own."
+        )
+    elif reference.summary["rounding"]["estimated"]:
+        note("The reference ran in bfloat16, so what rounding can explain was estimated, not measured against float32.")
 
 
 @clause("reference.alternatives", needs=["reference", "alternatives"])

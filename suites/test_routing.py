@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from vllm_conformance import GREEDY, Case, Completion, Reference, Request, Server, Target, clause, cold, expect
-from vllm_conformance.checks.agreement import expect_close
+from vllm_conformance.checks.closeness import expect_close
 from vllm_conformance.checks.conditions import send_warm
 from vllm_conformance.checks.routing import decoded, dense_layers, due_shape, misfit, shaped
 from vllm_conformance.families.routing import expect_same_routing, routed_choices, two_turns

@@ -1,5 +1,7 @@
 """Traffic for the reply rules. It has no outcome of its own, and runs whenever a reply rule is selected."""
 
+from itertools import groupby
+
 from hypothesis import strategies as st
 
 from vllm_conformance import Case, Server, Target, traffic
@@ -38,6 +40,14 @@ def test_mixed(server: Server, case: Case) -> None:
 def test_filtered(server: Server, case: Case) -> None:
     """Hot sampling under each filter, with many alternatives."""
     server.send(case)
+
+
+@traffic("only-filtered", cases=batches.only_filtered, tokens=150, quiet=True)
+def test_only_filtered(server: Server, case: Case) -> None:
+    """A batch for each of top-k, top-p and both. With no seeded or greedy request beside them, a GPU has a sampler for
+    each."""
+    for _, batch in groupby(case, lambda request: (request.params["top_k"] > 0, request.params["top_p"] < 1)):
+        server.send(list(batch))
 
 
 @traffic("choices", cases=batches.ragged_choices, tokens=50)

@@ -127,12 +127,8 @@ def _reference_model(location, vocab_size):
     return load_model(Orders(location, "cpu", "float32", vocab_size, False))
 
 
-def _score_here(entry, jobs, *, vocab_size, **_):
+def _score_here(entry, jobs, *, vocab_size, precision, **_):
     """What the reference process does, without its start."""
-    import torch
+    from vllm_conformance.reference.worker import score_all
 
-    from vllm_conformance.reference.passes import score_jobs
-
-    model = _reference_model(model_location(entry), vocab_size)
-    with torch.inference_mode():
-        return {"dtype": "float32"}, score_jobs(model, list(jobs))
+    return score_all(copy.deepcopy(_reference_model(model_location(entry), vocab_size)), list(jobs), precision)

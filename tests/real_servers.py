@@ -4,10 +4,12 @@ import json
 import os
 import shlex
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
+import pytest
 from miniature_vlm import miniature_vlm
 from proofs import Prover, needs_the_model
 from proxy import proxy
@@ -23,6 +25,7 @@ SERVERS = {
     "processed": ("mini-qwen3", "processed", []),
     "preemption": ("mini-qwen3", "preemption", []),
     "ngram": ("mini-qwen3", "ngram", []),
+    "fp8-cache": ("mini-qwen3", None, ["--kv-cache-dtype", "fp8"]),
     "moe": ("mini-qwen3-moe", None, []),
     "vlm": (miniature_vlm, None, ["--max-model-len", "512"]),
     "smolvlm": ("smolvlm", None, []),
@@ -36,6 +39,10 @@ EXTENDED = {"smolvlm", "rust", "render-server"}
 """Their tests run only with `-m extended`, which keeps the test command short."""
 
 
+GPU_NOISE = 0.04
+"""On each logit."""
+
+
 def model_of(name):
     """For `--model`."""
     model = SERVERS[name][0]
@@ -47,9 +54,10 @@ def entry_of(name):
 
 
 def forking(installation, executable):
-    """The same vLLM, which starts in half the time."""
-    script = Path(__file__).with_name("forking_vllm.py")
-    executable.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, [installation.python, script]))} "$@"\n')
+    """The same vLLM, which starts in half the time and has the tests' plugin."""
+    tests = Path(__file__).parent
+    words = ["env", f"PYTHONPATH={tests / 'engine_plugin'}", installation.python, tests / "forking_vllm.py"]
+    executable.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
     executable.chmod(0o755)
     return replace(installation, executable=executable)
 
@@ -59,16 +67,20 @@ class RealServers(ExitStack):
         super().__init__()
         self._logs = logs
         self._urls = json.loads(os.environ.get("VLLM_CONFORMANCE_TEST_URLS", "{}"))
+        self._given = set(self._urls)
         self._companions, self._provers = {}, {}
+
+    def serving(self, name, model, flags, variant=None, spec=VLLM):
+        """A server that starts when it is entered."""
+        entry, installation = resolve_model(model).with_variant(variant), install(spec, print)
+        facts, log = load_model_facts(entry, []), self._logs / f"{name}.log"
+        return ManagedServer(forking(installation, self._logs / name), entry, facts, flags, log, print)
 
     def url(self, name):
         """Only the latest server is kept, since each holds about 2.5 GB."""
         if name not in self._urls:
-            entry, flags = entry_of(name), SERVERS[name][2]
-            installation = forking(install(VLLM_WITH_ROUTING if name == "moe" else VLLM, print), self._logs / name)
-            server = ManagedServer(
-                installation, entry, load_model_facts(entry, []), flags, self._logs / f"{name}.log", print
-            )
+            spec = VLLM_WITH_ROUTING if name == "moe" else VLLM
+            server = self.serving(name, model_of(name), SERVERS[name][2], SERVERS[name][1], spec)
             self.close()
             self._urls[name] = self.enter_context(server).url
             self.callback(self._urls.pop, name)
@@ -81,16 +93,40 @@ class RealServers(ExitStack):
         self.url(name)
         return self._companions.get(name) or self._urls.get(f"{name} flags", [])
 
-    def prover(self, name):
-        url = self.url(name)
-        if (name, url) not in self._provers:
-            flags = [flag.partition("=") for flag in self.companions(name)]
-            workers = [value for flag, _, value in flags if flag == "--worker-url"]
-            scratch = Path(tempfile.mkdtemp(dir=self._logs))
-            self._provers[name, url] = Prover(url, entry_of(name), workers, scratch)
-        return self._provers[name, url]
+    def _workers(self, name):
+        flags = [flag.partition("=") for flag in self.companions(name)]
+        return [value for flag, _, value in flags if flag == "--worker-url"]
 
-    def run_behind(self, fault, folder, whole_suite=False):
+    @contextmanager
+    def under(self, name, noise=GPU_NOISE, fault=None):
+        """Yields its URL, while its engine has this noise and this fault of `engine_plugin/`."""
+
+        def tell(**conditions):
+            for url in self._workers(name) or [self.url(name)]:
+                body = {"method": "set_conditions", "kwargs": conditions}
+                answer = httpx.post(f"{url}/collective_rpc", json=body, timeout=60, trust_env=False)
+                if answer.is_error and name in self._given:
+                    pytest.skip("This server was started without tests/engine_plugin on its PYTHONPATH.")
+                answer.raise_for_status()
+
+        if not (noise or fault):
+            yield self.url(name)
+            return
+        tell(noise=str(noise), fault=fault or "")
+        try:
+            yield self.url(name)
+        finally:
+            tell()
+
+    def judge(self, fault, noise):
+        """The fault's clause alone, in this process."""
+        with self.under(fault.server, noise, fault.in_engine) as url:
+            if (key := (fault.server, url, noise, fault.in_engine)) not in self._provers:
+                scratch = Path(tempfile.mkdtemp(dir=self._logs))
+                self._provers[key] = Prover(url, entry_of(fault.server), self._workers(fault.server), scratch)
+            return self._provers[key].judge(fault)
+
+    def run_behind(self, fault, folder, whole_suite=False, noise=0):
         """A run through a proxy with this fault. A rare one gets the nightly profile."""
         words = ["--profile", "nightly" if fault.rare else "quick", "--disruptive", "--seed", 0]
         words += ["--failures", folder.with_name(f"{folder.name}-failures")]
@@ -99,6 +135,9 @@ class RealServers(ExitStack):
         if whole_suite or needs_the_model(fault):
             words += ["--model", model_of(fault.server)]
         words += self.companions(fault.server)
-        with proxy(self.url(fault.server), fault.edit, fault.every_path) as url:
+        with (
+            self.under(fault.server, noise, fault.in_engine) as real,
+            proxy(real, fault.edit, fault.every_path) as url,
+        ):
             words += [flag.format(url=url) for flag in fault.flags]
             return finish(start(folder, "--url", url, *words, env=fault.environment), folder)

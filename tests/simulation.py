@@ -1,14 +1,18 @@
 """Simulated runs for the statistical tests. They measure our tests, and claim nothing about vLLM."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
-from made_up import TARGET
+from made_up import TARGET, exchange
 
-from vllm_conformance.checks.agreement import rule_on_bias, rule_on_mean, rule_on_sequence
+from vllm_conformance.checks.closeness import rule_on_bias, rule_on_mean, rule_on_sequence
 from vllm_conformance.checks.distribution import ENOUGH_INFORMATION, log_evidence, log_threshold, outcomes_at
 from vllm_conformance.checks.filters import View
+from vllm_conformance.contract.expect import Ledger, expect, recording_into
 from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.runner.budget import Budget
+from vllm_conformance.runner.scenario import Scenario
 from vllm_conformance.wire.request import NEUTRAL
 
 VOCABULARY = 2000
@@ -64,47 +68,54 @@ def distribution_alarms(runs, temperature_error=1.0, seed=0):
     return int(alarmed.sum())
 
 
-def agreement_alarms(runs, lengths, tolerance_of, spread=0.05, moe=False, bias=0.0, seed=0):
-    """Differences have heavy tails and a part that a sequence shares. An MoE also has router flips of about 1 nat."""
-    random, alarms = np.random.default_rng(seed), 0
+def agreement_shares(runs, lengths, moe, of_the_reference=False, spread=0.05, bias=0.0, seed=0):
+    """For each run, the largest share of a limit.
+
+    Differences have heavy tails and a part that a sequence shares. An MoE also has router flips of about 1 nat.
+    """
+    random = np.random.default_rng(seed)
+
+    def differences():
+        found = random.laplace(0, spread / 2**0.5, sum(lengths))
+        found += random.normal(0, spread / 5, len(lengths)).repeat(lengths)
+        return found + random.normal(0, 1, len(found)) * (random.random(len(found)) < 0.01) if moe else found
+
     for _ in range(runs):
         # The run measures its noise on a few dozen values, and never sees the difference between decode and prefill.
-        tolerance = tolerance_of(float(random.normal(0, spread / 2, 24).std()))
-        differences = (
-            bias
-            + random.laplace(0, spread / 2**0.5, sum(lengths))
-            + random.normal(0, spread / 5, len(lengths)).repeat(lengths)
-        )
-        if moe:
-            differences += random.normal(0, 1, len(differences)) * (random.random(len(differences)) < 0.01)
-        values = differences.tolist()
+        noise = float(random.normal(0, spread / 2, 24).std())
+        tolerance = Tolerance.from_noise(noise, "bfloat16", moe, {})
+        if of_the_reference:
+            tolerance = tolerance.fitted(np.abs(differences()).tolist())
+        values = (bias + differences()).tolist()
         sequences = [values[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)])]
         rulings = [
             *(rule_on_sequence(each, tolerance) for each in sequences),
             rule_on_bias(sequences, tolerance),
-            rule_on_mean(np.abs(differences), tolerance),
+            rule_on_mean(np.abs(values), tolerance),
         ]
-        alarms += any(ruling and not ruling.holds for ruling in rulings)
-    return alarms
+        yield max(ruling.share for ruling in rulings if ruling)
 
 
-def against_itself(moe):
-    return lambda noise: Tolerance.from_noise(noise, "bfloat16", moe, {})
+def agreement_alarms(runs, **conditions):
+    return sum(share > 1 for share in agreement_shares(runs, **conditions))
 
 
-def against_the_reference(moe):
-    return lambda noise: Tolerance.for_reference(noise, "float32", moe, {})
+def ledger_after(shares):
+    """Of a scenario whose cases each use one of these shares of a limit."""
+    ledger, reply = Ledger(lambda violation: None), TARGET.dialect.read(exchange({}, [{"token_ids": [5]}]))
+
+    def body(case):
+        expect(reply).within("logprobs", "mean", case[0], expected="close", observed=case[0])
+
+    with recording_into(ledger):
+        Scenario(body, SimpleNamespace(killed=False), ledger, 0, True, Budget(None)).rerun([each] for each in shares)
+    return ledger
 
 
 RESCORING, LOAD, CACHE_HIT = [20, 8, 8, 8, 8, 8, 8, 1], [6] * 5, [12]
 RECORDING = [1] * 60 + [3] * 40 + [6] * 60 + [16] * 40 + [32] * 3 + [110]
 AGREEMENTS = {
-    f"{name}, {'MoE' if moe else 'dense'}": {"lengths": lengths, "tolerance_of": tolerance_of(moe), "moe": moe}
-    for name, lengths, tolerance_of in [
-        ("rescoring", RESCORING, against_itself),
-        ("load", LOAD, against_itself),
-        ("cache hit", CACHE_HIT, against_itself),
-        ("reference", RECORDING, against_the_reference),
-    ]
+    f"{name}, {'MoE' if moe else 'dense'}": {"lengths": lengths, "moe": moe, "of_the_reference": name == "reference"}
+    for name, lengths in [("rescoring", RESCORING), ("load", LOAD), ("cache hit", CACHE_HIT), ("reference", RECORDING)]
     for moe in (False, True)
 }

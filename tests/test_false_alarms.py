@@ -1,9 +1,7 @@
 """Each statistical test keeps its rate in 10,000 simulated healthy runs, and still has power."""
 
-import itertools
-
 import pytest
-from simulation import AGREEMENTS, agreement_alarms, distribution_alarms
+from simulation import AGREEMENTS, agreement_alarms, agreement_shares, distribution_alarms, ledger_after
 
 from vllm_conformance.checks.distribution import FALSE_ALARM_RATE
 
@@ -24,12 +22,11 @@ def test_healthy_noise(name):
     assert agreement_alarms(RUNS, **AGREEMENTS[name]) <= 1
 
 
-def test_a_night_of_ten_thousand_cases_on_a_server_so_noisy_that_fixed_limits_fail_it():
-    rescoring, numbers = AGREEMENTS["rescoring, dense"] | {"spread": 0.08}, itertools.count(1)
-    nightly = rescoring | {"tolerance_of": lambda noise: rescoring["tolerance_of"](noise).for_case(next(numbers))}
-    assert agreement_alarms(RUNS // 10, **rescoring) > 3
-    assert agreement_alarms(RUNS, **nightly) == 0
+def test_a_night_of_ten_thousand_cases_on_a_server_so_noisy_that_dozens_go_over_a_limit():
+    shares = list(agreement_shares(RUNS, **AGREEMENTS["rescoring, dense"], spread=0.08))
+    assert sum(share > 1 for share in shares) > 24
+    assert ledger_after(shares).failures == 0
 
 
-def test_a_bias_of_five_hundredths_against_the_reference():
-    assert agreement_alarms(100, **AGREEMENTS["reference, dense"], bias=0.05) == 100
+def test_a_bias_of_three_hundredths_against_the_reference():
+    assert agreement_alarms(100, **AGREEMENTS["reference, dense"], bias=0.03) == 100

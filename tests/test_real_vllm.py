@@ -4,15 +4,14 @@ import json
 import re
 import subprocess
 import sys
-from functools import partial
 from xml.etree import ElementTree
 
 import jsonschema
 import psutil
 import pytest
 from faults.contract import alternatives_carry_the_sampled_id, nan_logprob
-from gpu_noise import gpu_noise
 from proxy import proxy
+from real_servers import GPU_NOISE
 from runs import VLLM
 
 from vllm_conformance.contract.clause import Phase
@@ -83,12 +82,12 @@ def test_one_suite_file_still_gets_its_traffic(run, miniature):
     assert (result.status, result.outcomes) == (0, {"sampling.top-k": "pass"}), result.output
 
 
-def test_gpu_like_noise_raises_no_alarm_and_plain_pytest_gives_the_same_run_folder(run, miniature):
+def test_gpu_like_noise_raises_no_alarm_and_plain_pytest_gives_the_same_run_folder(run, servers):
     command = [sys.executable, "-m", "pytest", "suites", "-n", "2"]
-    with proxy(miniature, gpu_noise) as url:
+    with servers.under("dense") as url:
         result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL, command=command, cwd=DATA_ROOT)
     assert_healthy(result, *PLAIN_DENSE)
-    assert result.report["server"]["tolerance"]["noise"] > 0.01
+    assert result.report["server"]["tolerance"]["noise"] > GPU_NOISE / 2
 
 
 def test_a_bare_url_run_is_safe_on_a_shared_server_and_names_the_flags_that_check_more(run, miniature):
@@ -114,13 +113,9 @@ def test_a_bare_url_run_is_safe_on_a_shared_server_and_names_the_flags_that_chec
 
 
 @pytest.mark.server("processed")
-@pytest.mark.parametrize(
-    "fault",
-    [pytest.param(lambda call: None, marks=pytest.mark.extended), partial(gpu_noise, processed=True)],
-    ids=["exact", "noisy"],
-)
-def test_processed_logprobs_are_detected_and_judged_as_such(run, miniature, fault):
-    with proxy(miniature, fault) as url:
+@pytest.mark.parametrize("noise", [pytest.param(0, marks=pytest.mark.extended), GPU_NOISE])
+def test_processed_logprobs_are_detected_and_judged_as_such(run, servers, noise):
+    with servers.under("processed", noise) as url:
         result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL, "--workers", 2)
     assert_healthy(result, *PLAIN_DENSE)
     assert result.report["server"]["logprobs_mode"] == "processed_logprobs"
@@ -211,8 +206,8 @@ def test_a_required_feature_that_is_absent_makes_the_run_incomplete(run, miniatu
 
 
 @pytest.mark.server("moe")
-def test_routing_and_its_replay_even_under_noise(run, miniature):
-    with proxy(miniature, gpu_noise) as url:
+def test_routing_and_its_replay_even_under_noise(run, servers):
+    with servers.under("moe") as url:
         only = ",".join(EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE)
         result = run("--url", url, "--model", "mini-qwen3-moe", "--disruptive", "--only", only, "--workers", 2)
     assert_healthy(result, "small_cache", "speculation", known=UPSTREAM_FAULTS | OLDER_FAULTS)

@@ -1,10 +1,10 @@
-"""Every clause fails on a real vLLM whose replies a proxy has broken."""
+"""Every clause fails on a real vLLM that a proxy or a plugin has broken, with and without noise on its logits."""
 
 from dataclasses import replace
 
 import pytest
 from faults import KINDS, SEEDED
-from real_servers import EXTENDED
+from real_servers import EXTENDED, GPU_NOISE
 
 from vllm_conformance.runner.suites import all_clauses
 
@@ -16,6 +16,9 @@ CONTROLS = {
     for fault in QUICK
     if fault.clause in REPLY_RULES or fault.server not in ("dense", "moe")
 }
+with_and_without_noise = pytest.mark.parametrize(
+    "noise", [pytest.param(GPU_NOISE, id="noisy"), pytest.param(0, id="quiet", marks=pytest.mark.extended)]
+)
 
 
 def each_of(faults):
@@ -34,8 +37,9 @@ def test_every_kind_of_fault_is_seeded():
 
 @pytest.mark.live
 @pytest.mark.parametrize("fault", each_of(QUICK))
-def test_the_clause_catches_its_fault(servers, fault):
-    judgement = servers.prover(fault.server).judge(fault)
+@with_and_without_noise
+def test_the_clause_catches_its_fault(servers, fault, noise):
+    judgement = servers.judge(fault, noise)
     assert judgement.result.outcome == "fail", judgement
     if fault.cause:
         assert fault.cause in judgement.findings[0].likely_cause
@@ -43,15 +47,17 @@ def test_the_clause_catches_its_fault(servers, fault):
 
 @pytest.mark.live
 @pytest.mark.parametrize("fault", each_of(CONTROLS.values()))
-def test_without_the_fault_it_does_not_fail(servers, fault):
-    judgement = servers.prover(fault.server).judge(replace(fault, edit=lambda call: None))
+@with_and_without_noise
+def test_without_the_fault_it_does_not_fail(servers, fault, noise):
+    judgement = servers.judge(replace(fault, edit=lambda call: None, in_engine=None), noise)
     assert judgement.result.outcome in ("pass", "known"), judgement
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("fault", each_of(SEEDED))
-def test_a_whole_run_catches_the_fault(servers, tmp_path, fault):
-    result = servers.run_behind(fault, tmp_path)
+@with_and_without_noise
+def test_a_whole_run_catches_the_fault(servers, tmp_path, fault, noise):
+    result = servers.run_behind(fault, tmp_path, noise=noise)
     assert (result.status, result.outcomes[fault.clause]) == (1, "fail"), result.output
     assert result.report["problems"] == []
     assert "curl " in result.output

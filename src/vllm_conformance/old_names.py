@@ -44,7 +44,7 @@ MOVED: dict[str, list[str]] = {
     "matrix.plan": ["commands.matrix.plan"],
     "matrix.run": ["commands.matrix.run"],
     "rules": [],
-    "rules.agreement": ["checks.agreement"],
+    "rules.agreement": ["checks.agreement", "checks.closeness"],
     "rules.conditions": ["checks.conditions"],
     "rules.contest": ["released", "families.sampling.contests"],
     "rules.distribution": ["checks.distribution"],

@@ -134,3 +134,26 @@ def drifts_after_a_hundred_tokens(call):
     for content in call.sequences if not call.params.get("allowed_token_ids") else ():
         for entry in content[100:]:
             set_logprob(entry, entry["logprob"] - 1.0)
+
+
+@breaks("sampling.top-p", kind=9)
+def top_p_of_095_is_ignored(call):
+    if call.params.get("top_p") == 0.95:
+        call.params["top_p"] = 1.0
+
+
+@breaks("sampling.top-k", kind=9, in_engine=True)
+@breaks("sampling.top-p", kind=9, in_engine=True)
+def filters_skipped_without_seeded_or_greedy_requests(call):
+    pass
+
+
+@breaks("logprobs.greedy", kind=9)
+def greedy_is_a_very_low_temperature(call):
+    if call.params.get("temperature") == 0:
+        call.params["temperature"] = 0.1
+
+
+@breaks("logprobs.alternative-mass", kind=6)
+def every_probability_a_tenth_too_high(call):
+    map_outputs(call, lambda value: min(value + 0.1, 0.0))

@@ -19,6 +19,7 @@ class Fault:
     flags: tuple[str, ...]
     environment: dict | None
     probed: bool
+    in_engine: str | None
 
     @property
     def name(self):
@@ -37,17 +38,18 @@ def breaks(
     flags=(),
     environment=None,
     probed=False,
+    in_engine=False,
 ):
     """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`.
 
     With `every_path` the fault also sees render, pause and the other routes. In `flags`, for the run,
     `{url}` is the proxy's. A `probed` fault changes what the probes find, so its quick proof probes through it too.
+    One that is `in_engine` is the function of the same name in `engine_plugin/`.
     """
 
     def register(edit):
-        SEEDED.append(
-            Fault(edit, clause, kind, server, rare, cause, with_model, every_path, tuple(flags), environment, probed)
-        )
+        details = server, rare, cause, with_model, every_path, tuple(flags), environment, probed
+        SEEDED.append(Fault(edit, clause, kind, *details, edit.__name__ if in_engine else None))
         return edit
 
     return register

@@ -179,14 +179,13 @@ def outcomes_at(scores: View, params: dict[str, Any], target: Target) -> Outcome
         head = _surely_kept(head, scores, params)
         adds_up_to_one = scores.normalised and not _last_filter(params)
     tail_mass = 1 - sum(math.exp(min(value, 0)) for value in head) if adds_up_to_one and edge > MASKED else 0.0
-    # A tail within the noise of the listed mass cannot be weighed.
-    if tail_mass <= _LEAST_TAIL + 3 * target.tolerance.noise:
+    if tail_mass <= _LEAST_TAIL:
         tail_mass = 0.0
     return Outcomes.of(head, tail_mass, edge) if head and len(head) + bool(tail_mass) > 1 else None
 
 
 def _surely_kept(head: list[float], scores: View, params: dict[str, Any]) -> list[float]:
-    """The listed tokens that the request's filters keep, whichever way ties and noise fall."""
+    """The listed tokens that the request's filters keep, whichever way ties and rounding fall."""
     slack = scores.slack
     if params["min_p"] > 0:
         head = [value for value in head if value - slack > scores.listed[0] + math.log(params["min_p"])]

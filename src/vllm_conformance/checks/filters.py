@@ -27,6 +27,8 @@ class View:
     slack: float
     normalised: bool
     """The scores are logprobs over the whole vocabulary, before any filter."""
+    log_unlisted: float = math.inf
+    """The tokens that are not listed have no more mass than this together."""
 
     @property
     def unmasked(self) -> list[float]:
@@ -42,12 +44,18 @@ def view(completion: Completion, position: Position, target: Target) -> View:
     temperature = max(completion.params["temperature"], LOWEST_TEMPERATURE)
     scale = 1.0 if target.mode.processed else 1 / temperature
     others = [score.logprob for score in position.alternatives[1:]]
+    log_unlisted = math.inf
+    if others and temperature <= 1 and not (target.mode.processed or target.mode.logits):
+        # Their raw mass is what the list leaves, and cooling shrinks each by more than it does the last one listed.
+        left = 1 - sum(math.exp(min(value, 0)) for value in (position.own.logprob, *others))
+        log_unlisted = math.log(max(left, 0) + target.tolerance.slack) + min(others) * (scale - 1)
     return View(
         own=position.own.logprob * scale,
         listed=sorted((value * scale for value in (position.own.logprob, *others)), reverse=True),
         floor=min(others, default=math.inf) * scale,
         slack=target.tolerance.slack * max(1.0, 1 / temperature),
         normalised=is_about_one(temperature) and not target.mode.processed and not target.mode.logits,
+        log_unlisted=log_unlisted,
     )
 
 
@@ -80,7 +88,7 @@ def _most_mass(scores: View, top_k: int) -> float:
     listed = sum(math.exp(value - best) for value in unmasked)
     masked = scores.floor <= MASKED
     each_unseen = math.exp(min(unmasked[-1] if masked else scores.floor, best) - best)
-    bounds = [listed + _LARGEST_VOCABULARY * each_unseen]
+    bounds = [listed + _LARGEST_VOCABULARY * each_unseen, listed + math.exp(min(scores.log_unlisted - best, 50))]
     if scores.normalised:
         bounds.append(math.exp(min(-best, 50)))
     if top_k > 0 and masked:

@@ -1,8 +1,10 @@
 """Scores an output again, as part of a prompt."""
 
 from collections.abc import Sequence
+from itertools import starmap
 
-from vllm_conformance.checks.agreement import Comparison, expect_close, prompt_comparison, weighed_difference
+from vllm_conformance.checks.agreement import mass_difference, prompt_comparison, weighed_difference
+from vllm_conformance.checks.closeness import Comparison, expect_close
 from vllm_conformance.contract.target import Target
 from vllm_conformance.strategies.parameters import GREEDY
 from vllm_conformance.wire.completion import Completion, Position, Reply
@@ -24,7 +26,7 @@ def expect_rescored(server: Server, target: Target, outputs: Sequence[Completion
     outputs = [each for each in outputs if each.positions and each.prompt_ids]
     if target.mode.logits:
         outputs = [each for each in outputs if len(each.positions[0].alternatives) > 1]
-    count = min(10, target.max_logprobs)
+    count = min(20, target.max_logprobs)
     rescored = server.send([scoring_request(each.prompt_ids + each.token_ids, count) for each in outputs])
     pairs = [(output, again, paired_positions(output, again)) for output, again in zip(outputs, rescored, strict=True)]
     for subject, differences in [("logprobs", sampled_differences), ("alternatives", alternative_differences)]:
@@ -35,7 +37,9 @@ def expect_rescored(server: Server, target: Target, outputs: Sequence[Completion
         if not expect_close(f"rescored {subject}", comparisons, target.tolerance):
             return
     prompts = [prompt_comparison(server.dialect.read(output.exchange), again) for output, again, _ in pairs]
-    expect_close("rescored prompt logprobs", prompts, target.tolerance)
+    if expect_close("rescored prompt logprobs", prompts, target.tolerance) and not target.mode.logits:
+        masses = [Comparison(output, again, list(starmap(mass_difference, both))) for output, again, both in pairs]
+        expect_close("rescored probability mass", masses, target.tolerance)
 
 
 def sampled_differences(pairs: list[tuple[Position, Position]], target: Target) -> list[float]:

@@ -14,6 +14,9 @@ from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.exchange import Exchange
 
 _SHOWN_CHARACTERS = 240
+_MOST_SHARE = 1e6  # JSON has no infinity.
+_BEYOND_DOUBT = 3.0
+"""A difference of this many times its limit is no accident, however many comparisons came before it."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,10 @@ class Ledger:
     obstacle: str | None = None
     cut_short: str | None = None
     seconds: float = 0.0
+    tolerance_used: dict[str, float] = field(default_factory=dict)
+    """For each of the tolerance's limits, the largest share of it that a comparison took."""
+    suspects: list[Violation] | None = None
+    """While this is a list, it takes the differences that are over their limit by little, for others to confirm."""
 
     @property
     def condition_met(self) -> bool:
@@ -77,12 +84,17 @@ class Ledger:
         self.tried_routes |= other.tried_routes
         self.obstacle = self.obstacle or other.obstacle
         self.cut_short = self.cut_short or other.cut_short
+        for limit, share in other.tolerance_used.items():
+            self.note_use(limit, share)
         self.notes += [text for text in other.notes if text not in self.notes]
         for key, theirs in other.symptoms.items():
             symptom = self.symptoms.setdefault(key, theirs)
             symptom.exchange_ids |= theirs.exchange_ids
             symptom.paths |= theirs.paths
             symptom.smallest = min(symptom.smallest, theirs.smallest, key=lambda each: each.size)
+
+    def note_use(self, limit: str, share: float) -> None:
+        self.tolerance_used[limit] = max(round(min(share, _MOST_SHARE), 3), self.tolerance_used.get(limit, 0.0))
 
     def add(self, violation: Violation) -> None:
         first = violation.exchanges[0]
@@ -126,13 +138,15 @@ class Expectation:
 
     def that(self, subject: str, holds: bool, *, expected: Any, observed: Any) -> bool:
         """Checks that `holds` is true. The other two are for the finding."""
+        return self._check(subject, holds, expected, observed, _ledger.get().add)
+
+    def within(self, subject: str, limit: str, share: float, *, expected: Any, observed: Any) -> bool:
+        """Checks a difference between two forward passes, given as a `share` of the tolerance's `limit`, such as
+        `"token"`. After a scenario's first cases, one that is over it by little must be confirmed by later cases."""
         ledger = _ledger.get()
-        ledger.checks[self.about[0].request.label] += 1
-        ledger.unsettled.add(self.about[0].exchange.id)
-        if not holds:
-            exchanges = tuple({each.exchange.id: each.exchange for each in self.about}.values())
-            ledger.add(Violation(subject, expected, observed, self._place(), exchanges, ledger.case, self.cause))
-        return holds
+        ledger.note_use(limit, share)
+        doubt = ledger.suspects if share < _BEYOND_DOUBT else None
+        return self._check(subject, share <= 1, expected, observed, ledger.add if doubt is None else doubt.append)
 
     def equal(self, subject: str, *, observed: Any, expected: Any) -> bool:
         """Checks that the two are equal."""
@@ -147,6 +161,15 @@ class Expectation:
         """Checks that `observed` is not below `limit` by more than `slack`."""
         holds = observed >= limit - slack
         return self.that(subject, holds, expected=holds or f"at least {shown(limit)}", observed=observed)
+
+    def _check(self, subject: str, holds: bool, expected: Any, observed: Any, add: Callable[[Violation], None]) -> bool:
+        ledger = _ledger.get()
+        ledger.checks[self.about[0].request.label] += 1
+        ledger.unsettled.add(self.about[0].exchange.id)
+        if not holds:
+            exchanges = tuple({each.exchange.id: each.exchange for each in self.about}.values())
+            add(Violation(subject, expected, observed, self._place(), exchanges, ledger.case, self.cause))
+        return holds
 
     def _place(self) -> str:
         first = self.about[0]

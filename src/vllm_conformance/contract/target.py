@@ -102,6 +102,19 @@ class LogprobsMode:
 
 
 @dataclass(frozen=True)
+class Precision:
+    dtype: str = "bfloat16"
+    """Also where the server does not say."""
+    quantised: str | None = None
+    """What is, such as `fp8 weights`."""
+    bits: int | None = None
+    """Of what is quantised: 8, or 4 for anything coarser."""
+
+    def __str__(self) -> str:
+        return f"{self.bits} bits" if self.bits else self.dtype
+
+
+@dataclass(frozen=True)
 class Target:
     """What the run has learned about the server and its model."""
 
@@ -152,6 +165,7 @@ class Target:
     """The user's own limit on the rollouts' KL from the reference."""
     served_root: str | None = None
     """The id or folder that `/v1/models` says the served model was loaded from."""
+    precision: Precision = Precision()
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent

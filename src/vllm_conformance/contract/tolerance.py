@@ -1,23 +1,25 @@
 """How far two computations of one logprob may lie apart on a healthy server."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-# Floor and ceiling in nats, for bfloat16: one step of a logit between 16 and 32 is already 0.125.
+import numpy as np
+
+SLACK = 1e-3
+"""A token is drawn from the logits that its logprobs report, so inside a reply there is only float32's rounding."""
+
+MOST_NOISE = 0.1
+"""The reference excuses no more noise than this, so that a fault which looks like noise cannot excuse itself."""
+
+# Against itself: floor and ceiling in nats, for bfloat16. One step of a logit between 16 and 32 is already 0.125.
 _DENSE = {"token": (0.5, 1.5), "sequence": (0.12, 0.3), "mean": (0.06, 0.12), "bias": (0.02, 0.05)}
 _MOE = {"token": (0.5, 1.5), "sequence": (0.2, 0.45), "mean": (0.12, 0.2), "bias": (0.02, 0.08)}
-# Against transformers, by its dtype. There the server's own rounding shows in full, even where it repeats exactly.
-_REFERENCE_DENSE = {"token": (1.0, 2.0), "sequence": (0.15, 0.3), "mean": (0.1, 0.15), "bias": (0.015, 0.05)}
-_REFERENCE_MOE = {"token": (1.0, 2.0), "sequence": (0.25, 0.45), "mean": (0.15, 0.25), "bias": (0.03, 0.08)}
-_REFERENCE_SCALE = {"float32": 1.0, "bfloat16": 1.5}
-_TIMES_NOISE = {"token": 10.0, "sequence": 3.0, "mean": 1.5, "bias": 0.5}
 _FLOOR_SCALE = {"float16": 0.5, "float32": 0.25}
-_CASES_AT_FULL_STRENGTH = 2
-_WIDENING_A_DECADE = 0.5
-_ROUNDING = 1e-3
-_MAX_SLACK = 0.5
+
+_REFERENCE_FLOORS = {"token": 0.1, "sequence": 0.02, "mean": 0.005, "bias": 0.003}
+_TYPICAL_ROUNDING = {"float32": 0.06, "bfloat16": 0.09}
 
 
 @dataclass(frozen=True)
@@ -31,43 +33,50 @@ class Tolerance:
     sequence: float
     """For the mean over one sequence."""
     mean: float
-    """Over many sequences. Its low ceiling keeps a fault that looks like noise from excusing itself."""
+    """Over many sequences."""
     bias: float
     """For the signed mean."""
     slack: float
-    """For values inside one reply."""
+    """For values inside one reply. Noise does not change it."""
     single_tokens_count: bool
     """False when the model is or may be MoE: a near-tie in a router can move one token's scores by any amount."""
     widening: float = 1.0
-    """What the limits of a comparison are multiplied by."""
+    """What the limits of a comparison are multiplied by. It is above 1 for a quantised server."""
+    given: tuple[str, ...] = ()
+    """The limits that the model's entry has set."""
 
     def for_case(self, nth: int) -> Self:
-        """A night makes thousands of comparisons, and at fixed limits some would fail by chance. A fault that is small
-        and steady shows in the first cases, and one that is rare and gross in any."""
-        return replace(self, widening=1 + _WIDENING_A_DECADE * math.log10(max(nth / _CASES_AT_FULL_STRENGTH, 1)))
+        """Wider limits for the `nth` case of a loop of your own. A run confirms its suspects instead."""
+        return replace(self, widening=1 + math.log10(max(nth / 2, 1)) / 2)
+
+    def fitted(self, explained: Sequence[float]) -> Self:
+        """The limits for some tokens, from the sizes of the differences that rounding and noise make in those."""
+        if not explained:
+            return self
+        mean, tail = float(np.mean(explained)), float(np.quantile(explained, 0.99))
+        limits = {"token": 5 * tail, "sequence": 3 * mean, "mean": 1.5 * mean, "bias": mean / 4}
+        return self._with({name: max(limit, _REFERENCE_FLOORS[name]) for name, limit in limits.items()})
 
     @classmethod
     def from_noise(cls, noise: float, dtype: str | None, moe: bool | None, overrides: Mapping[str, float]) -> Self:
-        dense = moe is False
-        return cls._clamped(noise, dense, _DENSE if dense else _MOE, _FLOOR_SCALE.get(dtype or "", 1.0), overrides, "")
+        """For a server against itself. An unknown dtype counts as bfloat16."""
+        ranges, scale = _DENSE if moe is False else _MOE, _FLOOR_SCALE.get(dtype or "", 1.0)
+        # Noise has no sign. It biases a token's logprob only through the token's being picked, by about its square.
+        measured = {"token": 10 * noise, "sequence": 3 * noise, "mean": 1.5 * noise, "bias": 2 * noise**2}
+        limits = {name: min(max(measured[name], scale * floor), ceiling) for name, (floor, ceiling) in ranges.items()}
+        return cls._given(noise, moe, overrides, "")._with(limits)
 
     @classmethod
     def for_reference(cls, noise: float, reference_dtype: str, moe: bool, overrides: Mapping[str, float]) -> Self:
-        ranges = _REFERENCE_MOE if moe else _REFERENCE_DENSE
-        return cls._clamped(noise, not moe, ranges, _REFERENCE_SCALE[reference_dtype], overrides, "reference_")
+        """For a typical model in bfloat16, until it is `fitted` to the one at hand."""
+        return cls._given(noise, moe, overrides, "reference_").fitted([_TYPICAL_ROUNDING[reference_dtype]])
 
     @classmethod
-    def _clamped(
-        cls,
-        noise: float,
-        dense: bool,
-        ranges: Mapping[str, tuple[float, float]],
-        floor_scale: float,
-        overrides: Mapping[str, float],
-        prefix: str,
-    ) -> Self:
-        limits = {
-            name: overrides.get(prefix + name, min(max(_TIMES_NOISE[name] * noise, floor_scale * floor), ceiling))
-            for name, (floor, ceiling) in ranges.items()
-        }
-        return cls(noise=noise, slack=min(_ROUNDING + 8 * noise, _MAX_SLACK), single_tokens_count=dense, **limits)
+    def _given(cls, noise: float, moe: bool | None, overrides: Mapping[str, float], prefix: str) -> Self:
+        given = tuple(name for name in _DENSE if prefix + name in overrides)
+        token, sequence, mean, bias = (overrides.get(prefix + name, 0.0) for name in _DENSE)
+        return cls(noise, token, sequence, mean, bias, SLACK, single_tokens_count=moe is False, given=given)
+
+    def _with(self, limits: Mapping[str, float]) -> Self:
+        token, sequence, mean, bias = (getattr(self, name) if name in self.given else limits[name] for name in _DENSE)
+        return replace(self, token=token, sequence=sequence, mean=mean, bias=bias)

@@ -30,7 +30,7 @@ def unfiltered_samples(draw: st.DrawFn, target: Target) -> list[Request]:
         {"n": min(2, target.max_choices)},
         {"prompt_logprobs": 0},
     ]
-    base = NEUTRAL | scored(target, 5) | {"max_tokens": 8}
+    base = NEUTRAL | scored(target, 20) | {"max_tokens": 8}
     texts = draw(text_batch(target, routes, base))
     batch = [request.with_params(**shape) for request, shape in zip(texts, shapes, strict=False)]
     if target.nightly:

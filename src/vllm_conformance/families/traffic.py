@@ -79,6 +79,25 @@ def filtered(draw: st.DrawFn, target: Target) -> list[Request]:
 
 
 @st.composite
+def only_filtered(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Neither seeded nor greedy. A `top_p` of 0.95 removes a twentieth at most, so it takes many draws to show."""
+    base = NEUTRAL | scored(target, 20) | {"max_tokens": 8}
+    wide = {"top_p": draw(st.sampled_from([0.95, 0.9])), "max_tokens": 24}
+    settings: list[dict[str, Any]] = [
+        {"temperature": 2.0, "top_k": 3},
+        {"temperature": 2.0, "top_k": 19, "max_tokens": 16},
+        {"top_p": 0.3},
+        *4 * [wide | {"temperature": 0.5}],
+        *8 * [wide | {"top_k": 15}],
+        wide | {"temperature": 0.6, "top_k": 20},
+    ]
+    return [
+        Request("generate", draw(real_text(target, 3, 3, nth))[::-1], base | setting)
+        for nth, setting in enumerate(settings)
+    ]
+
+
+@st.composite
 def masked(draw: st.DrawFn, target: Target) -> list[Request]:
     """A request of one token leaves its batch slot before a leaky server can move it."""
     params = NEUTRAL | {"temperature": 2.0, "max_tokens": 4 if target.has("batched_masks") else 1}

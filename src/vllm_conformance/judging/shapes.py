@@ -3,6 +3,8 @@
 import statistics
 from collections.abc import Iterator, Mapping
 
+from vllm_conformance.checks.agreement import weighed_difference
+from vllm_conformance.checks.closeness import rule_on_mean
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.results.changes import Change, Drift
 from vllm_conformance.results.surface import Shape
@@ -67,3 +69,17 @@ def drift(before: StoredRun, after: StoredRun) -> Drift | None:
         return None
     noise = max(before.target.tolerance.noise, after.target.tolerance.noise)
     return Drift(len(sizes), round(statistics.fmean(sizes), 6), round(max(sizes), 6), round(noise, 6))
+
+
+def moved_logprobs(before: StoredRun, after: StoredRun) -> list[Change]:
+    """Two servers of one checkpoint are held to what one is held to against itself. Without `--model`, the weights
+    may have been trained in between."""
+    old, new = before.surface.scores, after.surface.scores
+    same_kind = before.target.mode.logits == after.target.mode.logits
+    if not (before.model and after.model and same_kind and before.target.precision == after.target.precision):
+        return []
+    sizes = [abs(each) for text in old.keys() & new.keys() for each in map(weighed_difference, old[text], new[text])]
+    rulings = [rule_on_mean(sizes, run.target.tolerance) for run in (before, after)]
+    if not all(ruling and not ruling.holds for ruling in rulings) or not rulings[1]:
+        return []
+    return [Change("logprobs of the same texts", f"{rulings[1].observed}; expected {rulings[1].expected}")]

@@ -8,16 +8,20 @@ from vllm_conformance.checks.conditions import cold
 from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
 
-_REPEATS = 3
+_PROMPTS, _PROMPT_LENGTH = 4, 5
 _NEIGHBOUR_LENGTH = 24
 
 
 def probe_noise(server: Server, text_ids: list[int], logprobs: int) -> float:
-    params = NEUTRAL | {"temperature": 0.0, "max_tokens": 6, "ignore_eos": True, "logprobs": logprobs}
-    request = Request("generate", text_ids[:5], params)
-    alone = server.send_alone(request).only
+    params = NEUTRAL | {"temperature": 0.0, "max_tokens": 5, "ignore_eos": True, "logprobs": logprobs}
+    requests = [
+        Request("generate", text_ids[nth * _PROMPT_LENGTH :][:_PROMPT_LENGTH], params) for nth in range(_PROMPTS)
+    ]
+    alone = [server.send_alone(request).only for request in requests]
     neighbour = Request("generate", text_ids[-_NEIGHBOUR_LENGTH:], params)
-    _, *repeats = server.send([neighbour, *(cold(request) for _ in range(_REPEATS))])
-    rows = [row for reply in repeats if alone and reply.only for row in differences_until_parted(alone, reply.only)]
-    squares = [min(abs(difference), 1e3) ** 2 for row in rows for difference in row]
+    _, *repeats = server.send([neighbour, *map(cold, 2 * requests)])
+    pairs = [(first, again.only) for first, again in zip(2 * alone, repeats, strict=True) if first and again.only]
+    rows = [row for first, again in pairs for row in differences_until_parted(first, again)]
+    # The best token may hold nearly all the mass, and then hides how far its logit has moved.
+    squares = [min(abs(difference), 1e3) ** 2 for row in rows for difference in row[1:] or row]
     return math.sqrt(statistics.fmean(squares)) if squares else 0.0

@@ -1,6 +1,7 @@
 """Runs every probe, in the order in which they depend on each other."""
 
 import time
+from dataclasses import replace
 
 from packaging.version import Version
 
@@ -13,6 +14,7 @@ from vllm_conformance.probe.dialect import probe_dialect
 from vllm_conformance.probe.engine import absent_engine_features, prefill_chunk
 from vllm_conformance.probe.features import probe_features
 from vllm_conformance.probe.noise import probe_noise
+from vllm_conformance.probe.precision import probe_precision
 from vllm_conformance.probe.reach import Identity
 from vllm_conformance.probe.vocabulary import FEWEST_WORDS, Vocabulary
 from vllm_conformance.servers.catalog import ModelEntry
@@ -20,6 +22,7 @@ from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
 SHORTEST_CONTEXT = 128
+_QUANTISED_WIDENING = 3.0  # A small change can tip a value to the next of a few levels, and scales follow the batch.
 
 
 def survey(
@@ -55,7 +58,9 @@ def survey(
     in_frame = {*frame.ids_before, *frame.ids_after} if frame else set()
     # Penalty checks need words that the chat template does not already put in the prompt.
     fresh_words = [word for word in vocabulary.words if word.id not in in_frame]
-    dtype = str(identity.setting("model_config", "dtype") or "").removeprefix("torch.") or None
+    precision = probe_precision(identity, model, entry)
+    moe = model.moe if model else None
+    tolerance = Tolerance.from_noise(noise, precision.dtype, moe, entry.tolerance if entry else {})
     absent = features.absent | absent_engine_features(identity, features.replies, model, may_disrupt)
     if model is None:
         absent["model_facts"] = "the model's vocabulary and EOS ids are unknown; give --model"
@@ -79,13 +84,14 @@ def survey(
         text_ids=vocabulary.text_ids,
         words=fresh_words if len(fresh_words) >= FEWEST_WORDS else vocabulary.words,
         chat_frame=frame,
-        tolerance=Tolerance.from_noise(noise, dtype, model.moe if model else None, entry.tolerance if entry else {}),
+        tolerance=replace(tolerance, widening=_QUANTISED_WIDENING) if precision.quantised else tolerance,
         seconds_per_token=seconds_per_token,
         output_cap=_output_cap(identity, model),
         prefill_chunk=prefill_chunk(identity),
         cache_blocks=identity.cache_number("num_gpu_blocks"),
         frontend=identity.frontend,
         on_a_cpu=identity.device == "cpu",
+        precision=precision,
     )
 
 

@@ -10,6 +10,7 @@ from vllm_conformance.reference.scored import Scored
 _FEWEST_TOKENS = 4
 _STANDARD_ERRORS = 8
 _ROUNDING = 0.08
+_CLEARLY_MORE = 1.5
 _EXPLAINS = 0.35  # A cause must leave at most this share of the error.
 
 
@@ -46,7 +47,8 @@ def _slope(failing: Sequence[Scored]) -> float | None:
     for each in failing:
         for reference, differences in zip(each.scores.values, each.differences(), strict=True):
             if len(differences) > 1:
-                gaps += list(np.array(reference) - np.mean(reference))
+                # The server lists the tokens that its noise favoured, so only its own gaps are a fair yardstick.
+                gaps += list(np.add(reference, differences) - np.mean(reference) - np.mean(differences))
                 errors += list(np.array(differences) - np.mean(differences))
     x, y = np.array(gaps), np.array(errors)
     if len(x) < _FEWEST_TOKENS or not x.any():
@@ -54,14 +56,21 @@ def _slope(failing: Sequence[Scored]) -> float | None:
     excess = float(x @ y / (x @ x))
     left_over = np.abs(y - excess * x).mean()
     significant = abs(excess) > max(0.01, _STANDARD_ERRORS * left_over / math.sqrt(x @ x))
-    # Other weights flatten the gaps too, but leave far more unexplained than rounding does.
-    only_scaled = left_over < max(_ROUNDING, _EXPLAINS * np.abs(y).mean()) and 1 + excess > _EXPLAINS
-    return 1 + excess if significant and only_scaled else None
+    # A few large errors widen the server's gaps too, but do not follow the reference's.
+    significant = significant and float((x - y) @ y / (x @ x)) / excess > 0.5
+    # Other weights change the gaps too, but leave far more unexplained than rounding does.
+    only_scaled = left_over < max(_ROUNDING, _EXPLAINS * np.abs(y).mean()) and 1 - excess > _EXPLAINS
+    return 1 / (1 - excess) if significant and only_scaled else None
+
+
+def _is_off(scored: Scored) -> bool:
+    tokens = scored.of_tokens()
+    return sum(tokens.sizes) > _CLEARLY_MORE * sum(tokens.explained)
 
 
 def _different_model(failing: Sequence[Scored], everything: Sequence[Scored]) -> str | None:
     long_enough = [each for each in everything if len(each.positions) >= _FEWEST_TOKENS]
-    if 2 * len(failing) < len(long_enough):
+    if 4 * sum(map(_is_off, long_enough)) < 3 * len(long_enough):
         return None
     # After a single token, no position has yet been told from another.
     first = [

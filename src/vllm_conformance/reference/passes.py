@@ -16,13 +16,18 @@ from vllm_conformance.wire.routing import decode_routing
 
 
 def score_jobs(model: Any, jobs: list[Job]) -> list[Scores]:
+    scores = plain_scores(model, jobs)
+    _measure_wobble(model, jobs, scores)
+    return scores
+
+
+def plain_scores(model: Any, jobs: list[Job]) -> list[Scores]:
     found = dict(_with_own_routing(model, jobs))
     scores = [found[index] for index in range(len(jobs))]
     routed = [index for index, job in enumerate(jobs) if job.routing]
     for place, values, layers, shortfalls in _replayed(model, [jobs[index] for index in routed]):
         index = routed[place]
         scores[index] = replace(scores[index], replayed=values, router=router_check(layers, shortfalls))
-    _measure_wobble(model, jobs, scores)
     return scores
 
 

@@ -1,11 +1,12 @@
 """The reference pass over a run's recording."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from vllm_conformance.checks.agreement import rule_on_mean, rule_on_sequence
+from vllm_conformance.checks.closeness import Comparison, pooled_rulings, sequence_rulings
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
@@ -63,32 +64,34 @@ def reference_pass(
     tokens = sum(len(each.positions) for each in asked)
     say(f"Scoring {tokens} tokens with transformers")
     jobs = [each.job for each in asked]
-    summary, scores = run_worker(entry, jobs, device=device, dtype=dtype, vocab_size=target.model.vocab_size, say=say)
-    scored = list(with_scores(asked, scores))
+    size, precision, noise = target.model.vocab_size, str(target.precision), target.tolerance.noise
+    summary, scores = run_worker(entry, jobs, device=device, dtype=dtype, vocab_size=size, say=say, precision=precision)
+    scored = list(with_scores(asked, scores, noise))
+    outputs = [each for each in scored if isinstance(each.source, Completion)]
+    tokens_of = {routing: [each.of_tokens(routing) for each in outputs] for routing in (False, True)}
+    explained = {routing: [size for each in found for size in each.explained] for routing, found in tokens_of.items()}
     own, replayed = (
-        Tolerance.for_reference(target.tolerance.noise, summary["dtype"], moe, entry.tolerance)
-        for moe in (target.model.moe, False)
+        Tolerance.for_reference(noise, summary["dtype"], moe, entry.tolerance).fitted(explained[routing])
+        for moe, routing in ((target.model.moe, False), (False, True))
     )
-    summary |= {"tokens": tokens, "seconds": round(time.monotonic() - started, 1), "tolerance": vars(own)}
+    prompts = [each.of_tokens() for each in scored if isinstance(each.source, Reply)]
+    summary |= {"tokens": tokens, "seconds": round(time.monotonic() - started, 1), "tolerance": asdict(own)}
+    summary["rounding"]["mean_abs_diff"] = round(statistics.fmean(explained[False] or [0.0]), 6)
     summary["tolerance_used"] = {
-        "own_routing": _most_used(scored, own, False),
-        "replayed": _most_used(scored, replayed, True),
+        "own_routing": _most_used([tokens_of[False], prompts, [each.of_alternatives() for each in scored]], own),
+        "replayed": _most_used([tokens_of[True]], replayed),
     }
     return Reference(scored, own, replayed, summary | figures(scored))
 
 
-def _most_used(scored: Sequence[Scored], tolerance: Tolerance, replayed: bool) -> dict[str, float]:
-    """How near the run came to each limit, as a share of it: the figures to calibrate a tolerance with."""
-    kinds = [
-        [each.of_tokens(replayed) for each in scored],
-        [] if replayed else [each.of_alternatives() for each in scored],
-    ]
-    comparisons = [each for kind in kinds for each in kind]
-    sequences = [ruling.share for each in comparisons if (ruling := rule_on_sequence(each.sizes, tolerance))]
-    means = [rule_on_mean([size for each in kind for size in each.sizes], tolerance) for kind in kinds]
-    largest = max((abs(difference) for each in comparisons for row in each.rows for difference in row), default=0.0)
+def _most_used(kinds: Sequence[Sequence[Comparison]], tolerance: Tolerance) -> dict[str, float]:
+    """How near the run came to each limit, as a share of it."""
+    used = dict.fromkeys(("token", "sequence", "mean", "bias"), 0.0)
+    for kind in kinds:
+        pooled = (ruling for ruling, _ in pooled_rulings(kind, tolerance))
+        for ruling in (*sequence_rulings(kind, tolerance).values(), *pooled):
+            used[ruling.limit] = max(used[ruling.limit], ruling.share)
+    differences = (abs(difference) for kind in kinds for each in kind for row in each.rows for difference in row)
     return {
-        "sequence": round(max(sequences, default=0.0), 3),
-        "mean": round(max((ruling.share for ruling in means if ruling), default=0.0), 3),
-        "largest_difference": round(largest, 3),
+        name: round(share, 3) for name, share in (used | {"largest_difference": max(differences, default=0)}).items()
     }

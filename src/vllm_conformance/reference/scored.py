@@ -1,16 +1,19 @@
 """Turns recorded replies into jobs, and sets the reference's scores beside the server's."""
 
+import math
+import random
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from vllm_conformance.checks.agreement import Comparison
+from vllm_conformance.checks.closeness import Comparison
 from vllm_conformance.checks.filters import LOWEST_TEMPERATURE
 from vllm_conformance.checks.mode import look_like_logits
 from vllm_conformance.checks.routing import sound_routing
 from vllm_conformance.contract.target import Target
+from vllm_conformance.contract.tolerance import MOST_NOISE
 from vllm_conformance.reference.jobs import Job, Scores
 from vllm_conformance.wire.completion import MASKED, Completion, Position, Reply
 from vllm_conformance.wire.request import NEUTRAL
@@ -35,16 +38,22 @@ class Scored:
     job: Job
     scores: Scores
     repeats: int = 0
+    noise: float = 0.0
+    """The server's, between two passes."""
 
     def comparison(self, rows: list[list[float]], replayed: bool = False) -> Comparison:
         wobble = self.scores.replayed_wobble if replayed else self.scores.wobble
         return Comparison(self.source, None, rows, self.repeats, wobble and [each * self._scale for each in wobble])
 
     def of_tokens(self, replayed: bool = False) -> Comparison:
-        return self.comparison([row[:1] for row in self.differences(replayed)], replayed)
+        return self._of(slice(1), replayed)
 
     def of_alternatives(self) -> Comparison:
-        return self.comparison([row[1:] for row in self.differences()])
+        return self._of(slice(1, None), replayed=False)
+
+    def _of(self, listed: slice, replayed: bool) -> Comparison:
+        rows, healthy = ([row[listed] for row in each] for each in (self.differences(replayed), self.healthy(replayed)))
+        return replace(self.comparison(rows, replayed), healthy=healthy)
 
     @property
     def _scale(self) -> float:
@@ -53,11 +62,27 @@ class Scored:
 
     def differences(self, replayed: bool = False) -> list[list[float]]:
         """Server minus reference, at each position: first the token that came, then its alternatives."""
-        rows = (self.scores.replayed or []) if replayed else self.scores.values
-        return [self._row(position, row) for position, row in zip(self.positions, rows, strict=False)]
+        pairs = zip(self.positions, self._reference(replayed), strict=False)
+        return [self._row(list(_listed(position).values()), row) for position, row in pairs]
 
-    def _row(self, position: Position, reference: list[float]) -> list[float]:
-        served = list(_listed(position).values())
+    def healthy(self, replayed: bool = False) -> list[list[float]]:
+        """The same for a server that is transformers in this one's precision, with this one's noise."""
+        rounded = (self.scores.replayed_rounded if replayed else self.scores.rounded) or []
+        spread = min(self.noise, MOST_NOISE) / math.sqrt(2) / self._scale
+        draws = random.Random(hash((*self.job.tokens, self.job.first_row)))
+
+        def with_noise(value: float) -> float:
+            # A token that holds nearly all the mass hardly moves.
+            exposure = 1.0 if self.job.logits else min(math.sqrt(2) * -math.expm1(min(value, 0)), 1.0)
+            return value + draws.gauss(0, spread * exposure)
+
+        pairs = zip(rounded, self._reference(replayed), strict=False)
+        return [self._row(list(map(with_noise, values)), row) for values, row in pairs]
+
+    def _reference(self, replayed: bool) -> list[list[float]]:
+        return (self.scores.replayed or []) if replayed else self.scores.values
+
+    def _row(self, served: list[float], reference: list[float]) -> list[float]:
         shift = 0.0
         if self._filtered and not self.job.logits:
             # Noise decides where a filter cuts, and so how much the survivors are scaled up: compare their shares.
@@ -89,7 +114,7 @@ def questions(replies: Iterable[Reply], target: Target) -> Iterator[Asked]:
                 yield asked
 
 
-def with_scores(asked: Iterable[Asked], scores: Iterable[Scores]) -> Iterator[Scored]:
+def with_scores(asked: Iterable[Asked], scores: Iterable[Scores], noise: float = 0.0) -> Iterator[Scored]:
     seen: set[int] = set()
     for each, found in zip(asked, scores, strict=True):
         job = each.job
@@ -98,7 +123,7 @@ def with_scores(asked: Iterable[Asked], scores: Iterable[Scores]) -> Iterator[Sc
             context = hash((context, ids[0]))
             repeats += context in seen
             seen.add(context)
-        yield Scored(each.source, each.positions, job, found, repeats)
+        yield Scored(each.source, each.positions, job, found, repeats, noise)
 
 
 def _listed(position: Position) -> dict[int, float]:

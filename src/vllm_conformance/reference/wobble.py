@@ -50,9 +50,11 @@ def spread(values: Sequence[Sequence[float]], shaken: Sequence[Sequence[Sequence
 
 
 @contextmanager
-def rounding_noise(model: Any) -> Iterator[None]:
+def rounding_noise(model: Any, size: float = _RELATIVE_NOISE) -> Iterator[None]:
     def shake(module: Any, inputs: Any, output: Any) -> Tensor | None:
-        return output * (1 + _RELATIVE_NOISE * torch.randn_like(output)) if isinstance(output, Tensor) else None
+        if not isinstance(output, Tensor):
+            return None
+        return (output * (1 + size * torch.randn_like(output, dtype=torch.float32))).to(output.dtype)
 
     with ExitStack() as hooks:
         for module in model.base_model.modules():

@@ -13,22 +13,33 @@ from typing import Any
 import torch
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.reference.jobs import Job, Orders
+from vllm_conformance.reference.jobs import Job, Orders, Scores
 from vllm_conformance.reference.model import load_model
 from vllm_conformance.reference.passes import score_jobs
+from vllm_conformance.reference.rounding import is_estimated, with_rounding
 
 
 def _work(folder: Path) -> dict[str, Any]:
-    model = load_model(Orders(**json.loads((folder / "orders.json").read_bytes())))
+    orders = Orders(**json.loads((folder / "orders.json").read_bytes()))
+    model = load_model(orders)
     jobs = [Job(**json.loads(line)) for line in (folder / "jobs.jsonl").read_text().splitlines()]
-    with torch.inference_mode(), (folder / "scores.jsonl").open("w") as file:
-        file.writelines(json.dumps(asdict(scores)) + "\n" for scores in score_jobs(model, jobs))
-    return {
+    summary, scores = score_all(model, jobs, orders.precision)
+    with (folder / "scores.jsonl").open("w") as file:
+        file.writelines(json.dumps(asdict(each)) + "\n" for each in scores)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return summary | {"peak_bytes": peak}
+
+
+def score_all(model: Any, jobs: list[Job], precision: str) -> tuple[dict[str, Any], list[Scores]]:
+    """The model is of no further use afterwards."""
+    summary = {
         "dtype": str(model.dtype).removeprefix("torch."),
         "devices": sorted({str(parameter.device) for parameter in model.parameters()}),
         "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
-        "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+        "rounding": {"precision": precision, "estimated": is_estimated(model.dtype, precision)},
     }
+    with torch.no_grad():
+        return summary, with_rounding(model, jobs, score_jobs(model, jobs), precision)
 
 
 def main(folder: Path) -> None:

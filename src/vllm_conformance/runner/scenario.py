@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis.strategies import DrawFn, SearchStrategy, composite
 
 from vllm_conformance.contract.expect import Ledger
 from vllm_conformance.runner.budget import Budget
+from vllm_conformance.runner.confirmation import Confirmation
 from vllm_conformance.wire.cases import AnyCase
 from vllm_conformance.wire.server import Server
 
@@ -55,12 +57,17 @@ class Scenario:
     _shrinking_since: tuple[int, int, float] | None = None
     _error: Exception | None = None
 
+    @cached_property
+    def _confirmation(self) -> Confirmation:
+        return Confirmation(self.ledger)
+
     def rerun(self, stored: Iterable[AnyCase]) -> None:
         """Cases from earlier runs. They are not shrunk again, and leave the budget for drawn ones whole."""
         for case in stored:
             self._try(case)
-            if self.server.killed or self.budget.spent:
+            if self.server.killed or (self.budget.spent and not self._confirmation.pending):
                 break
+        self._confirmation.close()
         self.server.tokens_spent = 0
 
     def run(self, cases: SearchStrategy[AnyCase], run_seed: str) -> None:
@@ -74,6 +81,7 @@ class Scenario:
                 idle_rounds = idle_rounds + 1 if len(self._failed) == cases_before else 0
                 if idle_rounds == _IDLE_ROUNDS:
                     break
+        self._confirmation.close()
         if self._error:
             raise self._error
 
@@ -122,9 +130,12 @@ class Scenario:
         self.ledger.case = case
         self.ledger.settle()
         self.before_case(case)
-        self.body(case)
+        with self._confirmation.case():
+            self.body(case)
 
     def _wants_more(self) -> bool:
+        if self._confirmation.pending and not self.server.killed:
+            return True
         if self.server.killed or self.budget.spent:
             return False
         if self._shrinking_since:

@@ -1,0 +1,34 @@
+"""Measures what the server's precision can explain: the same sequences again, in that precision."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from vllm_conformance.reference.jobs import QUANTISED, Job, Scores
+from vllm_conformance.reference.passes import plain_scores
+from vllm_conformance.reference.wobble import rounding_noise
+
+_ROUNDS_ANEW = 2**-9
+"""Noise in every layer that moves a bfloat16 pass about as far as other bfloat16 kernels do."""
+
+
+def is_estimated(reference_dtype: torch.dtype, precision: str) -> bool:
+    return reference_dtype != torch.float32 or precision in QUANTISED
+
+
+def with_rounding(model: Any, jobs: list[Job], scores: list[Scores], precision: str) -> list[Scores]:
+    """This comes last, since it lowers the precision of the model's weights in place."""
+    estimated = is_estimated(model.dtype, precision)
+    if not estimated:
+        # Buffers keep float32, as when transformers loads in that dtype: rotary frequencies need it.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(getattr(torch, precision))
+    torch.manual_seed(0)
+    with rounding_noise(model, QUANTISED.get(precision, _ROUNDS_ANEW)) if estimated else nullcontext():
+        again = plain_scores(model, jobs)
+    return [
+        replace(first, rounded=second.values, replayed_rounded=second.replayed)
+        for first, second in zip(scores, again, strict=True)
+    ]
