@@ -179,15 +179,36 @@ def test_the_guards_need_what_their_clauses_need():
     assert {each.id: each.all_needs for each in all_clauses() if each.id in GUARD_NEEDS} == GUARD_NEEDS
 
 
-def test_a_reload_that_was_withheld_is_no_lost_coverage(edited):
-    def reloading(outcome):
-        clause = {"id": RELOAD, "rule": "", "outcome": outcome, "reason": "name it"}
-        return in_json("report.json", lambda report: report["clauses"].append(clause))
+@pytest.mark.parametrize(
+    ("name", "absent", "edition", "lost"),
+    [
+        (RELOAD, "weight_reload", 1, False),
+        (RELOAD, "weight_reload", EDITION, False),
+        (RELOAD, "dev_routes", 1, True),
+        ("lifecycle.sleep", "offload", 1, False),
+        ("lifecycle.sleep", "offload", EDITION, True),
+    ],
+)
+def test_what_the_suite_itself_withholds_is_no_lost_coverage(edited, name, absent, edition, lost):
+    def having(outcome):
+        clause = {"id": name, "rule": "", "outcome": outcome, "reason": "why"}
+        return in_json(
+            "report.json", lambda report: report.update(clauses=[*report["clauses"], clause], edition=edition)
+        )
 
-    before = edited(reloading("pass"))
-    withheld = call("diff", before, edited(reloading("not-applicable"), lacking("weight_reload")))
-    assert (withheld.status, f"Only the first run checked {RELOAD}: name it" in withheld.output) == (0, True)
-    assert call("diff", before, edited(reloading("not-applicable"))).status == 1
+    result = call("diff", edited(having("pass")), edited(having("not-applicable"), lacking(absent)))
+    assert (result.status, f"Only the first run checked {name}: why" in result.output) == (lost, not lost)
+
+
+def test_logprobs_that_moved_are_a_regression_if_the_model_is_known_to_be_the_same(edited):
+    def scoring(logprob):
+        return lambda folder: (folder / "surface.json").write_text(json.dumps({"scores": {"text": [logprob] * 100}}))
+
+    unnamed = in_json("report.json", lambda report: report["settings"].update(model=None))
+    moved = call("diff", edited(scoring(-2.0)), edited(scoring(-3.0)))
+    assert (moved.status, "REGRESSED" in moved.output) == (1, True)
+    assert call("diff", edited(scoring(-2.0)), edited(scoring(-2.001))).status == 0
+    assert call("diff", edited(scoring(-2.0), unnamed), edited(scoring(-3.0), unnamed)).status == 0
 
 
 def test_a_comparison_that_passes_says_what_still_fails_and_which_client_was_dropped(edited):
@@ -198,6 +219,14 @@ def test_a_comparison_that_passes_says_what_still_fails_and_which_client_was_dro
     assert result.status == 0
     assert f"These fail in both runs: {KNOWN}." in result.output
     assert "Only the first run named the client trl" in result.output
+
+
+def test_a_comparison_says_when_the_models_folder_held_other_weights(edited):
+    runs = [
+        edited(in_json("report.json", lambda report, n=n: report["settings"].update(weights={"tensors": n})))
+        for n in "ab"
+    ]
+    assert ["files changed" in call("diff", runs[0], other).output for other in runs] == [False, True]
 
 
 def test_a_client_whose_clauses_a_run_left_out_keeps_its_verdict_only_in_older_runs(edited):

@@ -108,6 +108,7 @@ def test_a_max_kl_leaves_a_run_incomplete_until_it_is_scored(made_with, copy):
     assert (run.report.verdict, "--max-kl" in run.report.problems[0]) == ("incomplete", True)
     report = score(run.folder.path)
     assert (report.verdict, report.settings["max_kl"]) == ("pass", 0.5)
+    assert [score(run.folder.path, **given).verdict for given in ({"max_kl": 1e-9}, {})] == ["fail", "fail"]
 
 
 def test_a_fingerprint_ignores_how_the_tensors_are_split_and_sees_one_that_changed(copy):

@@ -13,6 +13,7 @@ from vllm_conformance.judging.waivers import waiver_for
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.report import (
+    EDITION,
     RELOAD,
     Breach,
     ClauseResult,
@@ -80,6 +81,7 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
     changes.fields.sort(key=lambda change: change.how.startswith("added"))  # What can break a caller comes first.
     changes.flags = shapes.listed_changes(before.surface.flags, after.surface.flags)
     changes.settings, changes.drift = shapes.setting_changes(before, after), shapes.drift(before, after)
+    changes.regressed += shapes.moved_logprobs(before, after)
     changes.notes += _left_out(before.report, after.report, clients)
     if not (before.surface.flags and after.surface.flags):
         changes.notes.append("Server flags were not compared: a run lists them only for a server that it starts.")
@@ -93,7 +95,10 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
 def _left_out(before: Report, after: Report, clients: Sequence[tuple[ClientResult, ClientResult]]) -> list[str]:
     """What a reader might take "nothing got worse" to cover."""
     notes = [f"In the second run, {text}." for text in caveats(after)]
-    counted = {new.name for _, new in clients if new.named}
+    old, new = (report.settings.get("weights") for report in (before, after))
+    if old and new and old != new:
+        notes.append("The model's files changed between the runs, so a difference may be theirs and not the server's.")
+    counted = {client.name for _, client in clients if client.named}
     for name in (client.name for client in before.clients if client.named and client.name not in counted):
         notes.append(f"Only the first run named the client {name}, so it does not count. Give it with --client.")
     failed = {clause.id for clause in before.clauses if clause.outcome == "fail" and not is_client(clause.id)}
@@ -112,7 +117,7 @@ def _compare_coverage(before: StoredRun, after: StoredRun, changes: Changes) -> 
     for name in {**old, **new}:
         was, now = old.get(name), new.get(name)
         if was and was.checked and not (now and now.checked):
-            if name == RELOAD and now and now.outcome == "not-applicable" and "weight_reload" in after.target.absent:
+            if now and now.outcome == "not-applicable" and _is_our_own_doing(name, before, after):
                 changes.notes.append(f"Only the first run checked {name}: {now.reason}.")
             else:
                 lost[f"{now.outcome}: {now.reason}" if now else "not in the second run"].append(name)
@@ -120,6 +125,13 @@ def _compare_coverage(before: StoredRun, after: StoredRun, changes: Changes) -> 
             gained[now.outcome].append(name)
     changes.lost += [Change(", ".join(names), how) for how, names in lost.items()]
     changes.gained += [Change(", ".join(names), how) for how, names in gained.items()]
+
+
+def _is_our_own_doing(name: str, before: StoredRun, after: StoredRun) -> bool:
+    """Whether the clause no longer applies because the suite is more careful, and not because the server changed."""
+    if name == "lifecycle.sleep":  # The first edition let it pass on a sleep that offloaded nothing.
+        return "offload" in after.target.absent and before.report.edition < EDITION
+    return name == RELOAD and "weight_reload" in after.target.absent
 
 
 def _faults(run: StoredRun) -> dict[tuple[str, str], _Fault]:

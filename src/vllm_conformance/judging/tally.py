@@ -130,5 +130,6 @@ class Tally:
             "block_size": target.block_size,
             "dialect": asdict(target.dialect),
             "absent_features": target.absent,
+            "precision": asdict(target.precision),
             "tolerance": asdict(target.tolerance),
         }

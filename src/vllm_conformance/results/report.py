@@ -12,7 +12,7 @@ from vllm_conformance.results.changes import Verdict as Verdict
 
 FORMAT = 1
 EDITION = 2
-"""Of the rules for clients. Since 2 a run selects what its clients rely on, and judges their mode and their outputs."""
+"""Of the rules. Since 2 a run selects what its clients rely on, and judges their mode and their outputs."""
 
 Outcome = Literal["pass", "fail", "known", "not-applicable", "not-run"]
 Breaks = Literal["raises", "silent"]
