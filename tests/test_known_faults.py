@@ -1,7 +1,9 @@
 """A fault is excused only in its own releases, and only for its exact symptom."""
 
+from dataclasses import replace
+
 import pytest
-from made_up import exchange, target
+from made_up import TARGET, exchange, target
 
 from vllm_conformance.contract.expect import Violation
 from vllm_conformance.contract.symptom import SYMPTOMS
@@ -39,3 +41,53 @@ def test_lost_choices_are_known_but_repeated_ones_are_not():
     choice = {"token_ids": [5], "index": 1}
     assert known("0.28.0", "choice indexes", {"n": 3}, [choice]) == "choices-lost"
     assert known("0.28.0", "choice indexes", {"n": 3}, [choice, choice]) is None
+
+
+V1, LONG = {"runner_v2": "V1"}, [7] * 65
+UNPADDED = replace(TARGET.model, tokenizer_size=1000)
+DEATHS = {
+    "long-id-list-kills": ({"allowed_token_ids": list(range(1025))}, [7], {}),
+    "stop-id-outside-kills": ({"min_tokens": 1, "stop_token_ids": [1000]}, [7], {}),
+    "routing-start-kills": ({"routed_experts_prompt_start": 1}, [7], {}),
+    "long-minimum-stops-the-engine": ({"min_tokens": 256, "max_tokens": None}, [7], {}),
+    "seeded-chunks-kill": ({"seed": 0}, LONG, {"on_a_cpu": True, "absent": V1}),
+    "scored-batch-kills": ({"prompt_logprobs": 0}, [7], {"absent": {"prompt_logprobs": "LoRA on a CPU"}}),
+    "first-id-outside-kills": ({}, [1000], {"model": UNPADDED}),
+    "unchecked-id-kills": ({}, [5000], {"absent": {"stop_strings": "no tokenizer"}}),
+}
+"""The parameters, the prompt and the server."""
+
+
+def excuse_for_a_death(fault, params=None, prompt=None, **server):
+    own_params, own_prompt, own_server = DEATHS[fault]
+    culprit = replace(exchange(own_params | (params or {}), [], prompt=prompt or own_prompt), status=500)
+    violation = Violation("server after this request", "alive", "dead", "", (culprit,), None)
+    found = recognise(violation, target(**{"version": "0.28.0"} | own_server | server))
+    return found and found.id
+
+
+def test_every_known_death_is_excused_under_its_conditions():
+    deaths = [name for name, fault in faults().items() if fault["subject"] == "server after this request"]
+    assert [excuse_for_a_death(name) for name in deaths] == deaths
+
+
+@pytest.mark.parametrize(
+    ("fault", "change"),
+    [
+        ("long-id-list-kills", {"absent": V1}),
+        ("long-id-list-kills", {"params": {"allowed_token_ids": list(range(1024))}}),
+        ("stop-id-outside-kills", {"params": {"min_tokens": 0}}),
+        ("stop-id-outside-kills", {"params": {"stop_token_ids": [999]}}),
+        ("routing-start-kills", {"absent": {"routed_experts": "dense"}}),
+        ("long-minimum-stops-the-engine", {"params": {"min_tokens": 255}}),
+        ("seeded-chunks-kill", {"on_a_cpu": False}),
+        ("seeded-chunks-kill", {"absent": {}}),
+        ("seeded-chunks-kill", {"prompt": LONG[1:]}),
+        ("scored-batch-kills", {"absent": {}}),
+        ("first-id-outside-kills", {"model": TARGET.model}),
+        ("unchecked-id-kills", {"absent": {"tokenize": "a gateway hides it"}}),
+        ("unchecked-id-kills", {"frontend": "dynamo"}),
+    ],
+)
+def test_a_death_outside_those_conditions_is_not_excused(fault, change):
+    assert excuse_for_a_death(fault, **change) is None

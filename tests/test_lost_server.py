@@ -10,10 +10,12 @@ from dataclasses import replace
 import psutil
 import pytest
 from faults.contract import alternatives_carry_the_sampled_id
+from made_up import exchange
 from proxy import Hangup, Raw, proxy
 from runs import COMMAND, VLLM, finish, start
 
 from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.runner.death import in_flight
 from vllm_conformance.wire.exchange import read_exchanges
 
 pytestmark = pytest.mark.live
@@ -45,12 +47,45 @@ def assert_incomplete_with_results(result, cause):
     assert sum(1 for _ in read_exchanges(StoredRun.open(result.folder).folder.exchanges)) == result.report["requests"]
 
 
+def assert_names_the_requests_in_flight(result, cause):
+    finding = result.report["findings"][0]
+    assert finding["observed"].startswith(cause)
+    assert finding["exchanges"]
+    assert all(each["status"] != 200 and each["curl"] in result.output for each in finding["exchanges"])
+    assert "curl " in (result.folder / "junit.xml").read_text()
+
+
+def test_the_suspects_are_those_in_flight_in_any_process():
+    def sent(name, started, ended, status, response="", **body):
+        made = exchange({}, [], name)
+        return replace(
+            made,
+            request=made.request | body,
+            status=status,
+            response=response,
+            started=started,
+            seconds=ended - started,
+        )
+
+    recording = [
+        sent("gw0-refused-long-before", 1, 2, 500),
+        sent("gw0-answered", 5, 6, 200),
+        sent("gw0-met-the-death", 7, 10, None, "The server died: ..."),
+        sent("gw1-dropped-on-purpose", 6, 7, None, "the client hung up"),
+        sent("gw1-long", 3, 11, None, "abandoned"),
+        sent("gw2-stream", 8, 10, 200, 'data: {"error": {}}', stream=True),
+        sent("gw3-sent-too-late", 10.5, 11, None, "The server died: ..."),
+    ]
+    assert [each.id for each in in_flight(recording)] == ["gw1-long", "gw0-met-the-death", "gw2-stream"]
+
+
 @pytest.mark.parametrize("then", [hang_up, lambda call: Raw(500)], ids=["process", "engine"])
 def test_a_server_that_dies(run, miniature, then):
     with proxy(miniature, after(60, then), every_path=True) as url:
         result = run("--url", url, "--workers", 2)
     assert_incomplete_with_results(result, "The server died")
     assert result.outcomes["shape.schema"] == "pass"
+    assert_names_the_requests_in_flight(result, "The server died")
 
 
 def test_an_engine_that_hangs_behind_a_healthy_frontend(run, miniature):
@@ -59,6 +94,7 @@ def test_an_engine_that_hangs_behind_a_healthy_frontend(run, miniature):
         result = run("--url", url, "--timeout", 5, "--workers", 0)
         released.set()
     assert_incomplete_with_results(result, "The server hangs")
+    assert_names_the_requests_in_flight(result, "The server hangs")
 
 
 def drip():

@@ -55,6 +55,7 @@ def dies_of(clause_id, name, is_lethal, server="dense"):
 dies_of("errors.stop-id-outside", "a_stop_id", lambda params: max(params.get("stop_token_ids", [0])) > 10**6)
 dies_of("errors.routing-start", "a_routing_start", lambda params: "routed_experts_prompt_start" in params, "moe")
 dies_of("errors.long-minimum", "a_long_minimum", lambda params: params.get("min_tokens", 0) > 512)
+dies_of("errors.long-id-lists", "a_long_id_list", lambda params: len(params.get("allowed_token_ids", ())) > 1024)
 dies_of("errors.scored-batch", "a_scored_prompt", lambda params: params.get("prompt_logprobs") == 0)
 
 

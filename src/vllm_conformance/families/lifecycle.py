@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from vllm_conformance.checks.agreement import expect_close, expect_same_answers, prompt_comparison
+from vllm_conformance.checks.agreement import expect_same_answers, prompt_comparison
+from vllm_conformance.checks.closeness import expect_close
 from vllm_conformance.checks.conditions import send_warm
 from vllm_conformance.checks.endings import expect_accepted, expect_ok
 from vllm_conformance.checks.rescoring import scoring_request
@@ -17,7 +18,7 @@ from vllm_conformance.checks.streams import expect_no_error, expect_scored
 from vllm_conformance.contract.expect import Ledger, Violation, expect, recording_into
 from vllm_conformance.contract.symptom import symptom
 from vllm_conformance.contract.target import Target
-from vllm_conformance.errors import ConformanceError
+from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.strategies.parameters import GREEDY, scored
 from vllm_conformance.strategies.prefixes import cacheable_length
 from vllm_conformance.strategies.tokens import real_text, words
@@ -106,16 +107,18 @@ def send_aborted(server: Server, target: Target, request: Request, report_misses
         again = [replace(abort, headers=dict(OWN_CONNECTION))] * _CONNECTIONS_A_REPEAT if scattered else [abort]
         # The first may reach the server before the request that is not streamed.
         first = server.send_alone(abort)
-        missed = scattered and not flight.await_all(_GRACE_SECONDS)
+        missed = scattered and not flight.await_all(_ABORT_AGAIN_SECONDS)
         for _ in range(_MOST_REPEATS):
             if not flight.await_all(_ABORT_AGAIN_SECONDS * (not scattered)):
                 server.send(again)
         replies = interrupted(flight.land(), by=first) if expect_ok(first) else []
+    replies = [reply for reply in replies if not (scattered and _ran_to_its_end(reply))]
+    # Unless a repeat got through, nothing shows that the choice of process was why the first did not.
     if missed and replies and report_misses:
         expect(replies[-1], first, where=target.absent["one_api_process"]).that(
             "requests after one abort", False, expected="ended", observed="still running"
         )
-    return [reply for reply in replies if not (scattered and _ran_to_its_end(reply))]
+    return replies
 
 
 def _ran_to_its_end(reply: Reply) -> bool:
@@ -171,7 +174,10 @@ def held(server: Server, hold: Request, release: Request) -> Iterator[Reply | No
             reply = server.send_alone(hold)
             yield reply if expect_ok(reply) else None
         finally:
-            expect_ok(server.send_last(release))
+            released = server.send_last(release)
+            if released.exchange.status is None:
+                raise ServerLostError(released.answer)
+            expect_ok(released)
 
 
 def send_across_a_pause(server: Server, request: Request, mode: control.PauseMode, clear_cache: bool) -> Reply | None:

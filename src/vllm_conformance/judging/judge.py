@@ -128,6 +128,7 @@ class Judge:
         seconds = round(ledger.seconds, 3)
         reason = next((difference(finding) for finding in findings if finding.outcome == outcome), cut_short)
         result = ClauseResult(clause.id, clause.rule, outcome, reason, dict(ledger.checks), seconds=seconds)
+        result.tolerance_used = dict(ledger.tolerance_used)
         for finding, symptom in zip(findings, ledger.symptoms.values(), strict=True):
             result.faults[finding.key] = sorted(symptom.paths)
         return Judgement(result, findings, sorted(ledger.spoiled_senders), cut_short, ledger.notes)

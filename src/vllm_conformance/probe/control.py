@@ -10,7 +10,6 @@ from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
-RELOAD_CLAUSE = RELOAD
 WEIGHTS_KEPT = (
     "a reload replaces the weights in memory, which may be a trainer's latest, with those on disk; "
     f"with --url, give --only {RELOAD}"

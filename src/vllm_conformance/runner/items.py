@@ -1,6 +1,6 @@
 """Clauses as pytest items: which ones there are, which ones run, in what order, and what the processes share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from itertools import chain
 from pathlib import Path
@@ -11,7 +11,6 @@ import pytest
 from vllm_conformance.contract.clause import DECLARATIONS, FAMILIES, Clause, Declaration, Phase, declared_by, select
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.watch import Body
-from vllm_conformance.resources import SUITES
 from vllm_conformance.results.report import GUARDS
 from vllm_conformance.runner.declarations import GIVEN, require_distinct, require_none_lost, require_sound
 from vllm_conformance.runner.live_judge import LiveJudge
@@ -24,8 +23,6 @@ FOUND = pytest.StashKey[dict[Path, list[Declaration]]]()
 BRIEFING_KEY = "vllm_conformance"
 JUDGEMENT_PROPERTY = "vllm_conformance"
 HARVEST_PROPERTY = "vllm_conformance_harvest"
-
-_ALWAYS_COLLECTED = [SUITES / f"test_{name}.py" for name in ("traffic", "shape", "routing", "client")]
 
 
 def clause_of(item: pytest.Item | pytest.Collector) -> Clause | None:
@@ -63,8 +60,8 @@ def own_items(session: pytest.Session, suites: Sequence[Suite]) -> list[pytest.I
 
 
 def supporting_items(session: pytest.Session) -> list[pytest.Item]:
-    """The traffic, the guards and the clients, which every run has, whichever files pytest was given."""
-    return _items_in(session, [(file, our_suite().modules[file]) for file in _ALWAYS_COLLECTED])
+    """All of ours, whichever files pytest was given: any may be traffic, a guard, or what a client relies on."""
+    return _items_in(session, our_suite().modules.items())
 
 
 def without_repeats(items: Iterable[pytest.Item]) -> list[pytest.Item]:
@@ -103,12 +100,15 @@ def require_runnable(config: pytest.Config, items: Sequence[pytest.Item]) -> Non
             raise ConformanceError(f"{each.place}: {each.clause.id}: nothing gives it the argument `{unknown}`.{hint}")
 
 
-def plan(collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Sequence[str]) -> list[pytest.Item]:
+def plan(
+    collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Sequence[str], relied_on: Collection[str] = ()
+) -> list[pytest.Item]:
     """`kept` is what pytest's own filters left. The guards come back in, and the traffic if a reply rule needs it."""
     clauses = {item: clause for item in collected if (clause := clause_of(item))}
     selected = select([clause for clause in clauses.values() if clause.judges], only)
     items = [item for item in kept if clauses.get(item) in selected]
-    items += [item for item, each in clauses.items() if each.family == "client" and each.judges and item not in items]
+    for_clients = {*relied_on, *(each.id for each in clauses.values() if each.family == "client" and each.judges)}
+    items += [item for item, each in clauses.items() if each.id in for_clients and item not in items]
     for item in items:
         item.stash[SELECTED] = True
     if any(clauses[item].cases is None for item in items):

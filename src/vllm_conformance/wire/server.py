@@ -90,11 +90,10 @@ class Server:
         """Goes out even when the run has been called off, so that no server is left paused or asleep."""
         try:
             return self.send_alone(request)
-        except ServerLostError:
+        except ServerLostError as loss:
             (call,), record, read = self._prepare([request])
-            record(0, self.connection.ask(call.path, call.body, _LAST_WORD_SECONDS))
-            if not self.connection.called_off or read()[0].exchange.status is None:
-                raise
+            answer = self.connection.ask(call.path, call.body, _LAST_WORD_SECONDS)
+            record(0, answer if answer.status else replace(answer, text=str(loss)))
             return read()[0]
 
     def _prepare(
