@@ -124,7 +124,7 @@ class Tally:
             "version": target.version,
             "frontend": target.frontend,
             "served_name": target.served_name,
-            "root": target.served_root,
+            "root": target.served_root and without_passwords(target.served_root),
             "logprobs_mode": str(target.mode) if target.mode_detected else "unknown",
             "context_length": target.context_length,
             "block_size": target.block_size,
