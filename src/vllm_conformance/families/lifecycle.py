@@ -107,14 +107,14 @@ def send_aborted(server: Server, target: Target, request: Request, report_misses
         again = [replace(abort, headers=dict(OWN_CONNECTION))] * _CONNECTIONS_A_REPEAT if scattered else [abort]
         # The first may reach the server before the request that is not streamed.
         first = server.send_alone(abort)
-        missed = scattered and not flight.await_all(_ABORT_AGAIN_SECONDS)
-        for _ in range(_MOST_REPEATS):
-            if not flight.await_all(_ABORT_AGAIN_SECONDS * (not scattered)):
-                server.send(again)
+        repeats = 0
+        while repeats < _MOST_REPEATS and not flight.await_all(_ABORT_AGAIN_SECONDS):
+            server.send(again)
+            repeats += 1
         replies = interrupted(flight.land(), by=first) if expect_ok(first) else []
     replies = [reply for reply in replies if not (scattered and _ran_to_its_end(reply))]
     # Unless a repeat got through, nothing shows that the choice of process was why the first did not.
-    if missed and replies and report_misses:
+    if scattered and repeats and replies and report_misses:
         expect(replies[-1], first, where=target.absent["one_api_process"]).that(
             "requests after one abort", False, expected="ended", observed="still running"
         )

@@ -55,7 +55,7 @@ class ApiKey:
         """What may be judged. Some people take the model's name for a key, and replies repeat that."""
         if not self.value:
             return body
-        if self._is_unmistakable and not any(self.value in str(name) for name in model_names):
+        if self._is_unmistakable and not any(self.value in str(name or "") for name in model_names):
             return re.sub(self._spellings, MASK, body)
         return re.sub(rf"Bearer {self._spellings}", f"Bearer {MASK}", body)
 

@@ -103,9 +103,9 @@ def error_message(body: str) -> str:
 
 
 def _model_names(call: Call, body: str) -> list[object]:
-    cards = (
-        json_object(body).get("data") if call.path.endswith("/v1/models") else [{"id": (call.body or {}).get("model")}]
-    )
+    if not call.path.endswith("/v1/models"):
+        return [call.body.get("model")] if call.body else []
+    cards = json_object(body).get("data")
     return [card.get("id") for card in cards if isinstance(card, dict)] if isinstance(cards, list) else []
 
 
