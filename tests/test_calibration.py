@@ -2,6 +2,7 @@
 
 import pytest
 from drifted import drifted
+from real_servers import GPU_NOISE
 from runs import call
 
 from vllm_conformance.contract.model_facts import ModelFacts
@@ -21,9 +22,10 @@ def one_percent_off(tmp_path):
 
 
 @pytest.mark.live
-def test_weights_that_are_one_percent_off_fail_even_under_noise(run, servers, one_percent_off):
-    with servers.under("dense") as url:
-        result = run("--url", url, "--model", one_percent_off, *REFERENCE, "--max-kl", 0.003)
+@pytest.mark.parametrize("noise", [0, pytest.param(GPU_NOISE, marks=pytest.mark.extended)])
+def test_weights_that_are_one_percent_off_fail(run, servers, one_percent_off, noise):
+    with servers.under("dense", noise) as url:
+        result = run("--url", url, "--model", one_percent_off, *REFERENCE, "--max-kl", 0.002)
     assert (result.status, result.outcomes["reference.sampled"]) == (1, "fail"), result.output
     assert "other weights" in result.output
     assert "KL from the reference" in next(each for each in result.report["clauses"] if each["faults"])["faults"]

@@ -10,7 +10,7 @@ from vllm_conformance.reference.scored import Scored
 _FEWEST_TOKENS = 4
 _STANDARD_ERRORS = 8
 _ROUNDING = 0.08
-_CLEARLY_MORE = 1.5
+_CLEARLY_MORE = 1.2
 _EXPLAINS = 0.35  # A cause must leave at most this share of the error.
 
 
@@ -70,7 +70,7 @@ def _is_off(scored: Scored) -> bool:
 
 def _different_model(failing: Sequence[Scored], everything: Sequence[Scored]) -> str | None:
     long_enough = [each for each in everything if len(each.positions) >= _FEWEST_TOKENS]
-    if 4 * sum(map(_is_off, long_enough)) < 3 * len(long_enough):
+    if 3 * sum(map(_is_off, long_enough)) < 2 * len(long_enough):
         return None
     # After a single token, no position has yet been told from another.
     first = [

@@ -1,4 +1,4 @@
-"""The mismatch figures that RL frameworks watch, beside their published thresholds. They inform, and judge nothing."""
+"""The mismatch figures that RL frameworks watch, beside their published thresholds. Only --max-kl judges one."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,1 +1,3 @@
 """`sampling.`: contests for the penalties and the bias, and draws for the rest."""
+
+from vllm_conformance.families.sampling import symptoms as symptoms
