@@ -123,7 +123,7 @@ def test_greedy_takes_a_best_token(completions: list[Completion], target: Target
             )
 
 
-@clause("logprobs.prompt")
+@clause("logprobs.prompt", needs=["prompt_logprobs"])
 def test_prompt_logprobs(replies: list[Reply], target: Target) -> None:
     """Prompt logprobs have one item per prompt token. The first is null; each other has its own token first, then the
     best k, with a mass of at most 1."""

@@ -52,7 +52,7 @@ def test_alternatives(reference: Reference) -> None:
     expect_like_the_reference("best listed token", ranked, of_the_best, reference)
 
 
-@clause("reference.prompt", needs=["reference"])
+@clause("reference.prompt", needs=["reference", "prompt_logprobs"])
 def test_prompt_logprobs(reference: Reference) -> None:
     """Each prompt token's logprob is the one that transformers gives it."""
     expect_like_the_reference("prompt logprobs", reference.prompts, Scored.of_tokens, reference)

@@ -31,14 +31,15 @@ UPSTREAM_FAULTS = AVOIDABLE_FAULTS | {
     *("render.sampling-params", "render.derender", "render.routes-agree"),
 }
 OLDER_FAULTS = {"isolation.allowed-ids", "stream.choices", "lifecycle.abort", "lifecycle.pause-abort"}
-NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key")
+NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offload")
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 
 
 def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS):
     """`lacking` names the features that this server does not have. Every other clause must pass."""
     selected = set(result.outcomes)
-    not_applicable = {clause.id for clause in CLAUSES if set(clause.needs) & {*lacking, *NEVER_HERE}} & selected
+    absent = {*lacking, *NEVER_HERE}
+    not_applicable = {clause.id for clause in CLAUSES if {*clause.needs, *clause.evidence} & absent} & selected
     assert (result.status, result.report["verdict"]) == (0, "pass"), result.output
     assert selected >= EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE
     assert result.having("not-applicable") == not_applicable

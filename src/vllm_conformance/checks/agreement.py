@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from vllm_conformance.checks.closeness import Comparison
-from vllm_conformance.checks.closeness import expect_close as expect_close
+from vllm_conformance.checks.closeness import Comparison, expect_close
 from vllm_conformance.contract.expect import expect
 from vllm_conformance.contract.target import Target
 from vllm_conformance.wire.completion import MASKED, Completion, Position, Reply
