@@ -106,7 +106,7 @@ class Controller:
     def plan(self, collected: Sequence[pytest.Item], asked_for: Sequence[pytest.Item]) -> list[pytest.Item]:
         require_runnable(self._config, collected)
         self.inputs.require_known(self._run.options, bodies(collected))
-        return plan(collected, asked_for, self.inputs.only)
+        return plan(collected, asked_for, self.inputs.only, self.inputs.relied_on)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
