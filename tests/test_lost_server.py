@@ -21,12 +21,16 @@ from vllm_conformance.wire.exchange import read_exchanges
 pytestmark = pytest.mark.live
 
 
-def after(count, then):
-    """Healthy for `count` generations; from then on every path gets `then`."""
+def has_probed(scratch):
+    return any(scratch.glob("**/target.json"))
+
+
+def after(count, then, scratch):
+    """Healthy for the probes of the run in `scratch` and `count` more generations; then every path gets `then`."""
     calls, broken = itertools.count(), threading.Event()
 
     def fault(call):
-        if call.route and next(calls) >= count:
+        if call.route and has_probed(scratch) and next(calls) >= count:
             broken.set()
         return then(call) if broken.is_set() else None
 
@@ -80,17 +84,30 @@ def test_the_suspects_are_those_in_flight_in_any_process():
 
 
 @pytest.mark.parametrize("then", [hang_up, lambda call: Raw(500)], ids=["process", "engine"])
-def test_a_server_that_dies(run, miniature, then):
-    with proxy(miniature, after(60, then), every_path=True) as url:
+def test_a_server_that_dies(run, miniature, tmp_path, then):
+    with proxy(miniature, after(40, then, tmp_path), every_path=True) as url:
         result = run("--url", url, "--workers", 2)
     assert_incomplete_with_results(result, "The server died")
     assert result.outcomes["shape.schema"] == "pass"
     assert_names_the_requests_in_flight(result, "The server died")
 
 
-def test_an_engine_that_hangs_behind_a_healthy_frontend(run, miniature):
+def test_a_server_that_dies_under_the_probes(run, miniature):
+    def dies_of_several_choices(call):
+        call.memory["dead"] = call.memory.get("dead") or call.params.get("n", 1) > 1
+        return Raw(500) if call.memory["dead"] else None
+
+    with proxy(miniature, dies_of_several_choices, every_path=True) as url:
+        result = run("--url", url, "--workers", 0)
+    assert result.status == 2, result.output
+    (finding,) = result.report["findings"]
+    assert any(each["request"]["sampling_params"].get("n") for each in finding["exchanges"])
+    assert "curl " in (result.folder / "junit.xml").read_text()
+
+
+def test_an_engine_that_hangs_behind_a_healthy_frontend(run, miniature, tmp_path):
     released = threading.Event()
-    with proxy(miniature, after(60, lambda call: released.wait())) as url:
+    with proxy(miniature, after(40, lambda call: released.wait(), tmp_path)) as url:
         result = run("--url", url, "--timeout", 5, "--workers", 0)
         released.set()
     assert_incomplete_with_results(result, "The server hangs")
@@ -114,14 +131,14 @@ def drip():
     ],
     ids=["drip", "endless", "resets", "429", "503"],
 )
-def test_a_server_that_stays_healthy_and_gives_no_whole_answer(run, miniature, then, cause):
-    with proxy(miniature, after(25, then)) as url:
+def test_a_server_that_stays_healthy_and_gives_no_whole_answer(run, miniature, tmp_path, then, cause):
+    with proxy(miniature, after(5, then, tmp_path)) as url:
         result = run("--url", url, "--only", "finish", "--timeout", 5, "--workers", 0)
     assert_incomplete_with_results(result, cause)
 
 
-def test_a_deeply_nested_body_is_a_finding(run, miniature):
-    with proxy(miniature, after(25, lambda call: Raw(200, b"[" * 100_000))) as url:
+def test_a_deeply_nested_body_is_a_finding(run, miniature, tmp_path):
+    with proxy(miniature, after(5, lambda call: Raw(200, b"[" * 100_000), tmp_path)) as url:
         result = run("--url", url, "--only", "finish.stop-id,finish.immediate-stop", "--workers", 0)
     assert (result.status, result.outcomes["shape.schema"], result.report["problems"]) == (1, "fail", [])
     assert "too deep" in result.output
@@ -135,7 +152,7 @@ def test_a_killed_worker(miniature, tmp_path):
                 worker.kill()
 
     killed = []
-    with proxy(miniature, after(25, kills_the_workers)) as url:
+    with proxy(miniature, after(5, kills_the_workers, tmp_path)) as url:
         process = start(tmp_path, "--url", url, "--only", "finish", "--workers", 2)
         result = finish(process, tmp_path)
     assert_incomplete_with_results(result, "could not run")
@@ -163,9 +180,9 @@ def test_a_fault_that_was_seen_before_sigterm_stands(miniature, tmp_path):
     assert (result.status, result.outcomes["logprobs.alternative-labels"]) == (1, "fail"), result.output
 
 
-def test_one_reset_connection_is_not_a_finding(run, miniature):
+def test_one_reset_connection_is_not_a_finding(run, miniature, tmp_path):
     calls = itertools.count()
-    with proxy(miniature, lambda call: hang_up(call) if next(calls) == 25 else None) as url:
+    with proxy(miniature, lambda call: hang_up(call) if has_probed(tmp_path) and next(calls) == 5 else None) as url:
         assert run("--url", url, "--only", "shape.accepted", "--workers", 0).status == 0
 
 
