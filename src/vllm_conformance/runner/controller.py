@@ -14,7 +14,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.judge import Judgement
 from vllm_conformance.judging.watch import Harvest
 from vllm_conformance.options import RunOptions
-from vllm_conformance.results.report import EXIT_STATUS
+from vllm_conformance.results.report import EXIT_STATUS, Report
 from vllm_conformance.results.terminal import last_screen
 from vllm_conformance.results.text import printable
 from vllm_conformance.runner.briefing import Briefing
@@ -182,9 +182,16 @@ class Controller:
             self._run.stop_server(judge)
             if judge:
                 judge.close()
-        message = f"error: {self._run.tally.problems[0] if self._run.tally.problems else 'The run did not start.'}"
-        results = [f"Results:  {self._run.folder.path}"] if report and self._run.folder else []
-        self._screen = [printable(without_passwords(line)) for line in (*results, *message.splitlines())]
+        self._screen = self._no_start_screen(report)
+
+    def _no_start_screen(self, report: Report | None) -> list[str]:
+        """The error comes last, where a parent command reads it."""
+        lines = []
+        if report and self._run.folder:
+            lines = [f"In flight: {each.curl}" for finding in report.findings for each in finding.exchanges]
+            lines.append(f"Results:  {self._run.folder.path}")
+        problems = "\n".join(dict.fromkeys(self._run.tally.problems)) or "The run did not start."
+        return [printable(line) for line in (*lines, *map(without_passwords, f"error: {problems}".splitlines()))]
 
     def _say(self, line: str) -> None:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
