@@ -75,8 +75,9 @@ def moved_logprobs(before: StoredRun, after: StoredRun) -> list[Change]:
     """Two servers of one checkpoint are held to what one is held to against itself. Without `--model`, the weights
     may have been trained in between."""
     old, new = before.surface.scores, after.surface.scores
-    same_kind = before.target.mode.logits == after.target.mode.logits
-    if not (before.model and after.model and same_kind and before.target.precision == after.target.precision):
+    kinds = {(run.target.mode.logits, run.target.precision) for run in (before, after)}
+    first, second = (run.report.settings.get("weights") for run in (before, after))
+    if not (before.model and after.model) or len(kinds) > 1 or (first and second and first != second):
         return []
     sizes = [abs(each) for text in old.keys() & new.keys() for each in map(weighed_difference, old[text], new[text])]
     rulings = [rule_on_mean(sizes, run.target.tolerance) for run in (before, after)]
