@@ -104,8 +104,9 @@ def test_speculation_changes_nothing(server: Server, target: Target, case: Case)
 )
 def test_chosen_ids_stay_in_their_request(server: Server, case: Case) -> None:
     """One request's `logprob_token_ids` does not take away the alternatives of another that runs beside it."""
-    chooser, neighbour = server.send(case)
-    for completion in neighbour.completions:
+    # Several of each, so that the two kinds meet in one engine on a data-parallel server too.
+    chooser, *others = server.send([*case, *(request for request in case for _ in range(isolation.MOST_ENGINES))])
+    for completion in completions_of(each for each in others if "logprob_token_ids" not in each.request.params):
         for index, position in enumerate(completion.positions):
             unmasked = sum(value > MASKED for value in position.best_first)
             expect(completion, chooser, where=f"position {index}; send both requests at once").at_least(

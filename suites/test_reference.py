@@ -33,7 +33,7 @@ def test_sampled_logprobs(reference: Reference, target: Target) -> None:
             f"{target.precision} can explain. A drift within that passes; --max-kl sets a limit of your own."
         )
     elif reference.summary["rounding"]["estimated"]:
-        note("The reference ran in bfloat16, so what rounding can explain was estimated, not measured against float32.")
+        note("Float32 was not to be had, so what rounding can explain was estimated, not measured.")
 
 
 @clause("reference.alternatives", needs=["reference", "alternatives"])

@@ -151,6 +151,13 @@ def test_a_broken_models_file(run, dead_url, tmp_path):
     run("--url", dead_url, "--models", tmp_path / "models.yaml").assert_refused("line 4", "gpu")
 
 
+def test_the_next_try_takes_the_folder_of_a_failed_start(run, dead_url):
+    first = run("--url", dead_url, "--seed", 1)
+    assert run("--url", dead_url, "--seed", 2, folder=first.folder).report["settings"]["seed"] == 2
+    (first.folder / "notes.txt").write_text("mine")
+    run("--url", dead_url, folder=first.folder).assert_refused("already exists")
+
+
 def test_an_existing_folder_is_left_alone(run, dead_url, tmp_path):
     (tmp_path / "report.json").write_text("last night's")
     run("--url", dead_url, folder=tmp_path).assert_refused("already exists")

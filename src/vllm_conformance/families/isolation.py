@@ -17,6 +17,7 @@ from vllm_conformance.wire.request import NEUTRAL, Request, Route
 IN_FLIGHT = 32
 NIGHTLY_IN_FLIGHT = 128
 PROBES = 5
+MOST_ENGINES = 8
 
 
 @st.composite

@@ -14,13 +14,15 @@ _ROUNDS_ANEW = 2**-9
 """Noise in every layer that moves a bfloat16 pass about as far as other bfloat16 kernels do."""
 
 
-def is_estimated(reference_dtype: torch.dtype, precision: str) -> bool:
-    return reference_dtype != torch.float32 or precision in QUANTISED
+def is_estimated(model: Any, precision: str) -> bool:
+    """Weights that a device map has offloaded are loaded anew for each pass, so they cannot be lowered."""
+    offloaded = any(parameter.is_meta for parameter in model.parameters())
+    return model.dtype != torch.float32 or precision in QUANTISED or offloaded
 
 
 def with_rounding(model: Any, jobs: list[Job], scores: list[Scores], precision: str) -> list[Scores]:
     """This comes last, since it lowers the precision of the model's weights in place."""
-    estimated = is_estimated(model.dtype, precision)
+    estimated = is_estimated(model, precision)
     if not estimated:
         # Buffers keep float32, as when transformers loads in that dtype: rotary frequencies need it.
         for parameter in model.parameters():

@@ -36,7 +36,7 @@ def score_all(model: Any, jobs: list[Job], precision: str) -> tuple[dict[str, An
         "dtype": str(model.dtype).removeprefix("torch."),
         "devices": sorted({str(parameter.device) for parameter in model.parameters()}),
         "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
-        "rounding": {"precision": precision, "estimated": is_estimated(model.dtype, precision)},
+        "rounding": {"precision": precision, "estimated": is_estimated(model, precision)},
     }
     with torch.no_grad():
         return summary, with_rounding(model, jobs, score_jobs(model, jobs), precision)
