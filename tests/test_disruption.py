@@ -20,6 +20,16 @@ def test_a_server_of_our_own_is_restarted_after_an_input_kills_it(run):
     assert (result.folder / "server.log").read_text().count("Application startup complete") == 2
 
 
+@pytest.mark.extended
+@pytest.mark.server("its own")
+def test_a_lora_server_is_killed_only_with_disruptive(run, servers):
+    with servers.serving("lora", "mini-qwen3", ["--enable-lora", "--max-lora-rank", "8"]) as server:
+        spared = run("--url", server.url, "--model", "mini-qwen3", "--workers", 2)
+        assert (spared.status, spared.outcomes["logprobs.prompt"]) == (0, "not-applicable"), spared.output
+        killed = run("--url", server.url, "--disruptive", "--only", "errors.scored-batch")
+    assert killed.known_faults == {"scored-batch-kills"}, killed.output
+
+
 def test_anothers_server_that_dies_is_not_blamed_for_the_inputs_that_follow(run, miniature):
     def dies_of_a_negative_id(call):
         call.memory["dead"] = call.memory.get("dead") or min((call.body or {}).get("token_ids") or [0]) < 0
