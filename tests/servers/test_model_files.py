@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.servers import hub_worker
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.miniature import Miniature, miniature_folder
 from vllm_conformance.servers.model_facts import load_model_facts
@@ -91,3 +92,10 @@ def test_importing_servers_loads_nothing_heavy():
     script = "import sys, vllm_conformance.servers.launch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "transformers", "numpy", "huggingface_hub"} & set(loaded)
+
+
+def test_a_template_that_writes_the_date_is_rendered_for_three_days(tmp_path):
+    folder = shutil.copytree(miniature_folder(Miniature("qwen3")), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%j') }} {{ messages[0].content }}")
+    rendered = hub_worker.template(str(folder), None, False, [{"role": "user", "content": "Hello"}], {})
+    assert [text.split()[1] for text in rendered["prompts"]] == ["Hello"] * 3

@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock, patch
 
 _HUB_TIMEOUT_SECONDS = 7
 _SMALL_FILES = [
@@ -155,13 +156,11 @@ def template(
     chosen = None if arguments.get("tools") and tokenizer.chat_template else of_processor
     texts = []
     for days in (0, -1, 1):  # Some templates write the date, and the server may be in another time zone.
-        clock = (datetime.now() + timedelta(days=days)).strftime
+        clock = Mock(now=Mock(return_value=datetime.now() + timedelta(days=days)))
         try:
-            texts.append(
-                tokenizer.apply_chat_template(
-                    messages, chat_template=chosen, tokenize=False, strftime_now=clock, **arguments
-                )
-            )
+            # transformers turns a function among the arguments into text, so its own clock is set.
+            with patch("transformers.utils.chat_template_utils.datetime", clock):
+                texts.append(tokenizer.apply_chat_template(messages, chat_template=chosen, tokenize=False, **arguments))
         except ImportError:
             raise
         except Exception:  # A template can raise anything.
