@@ -5,14 +5,13 @@ from dataclasses import replace
 from vllm_conformance import Case, Feature, Phase, Server, Target, clause, expect, left_unjudged, not_applicable
 from vllm_conformance.checks.endings import expect_ok
 from vllm_conformance.checks.rescoring import expect_rescored
-from vllm_conformance.families import lifecycle
-from vllm_conformance.families.lifecycle import (
+from vllm_conformance.families.lifecycle import cases
+from vllm_conformance.families.lifecycle.fresh_start import doubt_about_a_reload, expecting_a_fresh_start
+from vllm_conformance.families.lifecycle.interruptions import (
     answered_while_paused,
-    doubt_about_a_reload,
     expect_aborted,
     expect_all_counted_tokens,
     expect_unbroken,
-    expecting_a_fresh_start,
     held,
     interrupted,
     joined,
@@ -30,7 +29,7 @@ TOKENS_AFTER = 4
 PAUSES_THAT_KEEP: list[tuple[control.PauseMode, bool]] = [("keep", False), ("keep", True), ("wait", False)]
 
 
-@clause("lifecycle.abort", cases=lifecycle.endless_on_each_route, tokens=100, needs=ABORTS, quiet=True, private=True)
+@clause("lifecycle.abort", cases=cases.endless_on_each_route, tokens=100, needs=ABORTS, quiet=True, private=True)
 def test_abort_returns_the_tokens_so_far(server: Server, target: Target, case: Case) -> None:
     """An aborted request, streamed or not, returns its tokens so far, each with its logprob, and finish reason
     `abort`."""
@@ -42,7 +41,7 @@ def test_abort_returns_the_tokens_so_far(server: Server, target: Target, case: C
 
 
 @clause(
-    "lifecycle.continue", cases=lifecycle.endless, tokens=100, needs=[*ABORTS, "alternatives"], quiet=True, private=True
+    "lifecycle.continue", cases=cases.endless, tokens=100, needs=[*ABORTS, "alternatives"], quiet=True, private=True
 )
 def test_an_aborted_output_can_be_continued(server: Server, target: Target, case: Case) -> None:
     """An aborted output and its continuation have the tokens and logprobs of an output that was never interrupted."""
@@ -58,7 +57,7 @@ def test_an_aborted_output_can_be_continued(server: Server, target: Target, case
             expect_rescored(server, target, [partial.only])
 
 
-@clause("lifecycle.disconnect", cases=lifecycle.endless, needs=["streams", "metrics"], quiet=True, private=True)
+@clause("lifecycle.disconnect", cases=cases.endless, needs=["streams", "metrics"], quiet=True, private=True)
 def test_a_dropped_connection_frees_the_request(server: Server, case: Case) -> None:
     """When its connection is closed, a request stops generating, whether it is streamed or not."""
     (request,), before = case, server.metrics()
@@ -73,7 +72,7 @@ def test_a_dropped_connection_frees_the_request(server: Server, case: Case) -> N
         )
 
 
-@clause("lifecycle.pause", cases=lifecycle.pausable, tokens=30, needs=PAUSES, phase=Phase.DISRUPTIVE, private=True)
+@clause("lifecycle.pause", cases=cases.pausable, tokens=30, needs=PAUSES, phase=Phase.DISRUPTIVE, private=True)
 def test_pause_and_resume_lose_nothing(server: Server, target: Target, case: Case) -> None:
     """A pause in mode `keep` or `wait` loses nothing of a running request. Under `keep`, a new one has to wait."""
     unbroken = server.send_alone(case[0])
@@ -85,7 +84,7 @@ def test_pause_and_resume_lose_nothing(server: Server, target: Target, case: Cas
         expect_unbroken("across a pause", unbroken, reply, target)
 
 
-@clause("lifecycle.pause-abort", cases=lifecycle.endless, needs=PAUSES, phase=Phase.DISRUPTIVE, private=True)
+@clause("lifecycle.pause-abort", cases=cases.endless, needs=PAUSES, phase=Phase.DISRUPTIVE, private=True)
 def test_a_pause_can_abort(server: Server, case: Case) -> None:
     """A pause in mode `abort` ends each running request as an abort does, and the server works after the resume."""
     with running_both_ways(server, case[0]) as flight:
@@ -98,14 +97,14 @@ def test_a_pause_can_abort(server: Server, case: Case) -> None:
     expect_ok(server.send_alone(case[0].with_params(max_tokens=1)))
 
 
-@clause("lifecycle.reset-cache", cases=lifecycle.cached, needs=["dev_routes", "prefix_cache"], phase=Phase.DISRUPTIVE)
+@clause("lifecycle.reset-cache", cases=cases.cached, needs=["dev_routes", "prefix_cache"], phase=Phase.DISRUPTIVE)
 def test_a_reset_empties_the_cache(server: Server, target: Target, case: Case) -> None:
     """After a reset of the prefix cache, a prompt that was cached is computed anew, and gets the same answer."""
     with expecting_a_fresh_start("after a cache reset", server, target, case[0]):
         expect_ok(server.send_alone(control.RESET_CACHE))
 
 
-@clause("lifecycle.sleep", cases=lifecycle.cached, needs=["dev_routes"], evidence=["offload"], phase=Phase.DISRUPTIVE)
+@clause("lifecycle.sleep", cases=cases.cached, needs=["dev_routes"], evidence=["offload"], phase=Phase.DISRUPTIVE)
 def test_sleep_and_wake(server: Server, target: Target, case: Case) -> None:
     """A server that has offloaded its weights says that it sleeps. Once awake, it computes a cached prompt anew, and
     gives the same answer."""
@@ -118,7 +117,7 @@ def test_sleep_and_wake(server: Server, target: Target, case: Case) -> None:
             expect(state, asleep).equal("is_sleeping", observed=state.document.get("is_sleeping"), expected=True)
 
 
-@clause("lifecycle.reload-weights", cases=lifecycle.cached, needs=RELOADS, phase=Phase.DISRUPTIVE, private=True)
+@clause("lifecycle.reload-weights", cases=cases.cached, needs=RELOADS, phase=Phase.DISRUPTIVE, private=True)
 def test_reloading_the_weights(server: Server, target: Target, case: Case) -> None:
     """After a pause that clears the cache and a reload of the same weights, a cached prompt is computed anew, and gets
     the same answer."""

@@ -1,27 +1,19 @@
-"""`lifecycle.`: interrupts running requests or drops the cache, with evidence that it came about."""
+"""Aborts, pauses or drops running requests, with evidence that it came about."""
 
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from hypothesis import strategies as st
-
-from vllm_conformance.checks.agreement import expect_same_answers, prompt_comparison
-from vllm_conformance.checks.closeness import expect_close
-from vllm_conformance.checks.conditions import send_warm
+from vllm_conformance.checks.agreement import expect_same_answers
 from vllm_conformance.checks.endings import expect_accepted, expect_ok
-from vllm_conformance.checks.rescoring import scoring_request
 from vllm_conformance.checks.streams import expect_no_error, expect_scored
-from vllm_conformance.contract.expect import Ledger, Violation, expect, recording_into
+from vllm_conformance.contract.expect import Violation, expect
 from vllm_conformance.contract.symptom import symptom
 from vllm_conformance.contract.target import Target
-from vllm_conformance.errors import ConformanceError, ServerLostError
-from vllm_conformance.strategies.parameters import GREEDY, scored
-from vllm_conformance.strategies.prefixes import cacheable_length
-from vllm_conformance.strategies.tokens import real_text, words
+from vllm_conformance.errors import ServerLostError
 from vllm_conformance.wire import control, metrics
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import OWN_CONNECTION
@@ -29,9 +21,6 @@ from vllm_conformance.wire.flight import Flight
 from vllm_conformance.wire.interrupts import postponing_interrupts
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
-
-_SHORTEST_OUTPUT = 12
-_ROOM_FOR_THE_PROMPT = 48
 
 _TOKENS_FIRST = 3
 _ABORT_AGAIN_SECONDS = 0.25
@@ -42,44 +31,6 @@ _CHUNKS_IN_TRANSIT_SECONDS = 0.1
 _STILL_GENERATING_SECONDS = 1.0
 _GRACE_SECONDS = 0.5
 """An interruption may come too late for a request that ends this soon after it."""
-
-_TEXT_TOKENS = 40
-
-
-def _lasting(target: Target, seconds: float) -> int:
-    """A number of tokens that takes at least about this long, if the context holds them."""
-    return min(
-        max(round(seconds / target.seconds_per_token), _SHORTEST_OUTPUT), target.context_length - _ROOM_FOR_THE_PROMPT
-    )
-
-
-def _greedy(target: Target, prompt: list[int], max_tokens: int) -> Request:
-    return Request("generate", prompt, GREEDY | scored(target, 5) | {"max_tokens": max_tokens})
-
-
-def endless(target: Target) -> st.SearchStrategy[list[Request]]:
-    """It is meant never to reach its end."""
-    return real_text(target).map(lambda prompt: [_greedy(target, prompt, _lasting(target, 8))])
-
-
-@st.composite
-def endless_on_each_route(draw: st.DrawFn, target: Target) -> list[Request]:
-    (request,) = draw(endless(target))
-    said = [target.saying(route, draw(words(target, 2))).with_params(**request.params) for route in target.routes]
-    # A template's frame can be long, and before 0.32 chat refuses a `max_tokens` that does not fit beside it.
-    limit = min(request.params["max_tokens"], *(target.context_length - len(each.prompt) for each in said))
-    return [each.with_params(max_tokens=limit) for each in said]
-
-
-def pausable(target: Target) -> st.SearchStrategy[list[Request]]:
-    return real_text(target).map(lambda prompt: [_greedy(target, prompt, _lasting(target, 0.3))])
-
-
-def cached(target: Target) -> st.SearchStrategy[list[Request]]:
-    """Its blocks are those of every long prompt, so it is most likely cached already."""
-    length = cacheable_length(target) if target.has("prefix_cache") else 8
-    prefix = target.of_length("generate", length).prompt
-    return real_text(target, 1, 4).map(lambda tail: [_greedy(target, prefix + tail, 4)])
 
 
 def _named(request: Request) -> Request:
@@ -221,60 +172,6 @@ def tokens_until_idle(server: Server, before: str, prompt_tokens: int, seconds: 
     return None if shared or generated <= 0 else generated
 
 
-@contextmanager
-def expecting_a_fresh_start(
-    subject: str, server: Server, target: Target, request: Request, doubt: str | None = None
-) -> Iterator[None]:
-    """Where the server has a prefix cache, nothing is judged unless the request was seen to hit it beforehand.
-
-    `doubt` says why other answers afterwards need not be the server's fault. They then leave the clause undecided.
-    """
-    # Of an MoE's few greedy tokens hardly any count, so a text is scored as well.
-    text = [] if target.tolerance.single_tokens_count else [scoring_request(target.text_ids[:_TEXT_TOKENS], 0)]
-    scored_earlier = server.send(text)
-    earlier = server.send_alone(request)
-    caches = target.has("prefix_cache")
-    was_cached = caches and bool(send_warm(server, [request.with_params(max_tokens=1)], request))
-    yield
-    before = server.metrics()
-    later = server.send_alone(request)
-    after = server.metrics()
-    if caches and not was_cached:
-        return
-    rescored = list(map(prompt_comparison, server.send(text), scored_earlier))
-
-    def compare() -> None:
-        if expect_close(f"scores of a text {subject}", rescored, target.tolerance):
-            expect_unbroken(subject, earlier, later, target)
-
-    if doubt and later.readable and _would_fail(compare):
-        raise ConformanceError(f"The answers changed {subject}. {doubt}")
-    compare()
-    only_ours = metrics.rise(before, after, metrics.CACHE_QUERIES) == len(request.prompt)
-    counted = metrics.rise(before, after, metrics.CACHE_HITS) if only_ours else None
-    if caches and (hits := counted if later.cached_tokens is None else later.cached_tokens) is not None:
-        expect(later, earlier).equal(f"cached tokens {subject}", observed=round(hits), expected=0)
-
-
-def _would_fail(check: Callable[[], None]) -> bool:
-    with recording_into(trial := Ledger(lambda violation: None)):
-        check()
-    return trial.failures > 0
-
-
-def doubt_about_a_reload(server: Server, target: Target) -> str | None:
-    if server.is_ours or _reload_spoils_experts(target):
-        return None
-    return (
-        "Either the server had other weights in memory than on disk, and now has those on disk, or the reload spoils "
-        "them. A server that the run starts (--vllm) tells which."
-    )
-
-
-def _reload_spoils_experts(target: Target) -> bool:
-    return target.on_a_cpu and target.model is not None and target.model.moe
-
-
 @symptom("abort-reaches-one-process")
 def _abort_missed(reply: Reply, violation: Violation, target: Target) -> bool:
     return not target.has("one_api_process")
@@ -283,8 +180,3 @@ def _abort_missed(reply: Reply, violation: Violation, target: Target) -> bool:
 @symptom("aborted-stream-unfinished")
 def _unfinished(reply: Reply, violation: Violation, target: Target) -> bool:
     return reply.request.streams and violation.observed is None
-
-
-@symptom("reload-spoils-experts")
-def _experts_spoilt(reply: Reply, violation: Violation, target: Target) -> bool:
-    return _reload_spoils_experts(target)
