@@ -5,6 +5,7 @@ from collections.abc import Callable
 from vllm_conformance import Reference, Target, clause, expect, note
 from vllm_conformance.checks.closeness import Comparison, expect_close
 from vllm_conformance.reference.causes import likely_cause
+from vllm_conformance.reference.figures import unexplained_kl
 from vllm_conformance.reference.scored import Scored
 
 
@@ -25,12 +26,13 @@ def test_sampled_logprobs(reference: Reference, target: Target) -> None:
     if target.max_kl is not None and (rollouts := reference.summary["rollouts"]):
         worst = max(reference.outputs, key=lambda each: sum(each.of_tokens().sizes))
         expect(worst.source, where=f"{rollouts['tokens']} tokens pooled; the limit is --max-kl").at_most(
-            "KL from the reference", observed=rollouts["kl_k3"], limit=target.max_kl
+            "KL from the reference", observed=unexplained_kl(reference.scored), limit=target.max_kl
         )
     if target.precision.quantised:
         note(
             f"The server has {target.precision.quantised}, so it is held only to an estimate of what "
-            f"{target.precision} can explain. A drift within that passes; --max-kl sets a limit of your own."
+            f"{target.precision} can explain: a mean difference of {reference.tolerance.mean:.2g}. A drift within that "
+            "passes; --max-kl sets a limit of your own."
         )
     elif reference.summary["rounding"]["estimated"]:
         note("Float32 was not to be had, so what rounding can explain was estimated, not measured.")

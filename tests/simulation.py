@@ -1,7 +1,6 @@
 """Simulated runs for the statistical tests. They measure our tests, and claim nothing about vLLM."""
 
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 from made_up import TARGET, exchange
@@ -11,8 +10,7 @@ from vllm_conformance.checks.distribution import ENOUGH_INFORMATION, log_evidenc
 from vllm_conformance.checks.filters import View
 from vllm_conformance.contract.expect import Ledger, expect, recording_into
 from vllm_conformance.contract.tolerance import Tolerance
-from vllm_conformance.runner.budget import Budget
-from vllm_conformance.runner.scenario import Scenario
+from vllm_conformance.runner.confirmation import Confirmation
 from vllm_conformance.wire.request import NEUTRAL
 
 VOCABULARY = 2000
@@ -101,14 +99,15 @@ def agreement_alarms(runs, **conditions):
 
 
 def ledger_after(shares):
-    """Of a scenario whose cases each use one of these shares of a limit."""
+    """Of a scenario whose cases each use one of these shares of a limit, or compare nothing."""
     ledger, reply = Ledger(lambda violation: None), TARGET.dialect.read(exchange({}, [{"token_ids": [5]}]))
-
-    def body(case):
-        expect(reply).within("logprobs", "mean", case[0], expected="close", observed=case[0])
-
+    confirmation = Confirmation(ledger)
     with recording_into(ledger):
-        Scenario(body, SimpleNamespace(killed=False), ledger, 0, True, Budget(None)).rerun([each] for each in shares)
+        for share in shares:
+            with confirmation.case():
+                if share is not None:
+                    expect(reply).within("logprobs", "mean", share, expected="close", observed=share)
+    confirmation.close()
     return ledger
 
 

@@ -75,6 +75,10 @@ def precision_of(config=None, checkpoint=None, cache="auto"):
         ({"config": {"model_config": {"quantization": "awq_marlin"}}}, Precision("bfloat16", "awq_marlin weights", 4)),
         ({"checkpoint": {"quant_method": "gptq", "bits": 8}}, Precision("bfloat16", "gptq weights", 8)),
         ({"checkpoint": {"quant_method": "gptq", "bits": 4}}, Precision("bfloat16", "gptq weights", 4)),
+        (
+            {"checkpoint": {"quant_method": "bitsandbytes", "load_in_8bit": True, "bnb_4bit_quant_type": "fp4"}},
+            Precision("bfloat16", "bitsandbytes weights", 8),
+        ),
         ({"cache": "fp8_e4m3"}, Precision("bfloat16", "a KV cache in fp8_e4m3", 8)),
         ({"cache": "bfloat16"}, Precision("bfloat16")),
     ],

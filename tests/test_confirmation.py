@@ -22,6 +22,8 @@ HOURS = [0.5] * 2000
         pytest.param([*HOURS, 1.1, 0.5, 0.5], False, id="once"),
         pytest.param([*HOURS, 1.1, 0.5, 1.1, 0.5], False, id="twice"),
         pytest.param([*HOURS, 1.1, 0.5, 1.1, 1.1, *HOURS], True, id="steadily, from late in the night"),
+        pytest.param([0.5, 0.5, 0.5, 0.5, 2.0] * 10 + HOURS, True, id="in every fifth case"),
+        pytest.param([*HOURS, 1.1, *[None] * 8, *HOURS], True, id="before cases that compare nothing"),
         pytest.param([*HOURS, 3.5, *HOURS], True, id="once, but far over"),
         pytest.param([*HOURS, 1.1], True, id="with no case left to clear it"),
     ],
@@ -30,7 +32,7 @@ def test_a_difference_over_its_limit(shares, fails):
     ledger = ledger_after(shares)
     assert bool(ledger.failures) == fails
     assert bool(ledger.notes) != fails
-    assert ledger.tolerance_used == {"mean": max(shares)}
+    assert ledger.tolerance_used == {"mean": max(filter(None, shares))}
 
 
 def test_a_suspect_gets_fresh_cases_though_the_tokens_are_spent():
@@ -44,3 +46,15 @@ def test_a_suspect_gets_fresh_cases_though_the_tokens_are_spent():
     with recording_into(ledger):
         Scenario(body, server, ledger, TRUSTED_CASES + 1, True, Budget(None)).run(st.lists(st.integers()), "1")
     assert (shares, ledger.failures) == ([], 0)
+
+
+def test_a_stored_case_is_sent_again_and_no_other_clears_it():
+    ledger, reply = Ledger(lambda violation: None), TARGET.dialect.read(exchange({}, [{"token_ids": [5]}]))
+
+    def body(case):
+        expect(reply).within("logprobs", "mean", case[0], expected="close", observed="far")
+
+    stored = [[share] for share in (*[0.5] * TRUSTED_CASES, 2.0, 0.5, 0.5)]
+    with recording_into(ledger):
+        Scenario(body, SimpleNamespace(killed=False), ledger, 0, True, Budget(None)).rerun(stored)
+    assert ledger.failures

@@ -53,7 +53,7 @@ class Comparison:
 
     @cached_property
     def explained(self) -> list[float]:
-        return [_size(row) for row in self.healthy or () if row]
+        return list(filter(math.isfinite, (_size(row) for row in self.healthy or () if row)))  # float16 can overflow
 
     @property
     def signed(self) -> list[float]:
@@ -165,9 +165,8 @@ def expect_close(
     # A pool shows the pattern of a small fault better than the few sequences that it tips over their limit.
     suspects = filter(None, [*islice((members for ruling, members in pooled if not ruling.holds), 1), failing])
     cause = next(filter(None, map(diagnose, suspects)), None)
-    for index, ruling in rulings.items():
-        ruling.record(subject, comparisons[index], cause)
-    return not failing and all(ruling.record(subject, comparisons[members[0]], cause) for ruling, members in pooled)
+    held = [ruling.record(subject, comparisons[index], cause) for index, ruling in rulings.items()]
+    return all(held) and all(ruling.record(subject, comparisons[members[0]], cause) for ruling, members in pooled)
 
 
 def _pools(comparisons: Sequence[Comparison]) -> Iterator[tuple[str, dict[int, Comparison]]]:

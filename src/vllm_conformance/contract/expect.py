@@ -15,7 +15,7 @@ from vllm_conformance.wire.exchange import Exchange
 
 _SHOWN_CHARACTERS = 240
 _MOST_SHARE = 1e6  # JSON has no infinity.
-_BEYOND_DOUBT = 3.0
+_BEYOND_DOUBT = 2.5
 """A difference of this many times its limit is no accident, however many comparisons came before it."""
 
 
@@ -62,6 +62,7 @@ class Ledger:
     seconds: float = 0.0
     tolerance_used: dict[str, float] = field(default_factory=dict)
     """For each of the tolerance's limits, the largest share of it that a comparison took."""
+    comparisons: int = 0
     suspects: list[Violation] | None = None
     """While this is a list, it takes the differences that are over their limit by little, for others to confirm."""
 
@@ -94,7 +95,7 @@ class Ledger:
             symptom.smallest = min(symptom.smallest, theirs.smallest, key=lambda each: each.size)
 
     def note_use(self, limit: str, share: float) -> None:
-        self.tolerance_used[limit] = max(round(min(share, _MOST_SHARE), 3), self.tolerance_used.get(limit, 0.0))
+        self.tolerance_used[limit] = max(round(min(_MOST_SHARE, share), 3), self.tolerance_used.get(limit, 0.0))
 
     def add(self, violation: Violation) -> None:
         first = violation.exchanges[0]
@@ -142,11 +143,14 @@ class Expectation:
 
     def within(self, subject: str, limit: str, share: float, *, expected: Any, observed: Any) -> bool:
         """Checks a difference between two forward passes, given as a `share` of the tolerance's `limit`, such as
-        `"token"`. After a scenario's first cases, one that is over it by little must be confirmed by later cases."""
+        `"token"`. After a scenario's first cases, one that is over it by little holds until later cases confirm it."""
         ledger = _ledger.get()
+        ledger.comparisons += 1
         ledger.note_use(limit, share)
-        doubt = ledger.suspects if share < _BEYOND_DOUBT else None
-        return self._check(subject, share <= 1, expected, observed, ledger.add if doubt is None else doubt.append)
+        if ledger.suspects is None or not 1 < share < _BEYOND_DOUBT:
+            return self.that(subject, share <= 1, expected=expected, observed=observed)
+        self._check(subject, False, expected, observed, ledger.suspects.append)
+        return True
 
     def equal(self, subject: str, *, observed: Any, expected: Any) -> bool:
         """Checks that the two are equal."""

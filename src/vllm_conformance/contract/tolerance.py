@@ -19,6 +19,7 @@ _MOE = {"token": (0.5, 1.5), "sequence": (0.2, 0.45), "mean": (0.12, 0.2), "bias
 _FLOOR_SCALE = {"float16": 0.5, "float32": 0.25}
 
 _REFERENCE_FLOORS = {"token": 0.1, "sequence": 0.02, "mean": 0.005, "bias": 0.003}
+_FAR_TAIL = 10
 _TYPICAL_ROUNDING = {"float32": 0.06, "bfloat16": 0.09}
 
 
@@ -47,14 +48,16 @@ class Tolerance:
 
     def for_case(self, nth: int) -> Self:
         """Wider limits for the `nth` case of a loop of your own. A run confirms its suspects instead."""
-        return replace(self, widening=1 + math.log10(max(nth / 2, 1)) / 2)
+        return replace(self, widening=self.widening * (1 + math.log10(max(nth / 2, 1)) / 2))
 
     def fitted(self, explained: Sequence[float]) -> Self:
         """The limits for some tokens, from the sizes of the differences that rounding and noise make in those."""
         if not explained:
             return self
         mean, tail = float(np.mean(explained)), float(np.quantile(explained, 0.99))
-        limits = {"token": 5 * tail, "sequence": 3 * mean, "mean": 1.5 * mean, "bias": mean / 4}
+        # Among a night's tokens the worst lies further out than among a few thousand, and so does the tenth worst.
+        far_tail = sorted(explained)[-_FAR_TAIL] if len(explained) > _FAR_TAIL else 0.0
+        limits = {"token": max(5 * tail, 3 * far_tail), "sequence": 3 * mean, "mean": 1.5 * mean, "bias": mean / 4}
         return self._with({name: max(limit, _REFERENCE_FLOORS[name]) for name, limit in limits.items()})
 
     @classmethod

@@ -87,7 +87,7 @@ def only_filtered(draw: st.DrawFn, target: Target) -> list[Request]:
         {"temperature": 2.0, "top_k": 3},
         {"temperature": 2.0, "top_k": 19, "max_tokens": 16},
         {"top_p": 0.3},
-        *4 * [wide | {"temperature": 0.5}],
+        *8 * [wide | {"temperature": 0.5}],
         *8 * [wide | {"top_k": 15}],
         wide | {"temperature": 0.6, "top_k": 20},
     ]

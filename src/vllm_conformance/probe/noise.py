@@ -10,6 +10,7 @@ from vllm_conformance.wire.server import Server
 
 _PROMPTS, _PROMPT_LENGTH = 4, 5
 _NEIGHBOUR_LENGTH = 24
+_OUTLIER = 2.5
 
 
 def probe_noise(server: Server, text_ids: list[int], logprobs: int) -> float:
@@ -23,5 +24,7 @@ def probe_noise(server: Server, text_ids: list[int], logprobs: int) -> float:
     pairs = [(first, again.only) for first, again in zip(2 * alone, repeats, strict=True) if first and again.only]
     rows = [row for first, again in pairs for row in differences_until_parted(first, again)]
     # The best token may hold nearly all the mass, and then hides how far its logit has moved.
-    squares = [min(abs(difference), 1e3) ** 2 for row in rows for difference in row[1:] or row]
-    return math.sqrt(statistics.fmean(squares)) if squares else 0.0
+    sizes = [math.hypot(*(row[1:] or row)) / math.sqrt(len(row[1:] or row)) for row in rows]
+    # One flip of an MoE's router, among so few positions, must not stand for the noise of every token.
+    most = _OUTLIER * statistics.median([size for size in sizes if size] or [0.0])
+    return math.sqrt(statistics.fmean(min(size, most, 1e3) ** 2 for size in sizes)) if sizes else 0.0

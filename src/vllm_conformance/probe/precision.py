@@ -10,7 +10,7 @@ from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.wire.metrics import cache_config
 
 _PLAIN_DTYPES = ("bfloat16", "float16", "float32")
-_FOUR_BITS = re.compile(r"fp4|int4|nf4|4bit': True|w4|bits': [1-7]\b|turboquant")
+_FOUR_BITS = re.compile(r"[xv]fp4|_fp4|int4|4bit': True|w4|bits': [1-7]\b|turboquant")
 _EIGHT_BITS = re.compile(r"fp8|int8|8bit': True|w8|bits': 8\b")
 
 

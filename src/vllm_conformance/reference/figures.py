@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.wire.completion import Completion
@@ -23,7 +24,7 @@ MOST_BINS = 32
 
 def figures(scored: Sequence[Scored]) -> dict[str, Any]:
     """Over the tokens that a trainer would see: those that the model chose, with no bias or mask."""
-    rollouts = [each for each in scored if isinstance(each.source, Completion) and not each.source.request.favoured_ids]
+    rollouts = _rollouts(scored)
     checks = [(len(each.job.tokens), each.scores.router) for each in scored if each.scores.router]
     found: dict[str, Any] = {"rollouts": _mismatch(rollouts, replayed=False), "thresholds": THRESHOLDS}
     found |= {"logprob_pairs": _sample(rollouts), "error_by_position": _by_position(scored)}
@@ -35,6 +36,23 @@ def figures(scored: Sequence[Scored]) -> dict[str, Any]:
             zip(map(str, checks[0][1].layers), overlaps.round(4).tolist(), strict=True)
         )
     return found
+
+
+def unexplained_kl(scored: Sequence[Scored]) -> float:
+    """`kl_k3`, less the reference's own wobble. It grows exponentially, so one token on an edge would decide it."""
+    unexplained = []
+    for tokens in (each.of_tokens() for each in _rollouts(scored)):
+        unexplained += np.copysign(tokens.sizes, [-row[0] for row in tokens.rows if row]).tolist()
+    return _kl(np.array(unexplained))
+
+
+def _kl(d: NDArray[np.float64]) -> float:
+    bounded = d.clip(-50, 50)
+    return float((np.expm1(bounded) - bounded).mean())
+
+
+def _rollouts(scored: Sequence[Scored]) -> list[Scored]:
+    return [each for each in scored if isinstance(each.source, Completion) and not each.source.request.favoured_ids]
 
 
 def _pairs(rollouts: Sequence[Scored], replayed: bool) -> list[tuple[float, float]]:
@@ -85,7 +103,7 @@ def _mismatch(rollouts: Sequence[Scored], replayed: bool) -> dict[str, float] | 
         "p99_abs_diff": np.quantile(np.abs(d), 0.99),
         "max_abs_diff": np.abs(d).max(),
         "mean_exp_abs_diff": np.exp(np.abs(bounded)).mean(),
-        "kl_k3": (np.expm1(bounded) - bounded).mean(),
+        "kl_k3": _kl(d),
         "signed_bias": d.mean(),
         "mean_abs_probability_diff": np.abs(np.exp(served.clip(max=0)) * np.expm1(bounded)).mean(),
     }

@@ -6,8 +6,8 @@ from typing import Any
 REPLAYABLE = ("qwen3_moe", "granitemoe")
 """The model types whose routers can be forced."""
 
-QUANTISED = {"8 bits": 0.03, "4 bits": 0.1}
-"""The relative error in each layer's output that stands for a quantised server's."""
+QUANTISED = {"8 bits": 0.04, "4 bits": 0.1}
+"""The relative error in each linear module's output that stands for a quantised server's."""
 
 NEAR_TIE = 0.5
 """An expert is a fair pick if its router logit is this close to the k-th best, in standard deviations of its row."""

@@ -1,6 +1,6 @@
 """Measures what the server's precision can explain: the same sequences again, in that precision."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -22,13 +22,17 @@ def is_estimated(model: Any, precision: str) -> bool:
 
 def with_rounding(model: Any, jobs: list[Job], scores: list[Scores], precision: str) -> list[Scores]:
     """This comes last, since it lowers the precision of the model's weights in place."""
-    estimated = is_estimated(model, precision)
-    if not estimated:
+    noise: AbstractContextManager[None] = nullcontext()
+    if precision in QUANTISED:  # The norms and the residual stream keep their precision.
+        noise = rounding_noise(model, QUANTISED[precision], also=("Experts",))
+    elif is_estimated(model, precision):
+        noise = rounding_noise(model, _ROUNDS_ANEW)
+    else:
         # Buffers keep float32, as when transformers loads in that dtype: rotary frequencies need it.
         for parameter in model.parameters():
             parameter.data = parameter.data.to(getattr(torch, precision))
     torch.manual_seed(0)
-    with rounding_noise(model, QUANTISED.get(precision, _ROUNDS_ANEW)) if estimated else nullcontext():
+    with noise:
         again = plain_scores(model, [job if job.ids else replace(job, routing=None) for job in jobs])
     return [
         replace(first, rounded=second.values, replayed_rounded=second.replayed)

@@ -50,7 +50,11 @@ def spread(values: Sequence[Sequence[float]], shaken: Sequence[Sequence[Sequence
 
 
 @contextmanager
-def rounding_noise(model: Any, size: float = _RELATIVE_NOISE) -> Iterator[None]:
+def rounding_noise(
+    model: Any, size: float = _RELATIVE_NOISE, also: tuple[str, ...] = ("Norm", "DecoderLayer")
+) -> Iterator[None]:
+    """On the output of each linear module, and `also` of those whose type's name ends so."""
+
     def shake(module: Any, inputs: Any, output: Any) -> Tensor | None:
         if not isinstance(output, Tensor):
             return None
@@ -58,6 +62,6 @@ def rounding_noise(model: Any, size: float = _RELATIVE_NOISE) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for module in model.base_model.modules():
-            if isinstance(module, torch.nn.Linear) or type(module).__name__.endswith(("Norm", "DecoderLayer")):
+            if isinstance(module, torch.nn.Linear) or type(module).__name__.endswith(also):
                 hooks.enter_context(module.register_forward_hook(shake))
         yield

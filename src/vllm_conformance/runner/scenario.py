@@ -65,7 +65,10 @@ class Scenario:
         """Cases from earlier runs. They are not shrunk again, and leave the budget for drawn ones whole."""
         for case in stored:
             self._try(case)
-            if self.server.killed or (self.budget.spent and not self._confirmation.pending):
+            # Other stored cases say nothing about this one, which may be here because it failed before.
+            while self._confirmation.pending and not self.server.killed:
+                self._try(case)
+            if self.server.killed or self.budget.spent:
                 break
         self._confirmation.close()
         self.server.tokens_spent = 0
