@@ -59,7 +59,7 @@ class Confirmation:
         if self._cleared and not self.ledger.failures:
             count = f"{self._cleared} of {self._cases} cases"
             self.ledger.notes.append(f"{count} went a little over a limit, and the next ones did not.")
-        self._cleared = []
+        self._cleared = 0
 
     def _uphold(self) -> None:
         for violation in (each for found in self._votes for each in found):
