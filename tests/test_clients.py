@@ -179,6 +179,28 @@ def test_an_output_that_fills_the_context_is_not_cut_short(tmp_path):
         assert result.status == status
 
 
+@pytest.mark.parametrize(
+    ("reasons", "count", "status"),
+    [
+        (["length"], 1, "broken"),
+        (["length"], 8, "works"),
+        (["length"], None, "works"),
+        (["stop"], 1, "works"),
+        (["length", "stop"], 9, "works"),
+        (["length", "length"], 9, "broken"),
+    ],
+)
+def test_the_usage_shows_a_cut_output_that_has_no_ids(tmp_path, reasons, count, status):
+    call = Call("/v1/completions", {"prompt": "Hello", "max_tokens": 8, "n": len(reasons)})
+    choices = [{"index": nth, "text": "a", "finish_reason": each, "logprobs": None} for nth, each in enumerate(reasons)]
+    usage = {"prompt_tokens": 1, "completion_tokens": count, "total_tokens": 1 + (count or 0)}
+    reply = {"id": "x", "object": "text_completion", "created": 1, "model": "m", "choices": choices, "usage": usage}
+    sent = vars(exchange({}, [])) | {"path": call.path, "request": call.body, "response": json.dumps(reply)}
+    (folder := RunFolder(tmp_path)).exchanges.mkdir()
+    (folder.exchanges / "main.jsonl").write_text(json.dumps(sent | {"headers": {CALL_HEADER: call.mark}}) + "\n")
+    assert assess([Contract("own", "1", [call])], ["own"], folder, Report({}), TARGET)[0].status == status
+
+
 def test_a_named_client_selects_what_it_relies_on():
     relied_on = {each.clause for each in CONTRACTS["trl"].relies_on}
     assert set(Inputs.read(RunOptions(only=["finish.stop"], clients=["trl"])).only) == {"finish.stop", *relied_on}
@@ -190,7 +212,7 @@ def test_a_client_that_works_does_not_stand_in_for_what_only_names(run, miniatur
     (own := tmp_path / "own.yaml").write_text(EXAMPLE.replace("logprobs.rescoring", "finish.stop-id"))
     result = run("--url", miniature, "--client", own, "--only", "routing.choices", "--workers", 0)
     assert (result.status, result.having("pass")) == (2, {"client.my-trainer", "finish.stop-id"}), result.output
-    assert "No clause that --only names was checked" in (result.folder / "junit.xml").read_text()
+    assert "No clause that was asked for was checked" in (result.folder / "junit.xml").read_text()
 
 
 def assessed(contract, clauses=(), edition=EDITION, kept=(), **changes):
@@ -216,7 +238,7 @@ def expecting_processed(path="/inference/v1/generate", **params):
     return Contract("own", "1", [Call(path, body)], logprobs_mode="processed_logprobs")
 
 
-@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize("path", [*ROUTES, "/v1/responses"])
 @pytest.mark.parametrize(
     ("params", "broken"),
     [
@@ -227,6 +249,9 @@ def expecting_processed(path="/inference/v1/generate", **params):
         ({"temperature": 0}, True),
         ({"top_k": 20}, True),
         ({"allowed_token_ids": [5]}, True),
+        ({"min_tokens": 1}, True),
+        ({"min_tokens": 0, "response_format": {"type": "json_object"}}, False),
+        ({"structured_outputs": {"json_object": True}}, False),
     ],
 )
 def test_another_logprobs_mode_breaks_a_client_whose_calls_would_show_it(path, params, broken):

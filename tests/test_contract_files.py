@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from made_up import TARGET
 from runs import RELEASED_RUN, call
 
 from vllm_conformance.errors import ConformanceError
@@ -144,7 +145,7 @@ def test_a_call_that_is_meant_to_be_refused_keeps_its_wrong_types(load):
     [
         ({"body": "prompt: $Prompt"}, r"body.prompt: .*Only \$prompt"),
         ({"body": "a: {b: ['${stop_ids}']}"}, r"body.a.b\[0\]: .*Only \$stop_id"),
-        ({"body": "prompt: Repeat $overlong_text twice"}, "whole value"),
+        ({"body": "prompt: '$PROMPT'"}, "whole value"),
         ({"body": "prompt: $question"}, "no placeholder"),
         ({"body": "token_ids: '$tokens'"}, "no placeholder"),
         ({"body": "logit_bias: {$stop_id: 100}"}, "as a key"),
@@ -156,6 +157,14 @@ def test_a_call_that_is_meant_to_be_refused_keeps_its_wrong_types(load):
 def test_a_name_that_would_do_nothing_is_refused(load, parts, cause):
     with pytest.raises(ConformanceError, match=rf"own.yaml, line \d.*{cause}"):
         load(**parts)
+
+
+@pytest.mark.parametrize("text", ["Explain echo $PROMPT", "Repeat ${overlong_text} twice", "$prompt and more"])
+def test_a_placeholder_inside_longer_text_is_sent_as_text_with_a_note(load, text):
+    contract = load(body=f'prompt: "{text}", "{text}": 1')
+    assert contract.calls[0].request(TARGET).body("model")["prompt"] == text
+    (note,) = contract.notes
+    assert "body.prompt: $" in note
 
 
 def test_lists_may_be_empty_or_have_one_bare_item(load):

@@ -83,7 +83,7 @@ def test_the_starter_file_loads():
 def load(tmp_path):
     def load(text):
         (tmp_path / "w.yaml").write_text(text)
-        return load_waivers(tmp_path / "w.yaml", [*CLAUSES, "client.trainer-a"])
+        return load_waivers(tmp_path / "w.yaml", [*CLAUSES, "client.trainer-a", "client.grpo-sync", "client.acme-ppo"])
 
     return load
 
@@ -112,14 +112,20 @@ def test_the_year_may_come_last_if_only_one_number_can_be_the_month(load, typed)
 
 @pytest.mark.parametrize(
     ("typed", "meant"),
-    [("prme-rl", "prime-rl"), ("prime_rl", "prime-rl"), ("tlr", "trl"), ("traner-a", "trainer-a"), ("vim", "vime")],
+    [("prme-rl", "prime-rl"), ("prime_rl", "prime-rl"), ("tlr", "trl"), ("skyrll", "skyrl"), ("vim", "vime")],
 )
 def test_a_mistyped_client_is_refused(load, typed, meant):
     with pytest.raises(ConformanceError, match=f"w.yaml.*Did you mean client.{meant}"):
         load(f"waivers: [{{clause: client.{typed}, reason: r, expires: 2999-01-01}}]")
 
 
-@pytest.mark.parametrize("name", ["prime-rl", "trainer-a", "trainer-b", "my-prime-rl", "trl2", "verl", "slime"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("prime-rl", "my-prime-rl", "prime-rm", "trl2", "torl", "rl", "verl", "slime"),
+        *("trainer-a", "trainer-b", "trainer-prod", "traner-a", "grpo-async", "acme-grpo"),
+    ],
+)
 def test_a_waiver_for_a_client_that_the_run_does_not_name_loads(load, name):
     report = RunFolder(RELEASED_RUN).load()
     report.waivers = load(f"waivers: [{{clause: client.{name}, reason: r, expires: 2999-01-01}}]")

@@ -76,4 +76,5 @@ def _trial(options: RunOptions, clause: str, out: Path) -> Trial:
     result = next((each for each in folder.load().clauses if each.id == clause), None) if folder.finished else None
     if result is None:
         return Trial(None, child.error)
-    return Trial(result.outcome != "pass" if result.checked else None, result.reason or "")
+    judged = result.checked or result.lacked_evidence  # The bad release has to fail here, with no more evidence.
+    return Trial(result.outcome in ("fail", "known") if judged else None, result.reason or "")

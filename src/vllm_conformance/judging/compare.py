@@ -13,7 +13,6 @@ from vllm_conformance.judging.waivers import waiver_for
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.report import (
-    EDITION,
     RELOAD,
     Breach,
     ClauseResult,
@@ -116,6 +115,8 @@ def _compare_coverage(before: StoredRun, after: StoredRun, changes: Changes) -> 
     lost, gained = defaultdict(list), defaultdict(list)
     for name in {**old, **new}:
         was, now = old.get(name), new.get(name)
+        if was and was.faults and now and before.is_cleared_by(now):
+            continue  # Its faults are listed as gone.
         if was and was.checked and not (now and now.checked):
             if now and now.outcome == "not-applicable" and _is_our_own_doing(name, before, after):
                 changes.notes.append(f"Only the first run checked {name}: {now.reason}.")
@@ -130,7 +131,7 @@ def _compare_coverage(before: StoredRun, after: StoredRun, changes: Changes) -> 
 def _is_our_own_doing(name: str, before: StoredRun, after: StoredRun) -> bool:
     """Whether the clause no longer applies because the suite is more careful, and not because the server changed."""
     if name == "lifecycle.sleep":  # The first edition let it pass on a sleep that offloaded nothing.
-        return "offload" in after.target.absent and before.report.edition < EDITION
+        return "offload" in after.target.absent and before.lacked("offload")
     return name == RELOAD and "weight_reload" in after.target.absent
 
 
@@ -162,9 +163,10 @@ def _compare_faults(before: StoredRun, after: StoredRun, changes: Changes) -> No
     for name in old.keys() & new.keys():
         if routes := _spread(old[name], new[name], after.report):
             changes.regressed.append(new[name].change(f"now on {' and '.join(routes)} too; "))
+    rechecked = {name for name, clause in now.items() if clause.checked or before.is_cleared_by(clause)}
     newly_failing = {clause for clause, key in new if clause and (clause, key) not in old}
     for fault in (each for name, each in old.items() if name not in new):
-        checked = [_outcome(now, clause.id) in ("pass", "known", "fail") for clause in fault.clauses]
+        checked = [clause.id in rechecked for clause in fault.clauses]
         if not any(checked) or any(clause.id in newly_failing for clause in fault.clauses):
             continue
         if _comes_and_goes(fault.key, after.target):

@@ -123,8 +123,10 @@ class Judge:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", ledger.obstacle))
         elif cut_short or (clause.judges and not ledger.condition_met):
             outcome = "not-run"
-        elif unshown := [self.target.absent[need] for need in clause.evidence if not self.target.has(need)]:
-            return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", unshown[0]), notes=ledger.notes)
+        elif lacked := next((need for need in clause.evidence if not self.target.has(need)), None):
+            result = ClauseResult(clause.id, clause.rule, "not-applicable", self.target.absent[lacked])
+            result.lacked_evidence = lacked
+            return Judgement(result, notes=ledger.notes)
         seconds = round(ledger.seconds, 3)
         reason = next((difference(finding) for finding in findings if finding.outcome == outcome), cut_short)
         result = ClauseResult(clause.id, clause.rule, outcome, reason, dict(ledger.checks), seconds=seconds)

@@ -11,7 +11,7 @@ from vllm_conformance.files import read_json
 from vllm_conformance.judging.clients.contract import Contract
 from vllm_conformance.judging.surface import SurfaceBuilder, request_digest
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.report import Finding, Report
+from vllm_conformance.results.report import EDITION, ClauseResult, Finding, Report
 from vllm_conformance.results.surface import Surface
 from vllm_conformance.wire.cases import case_from_json, case_text, stored_texts
 from vllm_conformance.wire.exchange import count_exchanges, read_exchanges
@@ -74,6 +74,14 @@ class StoredRun:
         if finding.case:
             return case_text(case_from_json(finding.case)) in stored_texts(self.folder.cases, finding.clause)
         return {request_digest(each.path, each.request) for each in finding.exchanges} <= set(self.surface.sent)
+
+    def lacked(self, feature: str) -> bool:
+        """The first edition never looked whether a sleep offloads, and started no server on which it does."""
+        return feature in self.target.absent or (feature == "offload" and self.report.edition < EDITION)
+
+    def is_cleared_by(self, later: ClauseResult) -> bool:
+        """Whether a clause that ran clean, short of a pass, had all that it had when it failed in this run."""
+        return later.lacked_evidence is not None and self.lacked(later.lacked_evidence)
 
     @property
     def contracts(self) -> Contracts:

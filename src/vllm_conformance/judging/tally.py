@@ -11,6 +11,7 @@ from typing import Any
 from vllm_conformance.contract.clause import Clause, names_in
 from vllm_conformance.contract.target import Target
 from vllm_conformance.judging.judge import STOPPED_EARLY, Judgement
+from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import apply_waivers
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.merge import merge_findings, point_to_findings
@@ -34,6 +35,10 @@ class Tally:
     waivers: list[Waiver] = field(default_factory=list)
     judgements: dict[str, Judgement] = field(default_factory=dict)
     started: float = field(default_factory=time.time)
+    filtered_out: set[str] = field(default_factory=set)
+    """The clauses that pytest's own filters left out."""
+    failed_before: dict[str, StoredRun] = field(default_factory=dict)
+    """In a replay: the clauses whose failing cases are sent again, with the run that they come from."""
 
     def add(self, clause: Clause, judgement: Judgement) -> bool:
         """Whether it goes into the report: traffic does not, nor a guard that was not selected and found nothing."""
@@ -43,6 +48,9 @@ class Tally:
             if not (clause.judges and judgement.findings):
                 return False
             self.clauses.insert(0, clause)
+        if (earlier := self.failed_before.get(clause.id)) and earlier.is_cleared_by(judgement.result):
+            judgement.notes.append(f"its failing case now runs clean. That is all it shows: {judgement.result.reason}")
+            judgement.result = replace(judgement.result, outcome="pass", reason=None)
         self.judgements[clause.id] = judgement
         return True
 
@@ -73,7 +81,7 @@ class Tally:
 
     def _result(self, clause: Clause) -> ClauseResult:
         only = names_in(self.options.only)
-        incidental = bool(only) and only.isdisjoint([clause.id, clause.family])
+        incidental = clause.id in self.filtered_out or (bool(only) and only.isdisjoint([clause.id, clause.family]))
         if clause.id not in self.judgements:
             return ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY, incidental=incidental)
         required = not self._missing_requirements().keys().isdisjoint(clause.all_needs)

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from difflib import SequenceMatcher
 from itertools import product
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from vllm_conformance.yaml_file import did_you_mean, read_document
 _DAYS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y", "%d-%b-%Y")
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f")
 _ZONES = ("", "%z", " %z", " UTC")
-_ALIKE = 0.75
 
 
 def load_waivers(path: Path, clause_ids: Collection[str]) -> list[Waiver]:
@@ -53,21 +51,20 @@ def _unknown_name(waiver: Waiver, clause_ids: Collection[str]) -> str | None:
         return None
     if is_client(clause):
         # A file may serve several pipelines, so an unknown name can be another one's own contract.
-        meant = next((each for each in sorted(filter(is_client, clause_ids)) if _mistypes(clause, each)), None)
+        meant = next((each for each in map(client_id, shipped_files()) if _mistypes(clause, each)), None)
         return meant and f"{clause!r} is no client. Did you mean {meant}? One of your own needs its --client."
     meant = did_you_mean(clause, clause_ids)
     return f"{clause!r} is no clause. " + (f"Did you mean {meant}?" if meant else "One of your own needs its --suite.")
 
 
 def _mistypes(typed_id: str, known_id: str) -> bool:
-    """`prme-rl` and `prime_rl` do; the relatives `my-prime-rl`, `prime-rl2` and `trainer-b` of `trainer-a` do not."""
-    typed, known = (re.findall("[a-z]+|[0-9]+", each.removeprefix(client_id(""))) for each in (typed_id, known_id))
-    letters, known_letters = "".join(typed), "".join(known)
-    if letters == known_letters:
-        return True
-    if {word for word in known if len(word) > 1 and word.isalpha()} <= set(typed):
-        return False
-    return sorted(letters) == sorted(known_letters) or SequenceMatcher(None, letters, known_letters).ratio() >= _ALIKE
+    """Only by separators, or a letter dropped, doubled or swapped. Another letter can make another name: `torl`."""
+    typed, known = (re.sub(r"[\W_]", "", each.removeprefix(client_id(""))) for each in (typed_id, known_id))
+    slips = {known}
+    for nth, letter in enumerate(known):
+        head, tail = known[:nth], known[nth + 1 :]
+        slips |= {head + tail, head + letter * 2 + tail, head + tail[:1] + letter + tail[1:]}
+    return len(typed) > 2 and typed in slips
 
 
 def _checked(waiver: Waiver) -> Waiver:

@@ -32,6 +32,9 @@ GUARDS = tuple(GUARD_NEEDS)
 RELOAD = "lifecycle.reload-weights"
 """With `--url` it runs only if the user names it."""
 
+LOST_SERVER = "server under valid requests"
+"""The subject of the finding that lists the requests in flight. It proves no fault, so it fails nothing."""
+
 
 def client_id(name: str) -> str:
     return f"client.{name}"
@@ -79,6 +82,8 @@ class Finding:
 
     @property
     def outcome(self) -> Outcome:
+        if self.subject == LOST_SERVER:
+            return "not-run"
         return "known" if self.known_fault else "fail"
 
     @property
@@ -104,9 +109,11 @@ class ClauseResult:
     excused: str | None = None
     """Why its faults do not count: a waiver, or the baseline."""
     incidental: bool = False
-    """`--only` left it out. It is here for a client's sake, or as a guard that found something."""
+    """`--only` or pytest left it out. It is here for a client's sake, or as a guard that found something."""
     tolerance_used: dict[str, float] = field(default_factory=dict)
     """For each of the tolerance's limits, the largest share of it that a comparison took."""
+    lacked_evidence: str | None = None
+    """It ran and found nothing, but a pass takes this feature, which the server lacks."""
 
     @property
     def checked(self) -> bool:

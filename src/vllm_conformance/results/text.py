@@ -60,7 +60,7 @@ def nothing_checked(report: Report) -> list[str]:
     if not report.checked_nothing:
         return []
     others = any(clause.checked for clause in report.clauses)
-    return ["No clause that --only names was checked." if others else "No clause was checked."]
+    return ["No clause that was asked for was checked." if others else "No clause was checked."]
 
 
 def limits_used(clauses: Sequence[ClauseResult]) -> str:

@@ -106,6 +106,7 @@ class Controller:
     def plan(self, collected: Sequence[pytest.Item], asked_for: Sequence[pytest.Item]) -> list[pytest.Item]:
         require_runnable(self._config, collected)
         self.inputs.require_known(self._run.options, bodies(collected))
+        self._run.tally.filtered_out = {each.id for each in bodies(collected)} - {each.id for each in bodies(asked_for)}
         return plan(collected, asked_for, self.inputs.only, self.inputs.relied_on)
 
     @pytest.hookimpl(tryfirst=True)

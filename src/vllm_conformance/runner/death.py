@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from vllm_conformance.judging.judge import evidence_of
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.report import ClauseResult, Finding, Report
+from vllm_conformance.results.report import LOST_SERVER, ClauseResult, Finding, Report
 from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.connection import HUNG_UP, LOSSES
 from vllm_conformance.wire.exchange import Exchange, read_exchanges
@@ -23,7 +23,7 @@ def add_death(report: Report, folder: RunFolder, url: str, has_key: bool) -> Non
     finding = Finding(
         _CLAUSE,
         rule,
-        "server under valid requests",
+        LOST_SERVER,
         expected="alive",
         observed=loss,
         where=f"{len(suspects)} in flight, oldest first, from {senders}",

@@ -150,6 +150,7 @@ def recall_for_replay(
     recall = Recall(folder, target, one_at_a_time=True)
     draws_traffic, has_traffic = False, next(every_case(run, "traffic."), None) is not None
     had = run.report.with_guards(run.target.absent).keys() | {client_id(each.name) for each in run.report.clients}
+    faulty = {each.id for each in run.report.clauses if each.faults}
     unmatched: dict[str, list[str]] = defaultdict(list)
     for clause in clauses:
         found = [finding for finding in run.report.findings if finding.clause == clause.id and not is_client(clause.id)]
@@ -162,6 +163,8 @@ def recall_for_replay(
         recall.add(_other_cases(run, clause, bool(found)), run.target)
         _require_fit(recall, recall.refused.keys() - recall.taken)
         if tally:
+            if failing or clause.id in faulty & recall.taken:
+                tally.failed_before[clause.id] = run
             tally.notes += [
                 f"{clause.id}: some stored cases were not sent: {why}." for why in {*recall.refused.values()}
             ]

@@ -116,16 +116,28 @@ def _assess_call(call: Call, replies: list[Reply], result: ClientResult) -> bool
 def _assess_lengths(replies: list[Reply], target: Target, result: ClientResult) -> None:
     """Every client assumes this, and no reply rule sees the answers to its calls."""
     assumed = "no output is cut before `max_tokens`"
-    lengths = [
-        (len(completion.token_ids), due)
-        for reply in replies
-        for completion in reply.completions
-        if completion.finish_reason == "length" and (due := _least_due(reply, target))
-    ]
-    if short := next((f"one has {count} tokens of {due}" for count, due in lengths if count < due), None):
-        result.breaches.append(Breach(assumed, short, "silent", "its outputs are shorter than it asks for"))
-    elif lengths:
+    lengths = [length for reply in replies for length in _lengths(reply, target)]
+    for outputs, count, due in lengths:
+        if count < due:
+            short = f"{'one has' if outputs == 1 else f'{outputs} together have'} {count} tokens of {due}"
+            result.breaches.append(Breach(assumed, short, "silent", "its outputs are shorter than it asks for"))
+            return
+    if lengths:
         result.held.append(assumed)
+
+
+def _lengths(reply: Reply, target: Target) -> list[tuple[int, int, int]]:
+    """For outputs that ended by length: how many were counted together, their tokens, and the least that is due."""
+    if not (reply.readable and (due := _least_due(reply, target))):
+        return []
+    if reply.completions:
+        return [(1, len(each.token_ids), due) for each in reply.completions if each.finish_reason == "length"]
+    # Without ids there is only the usage, which is the sum over all choices.
+    reasons = [choice.get("finish_reason") for choice in reply.document.get("choices", ())]
+    count = (reply.document.get("usage") or {}).get("completion_tokens")
+    if "length" not in reasons or not isinstance(count, int):
+        return []
+    return [(len(reasons), count, due * reasons.count("length"))]
 
 
 def _least_due(reply: Reply, target: Target) -> int | None:

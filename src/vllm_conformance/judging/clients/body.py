@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_conformance.contract.target import Target
 from vllm_conformance.judging.clients.scalars import Kind, settle_scalar
-from vllm_conformance.yaml_document import Document, Location
+from vllm_conformance.yaml_document import Document, Location, dotted
 
 _PLACEHOLDERS: dict[str, Callable[[Target], Any]] = {
     "$prompt": lambda target: target.text_ids[:4],
@@ -68,8 +68,8 @@ def _kinds(keys: Location) -> Iterator[Kind]:
     return (kind for kind, fields in _FIELDS.items() if fields.fullmatch(path))
 
 
-def require_placeholders(document: Document, call: Location) -> None:
-    """Refuses what looks like a placeholder and would be used as it stands."""
+def check_placeholders(document: Document, call: Location) -> Iterator[str]:
+    """Refuses a whole value that looks like a placeholder and would be used as it stands. Text gets a note."""
     for location, value in document.walk(call):
         keys = location[len(call) :]
         if not keys or (keys[0] == "reads" and not {"const", "enum"} & set(keys)):
@@ -88,10 +88,14 @@ def require_placeholders(document: Document, call: Location) -> None:
             raise document.error(
                 location, f"{value} is no placeholder; there are {', '.join(_PLACEHOLDERS)}. Put text in quotes."
             )
+        for word in _VARIABLE.finditer(value):
+            if f"${word[1].lower()}" in _PLACEHOLDERS:
+                yield f"{dotted(location)}: {word[0].strip()} stays as it is, since only a whole value is filled in."
 
 
 def _resembled(text: str) -> str | None:
-    """The placeholder that the text holds, or misspells as a whole."""
-    if whole := _VARIABLE.fullmatch(text.strip()):
-        return next(iter(get_close_matches(f"${whole[1].lower()}", _PLACEHOLDERS, n=1, cutoff=0.8)), None)
-    return next((each for name in _VARIABLE.findall(text) if (each := f"${name.lower()}") in _PLACEHOLDERS), None)
+    """The placeholder that the text, as a whole, is or misspells."""
+    whole = _VARIABLE.fullmatch(text.strip())
+    return (
+        next(iter(get_close_matches(f"${whole[1].lower()}", _PLACEHOLDERS, n=1, cutoff=0.8)), None) if whole else None
+    )

@@ -15,7 +15,7 @@ from hypothesis.strategies import just
 from vllm_conformance.contract.clause import Clause, Phase
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.judging.clients.body import filled, require_placeholders, settle_body
+from vllm_conformance.judging.clients.body import check_placeholders, filled, settle_body
 from vllm_conformance.judging.clients.fits import settle_fits
 from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.resources import FIXTURES, SCHEMAS
@@ -155,7 +155,7 @@ def unknown_fault(name: str) -> str | None:
 def _settle_call(document: Document, location: Location) -> Iterator[str]:
     """Reads and checks the parts that the file's schema leaves open. Yields notes for the report."""
     call = document[location]
-    require_placeholders(document, location)
+    yield from check_placeholders(document, location)
     if "headers" in call:
         document.require_distinct((*location, "headers"))
     if "body" in call:

@@ -7,7 +7,9 @@ from vllm_conformance.judging.clients.contract import Contract
 from vllm_conformance.results.report import Breach, ClientResult
 from vllm_conformance.wire.request import NEUTRAL, ROUTES, Request
 
-_MASKS = ("logit_bias", "allowed_token_ids", "bad_words", "structured_outputs")
+_SAMPLING_PATHS = (*ROUTES, "/v1/responses", "/v1/chat/completions/batch", "/invocations")
+# No grammar is among these: vLLM applies one before it takes raw logprobs, so both kinds have its mask.
+_MASKS = ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens")
 _MEANING = {
     "raw_logprobs": "logprobs before temperature, penalties and filters",
     "processed_logprobs": "logprobs after temperature, penalties and filters",
@@ -40,11 +42,12 @@ def assess_mode(contract: Contract, target: Target, result: ClientResult, bindin
 
 def _edits(contract: Contract) -> list[str]:
     """What its calls set that makes processed scores differ from raw ones."""
-    calls = [call for call in contract.calls if call.path in ROUTES and call.status == 200]
+    calls = [call for call in contract.calls if call.path in _SAMPLING_PATHS and call.status == 200]
+    requests = [Request.from_body(call.path, call.body or {}) for call in calls]
     return [
         f"{name} {json.dumps(value)}"
-        for call in calls
-        for name, value in Request.from_body(call.path, call.body or {}).params.items()
+        for request in requests
+        for name, value in (request.extra if request.route == "other" else request.params).items()
         if (name in _MASKS and value)
         or (name in NEUTRAL and value not in (None, NEUTRAL[name]) and (name, value) != ("top_k", -1))
     ]
