@@ -16,6 +16,7 @@ from vllm_conformance.servers import fit, hub, room
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.fit import demand_of
 from vllm_conformance.servers.gpus import gpu_names
+from vllm_conformance.servers.launch import _confinement
 from vllm_conformance.servers.weight_sizes import Weights, weigh
 
 PLAIN = ModelEntry("m", "owner/large")
@@ -40,6 +41,9 @@ def allot(tmp_path, monkeypatch):
         ([70, 0, 0], "", {}, ["1"]),
         ([0, 70, 0, 0, 0, 0], "-tp 2 --data_parallel_size=2", {}, ["0,2,3,4"]),
         ([70, 0, 0], "-pp 2", {}, ["1,2"]),
+        ([70, 0, 0], "--tensor-parallel 2", {}, ["1,2"]),
+        ([70, 0, 0], "--pipeline_par=2", {}, ["1,2"]),
+        ([70, 0], "--device-ids 0 --distributed-exec ray", {}, ["1"]),
         ([70, 0, 0], "--config sizes.yaml", {}, ["1,2"]),
         ([0], "-tp 8 --distributed-executor-backend ray", {}, ["0"]),
         ([0, 0, 70, 0], "", {"visible": "2,3"}, ["3"]),
@@ -56,7 +60,30 @@ def test_a_server_gets_idle_gpus_among_those_that_the_user_allows(allot, used, f
     assert ([",".join(each) for each in allotment.gpus], allotment.warnings) == (gpus, [])
 
 
-@pytest.mark.parametrize(("flags", "more"), [("", {"visible": "1"}), ("--gpu-memory-utilization 0.2", {})])
+@pytest.mark.parametrize(
+    ("flags", "more", "gpus"),
+    [
+        ("--device-ids 3", {}, [["3"]]),
+        ("--device-ids=2,3 -tp 2", {}, [["2", "3"]]),
+        ("--device-ids 1", {"visible": "0,2"}, [["2"]]),
+        ("--device-ids GPU-2abc", {}, [["GPU-2abc"]]),
+        ("--device-ids 3", {"entry": ROUTER}, [["3"], ["3"]]),
+    ],
+)
+def test_device_ids_are_the_users_choice_and_no_variable_is_set(allot, flags, more, gpus):
+    allotment = allot([70, 0, 0, 0], flags, **more)
+    assert (allotment.gpus, allotment.warnings, _confinement(allotment, 0)) == (gpus, [], {})
+
+
+@pytest.mark.parametrize(
+    ("flags", "more"),
+    [
+        ("", {"visible": "1"}),
+        ("--gpu-memory-utilization 0.2", {}),
+        ("--gpu-memory-util 0.2", {}),
+        ("--device-ids 1", {}),
+    ],
+)
 def test_a_busy_gpu_is_shared_only_if_the_user_says_so(allot, flags, more):
     allotment = allot([70, 40], flags, **more)
     assert (allotment.gpus, "GPU 1 has 40.0 GiB in use" in allotment.warnings[0]) == ([["1"]], True)
@@ -69,6 +96,8 @@ def test_a_busy_gpu_is_shared_only_if_the_user_says_so(allot, flags, more):
         ([0, 70, 70], "", {"visible": "1,2"}, "needs 1 idle GPU"),
         ([0, 70], "-tp 2", {}, "needs 2 idle GPUs"),
         ([0, 0], "-tp 2 -dp 2", {}, "needs 4 GPUs"),
+        ([0, 0, 0], "--device-ids 2", {"visible": "1,2"}, "--device-ids has 2, and the server sees only GPU 1,2"),
+        ([0, 0], "--device-ids 1", {"size": 57 * GIB, "total": [80, 24]}, "24.0 GiB on GPU 1"),
         ([0], "", {"size": 57 * GIB, "total": [24]}, "need 57.0 GiB, and it can have 24.0 GiB on GPU 0"),
         ([0, 0], "-dp 2", {"size": 57 * GIB, "total": [40, 40]}, "need 114.0 GiB"),
         ([0], "", {"size": 57 * GIB, "entry": ROUTER}, "32.0 GiB on GPU 0, which its two workers share"),

@@ -22,6 +22,11 @@ _Options = dict[str, list[str]]  # a flag's plain name, and every word that was 
 
 _RESERVED = ("host", "port", "uds", "ssl-certfile", "ssl-keyfile", "headless", "grpc")
 _SECRET = ("api-key", "hf-token")
+SHRINKING = (
+    *("quantization", "cpu-offload-gb", "offload-group-size", "load-format", "hf-overrides"),
+    *("language-model-only", "limit-mm-per-prompt"),
+)
+"""With one of these flags, a server may hold far less than the checkpoint."""
 _SHORT_NAMES = {
     "tp": "tensor-parallel-size",
     "pp": "pipeline-parallel-size",
@@ -33,6 +38,13 @@ _SHORT_NAMES = {
     "n": "nnodes",
     "q": "quantization",
 }
+_KNOWN = {
+    *(*_RESERVED, *_SECRET, *SHRINKING, *_SHORT_NAMES.values()),
+    *("config", "device-ids", "distributed-executor-backend", "gpu-memory-utilization"),
+    *("revision", "served-model-name", "max-model-len", "enforce-eager"),
+    *("enable-scale-out", "enable-sleep-mode", "enable-return-routed-experts", "enable-prefix-caching"),
+}
+"""The flags that we read or set, which must be recognised by any prefix, as argparse does."""
 _CPU_CONTEXT = 2048  # a model's full context seldom fits the small KV cache below
 _CPU_THREADS = 8
 _ROUTED_SERVERS = 2
@@ -149,6 +161,13 @@ def sizes_are_known(flags: Sequence[str]) -> bool:
     return not (on_ray or has_flag(flags, "config", "nnodes", "data-parallel-size-local"))
 
 
+def device_ids(flags: Sequence[str]) -> list[str]:
+    """Each is a UUID, or a place among the visible GPUs. vLLM ignores them when Ray places its workers."""
+    if flag_values(flags, "distributed-executor-backend") == ["ray"]:
+        return []
+    return [each.strip() for value in flag_values(flags, "device-ids") for each in value.split(",")]
+
+
 def share_gpus(
     entry: ModelEntry, flags: Sequence[str], gpus: Sequence[str], workers: int, each: int | None = None
 ) -> list[str] | None:
@@ -241,9 +260,10 @@ def _flag_name(word: str) -> str | None:
     if not match:
         return None
     name = match[1].replace("_", "-").removeprefix("no-")
-    if len(name) > len("api-") and "api-key".startswith(name):  # argparse accepts a prefix
-        return "api-key"
-    return _SHORT_NAMES.get(name, name)
+    if name in _SHORT_NAMES or not word.startswith("--"):
+        return _SHORT_NAMES.get(name, name)
+    completions = [known for known in _KNOWN if known.startswith(name)]
+    return completions[0] if len(completions) == 1 else name
 
 
 def _values(words: Sequence[str]) -> list[str]:

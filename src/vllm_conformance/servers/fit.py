@@ -13,11 +13,7 @@ from vllm_conformance.servers.process import Say
 from vllm_conformance.servers.room import free_memory, gib
 from vllm_conformance.servers.weight_sizes import Weights, weigh
 
-_SHRINKING = (
-    *("quantization", "cpu-offload-gb", "offload-group-size", "load-format", "hf-overrides"),
-    *("language-model-only", "limit-mm-per-prompt"),
-)
-"""With one of these flags, a server may hold far less than the checkpoint."""
+_SHARING = "The server shares a GPU with another job: {}."
 
 
 @dataclass(frozen=True)
@@ -27,6 +23,8 @@ class Allotment:
     flags: list[str] = field(default_factory=list)
     """What this machine makes necessary."""
     warnings: list[str] = field(default_factory=list)
+    named_by_flag: bool = False
+    """vLLM then finds them itself, and any variable of ours would change what the flag means."""
 
     @property
     def shared(self) -> bool:
@@ -49,8 +47,9 @@ class Demand:
             return Allotment()
         if not visible:  # They are neither NVIDIA's nor AMD's, so vLLM must choose.
             return Allotment()
-        memory = gpu_memory(visible)
-        allotment = self._choose_gpus(visible, memory)
+        named = [_named_gpu(each, visible) for each in command.device_ids(self.flags)]
+        memory = gpu_memory(named or visible)
+        allotment = self._take_gpus(named, memory) if named else self._choose_gpus(visible, memory)
         for gpus in allotment.gpus:
             self._require_gpu_memory(gpus, allotment, memory)
         return self._with_room_to_sleep(allotment)
@@ -61,6 +60,12 @@ class Demand:
                 f"The weights of {self.entry.name} need {gib(needed)} of memory, and {gib(free)} is free. "
                 f"Choose a smaller model, such as --model {CPU_DEFAULT}, or a GPU build of vLLM."
             )
+
+    def _take_gpus(self, named: list[str], memory: dict[str, GpuMemory]) -> Allotment:
+        servers = command.servers_of(self.entry)
+        busy = [name for name in named if name in memory and memory[name].busy]
+        flags = command.share_memory(self.flags, servers) if servers > 1 else []
+        return Allotment([named] * servers, flags, [_SHARING.format(_uses(busy, memory))] if busy else [], True)
 
     def _choose_gpus(self, visible: Sequence[str], memory: dict[str, GpuMemory]) -> Allotment:
         servers, each = command.servers_of(self.entry), command.gpus_needed(self.entry, self.flags)
@@ -76,7 +81,7 @@ class Demand:
         warnings = []
         if len(usable) < each:
             busy = sorted((name for name in visible if name not in usable), key=lambda name: -memory[name].free)
-            uses = ", ".join(f"GPU {name} has {gib(memory[name].used)} in use" for name in busy)
+            uses = _uses(busy, memory)
             if not self._may_share(len(visible) <= each * servers):
                 raise ConformanceError(
                     f"{self.entry.name} needs {each} idle GPU{'s' * (each > 1)}, and {uses}. vLLM would take the rest "
@@ -84,7 +89,7 @@ class Demand:
                     "just those that the server may have."
                 )
             usable = [*usable, *busy][:each]
-            warnings.append(f"The server shares a GPU with another job: {uses}.")
+            warnings.append(_SHARING.format(uses))
         if sets := command.share_gpus(self.entry, self.flags, usable, servers, each):
             return Allotment([gpus.split(",") for gpus in sets], [], warnings)
         return Allotment([usable[:each]] * servers, command.share_memory(self.flags, servers), warnings)
@@ -115,12 +120,27 @@ class Demand:
         )
 
 
+def _named_gpu(device_id: str, visible: Sequence[str]) -> str:
+    if not device_id.isdecimal():
+        return device_id
+    if int(device_id) >= len(visible):
+        raise ConformanceError(
+            f"--device-ids has {device_id}, and the server sees only GPU {','.join(visible)}. "
+            "The flag counts those from 0."
+        )
+    return visible[int(device_id)]
+
+
+def _uses(busy: Sequence[str], memory: dict[str, GpuMemory]) -> str:
+    return ", ".join(f"GPU {name} has {gib(memory[name].used)} in use" for name in busy)
+
+
 def demand_of(entry: ModelEntry, facts: ModelFacts, extra_flags: Sequence[str], say: Say) -> Demand:
     """Refuses weights that the disk cannot hold."""
     flags = [*entry.flags, *extra_flags]
     weights = Weights() if command.has_dummy_weights(flags) else weigh(command.at_given_revision(entry, flags), say)
     weights.require_disk(entry.source)
-    if command.has_flag(flags, *_SHRINKING) or not command.sizes_are_known(flags):
+    if command.has_flag(flags, *command.SHRINKING) or not command.sizes_are_known(flags):
         return Demand(entry, flags)
     served = min(weights.size, 2 * weights.parameters)  # vLLM serves float32 in 16 bits
     replicas = 1 if facts.moe else command.parallel_size(flags, "data")  # The replicas of an MoE divide its experts.

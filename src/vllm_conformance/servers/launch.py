@@ -240,7 +240,7 @@ def require_gpus(entry: ModelEntry, installation: Installation) -> None:
 
 def _confinement(allotment: Allotment, nth: int) -> dict[str, str]:
     """vLLM takes the first GPUs that it sees. If those are the right ones, the user's list stays as it is."""
-    if not allotment.gpus:
+    if not allotment.gpus or allotment.named_by_flag:
         return {}
     gpus = allotment.gpus[nth]
     has_neighbour = len(allotment.gpus) > 1 and not allotment.shared
