@@ -15,6 +15,7 @@ from runs import COMMAND, RELEASED_RUN, VLLM, call
 from vllm_conformance.cli import main
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.options import RunOptions
+from vllm_conformance.results.folder import new_folder
 from vllm_conformance.wire.address import base_url
 
 KEY = "sk-4f9d0c2b7e6a4153"
@@ -72,6 +73,17 @@ def test_a_dead_url(run, dead_url):
         ("https://me@corp.com:hu sh#?@host:8/vllm.whl?hush", "https://host:8/vllm.whl?***"),
         ("https://host/vllm.whl?user=me@corp&key=hush", "https://host/vllm.whl?***"),
         ("me:hush@host:8000", "host:8000"),
+        ("me:/hush@host:8000", "host:8000"),
+        ("https://me:/hush@host/vllm.whl", "https://host/vllm.whl"),
+        ("https://me:12/hush@host/vllm.whl", "https://host/vllm.whl"),
+        ("https://me:hu@s/h@host/vllm.whl?user=me@corp&key=hush", "https://host/vllm.whl?***"),
+        ("git+https://me:12/hush@host/vllm@main", "git+https://host/vllm@main"),
+        ("git+https://me:/hush@host/vllm", "git+https://host/vllm"),
+        ("git+https://me:hu@s/h@host.example/vllm", "git+https://host.example/vllm"),
+        ("git+https://me:hush@host/vllm@releases/v0.30", "git+https://host/vllm@releases/v0.30"),
+        ("http://127.0.0.1:8/a@b/vllm.whl", "http://127.0.0.1:8/a@b/vllm.whl"),
+        ("https://host/vllm.whl#token=hush", "https://host/vllm.whl#***"),
+        ("https://host/vllm.whl?hush#sha256=0&token=hush", "https://host/vllm.whl?***#***"),
         ("git+https://host:8443/vllm@main", "git+https://host:8443/vllm@main"),
         ("vllm>=0.30", "vllm>=0.30"),
     ],
@@ -156,6 +168,17 @@ def test_the_next_try_takes_the_folder_of_a_failed_start(run, dead_url):
     assert run("--url", dead_url, "--seed", 2, folder=first.folder).report["settings"]["seed"] == 2
     (first.folder / "notes.txt").write_text("mine")
     run("--url", dead_url, folder=first.folder).assert_refused("already exists")
+
+
+def test_the_next_upgrade_takes_the_folder_of_a_failed_start_and_nothing_else(dead_url, tmp_path):
+    call("upgrade", "--from", dead_url, "--to", dead_url, "--out", folder := tmp_path / "up")
+    for name in ("notes.txt", "from/notes.txt", "from/exchanges/probe.jsonl", "from/server.log", "to.log"):
+        (folder / name).write_text("mine")
+        with pytest.raises(ConformanceError, match="already exists"):
+            new_folder(folder)
+        (folder / name).unlink()
+    assert (folder / "from/report.json").exists()
+    assert list(new_folder(folder).iterdir()) == []
 
 
 def test_an_existing_folder_is_left_alone(run, dead_url, tmp_path):

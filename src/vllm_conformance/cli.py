@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from vllm_conformance.commands.bisect import bisect
 from vllm_conformance.commands.matrix.local import Local
-from vllm_conformance.commands.matrix.on_ray import Cluster
+from vllm_conformance.commands.matrix.on_ray import Cluster, NoCluster, NoClusterError
 from vllm_conformance.commands.matrix.plan import Runner, plan
 from vllm_conformance.commands.matrix.run import run_matrix
 from vllm_conformance.commands.replay import replaying
@@ -256,7 +256,11 @@ def _matrix(arguments: argparse.Namespace) -> int:
     with ExitStack() as joined:
         runner: Runner = Local(free_gpus(), _progress)
         if arguments.ray is not None:
-            runner = joined.enter_context(Cluster(arguments.ray, _progress))
+            try:
+                runner = joined.enter_context(Cluster(arguments.ray, _progress))
+            except NoClusterError as error:
+                _progress(f"error: {without_passwords(error)}")
+                runner = NoCluster(error)
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own.
         beside_gpus = bool(runner.most_gpus if arguments.ray else gpu_count())
         jobs = plan(

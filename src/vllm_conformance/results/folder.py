@@ -6,7 +6,6 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +20,7 @@ from vllm_conformance.results.report import FORMAT, Report, report_from_json
 DEFAULT_PARENT = Path("runs")
 DISK_FULL = "The run folder has no room left: the disk is full."
 
-_REPORTS = ("report.json", "junit.xml", "report.html", "summary.md")
+REPORTS = ("report.json", "junit.xml", "report.html", "summary.md")
 _RESERVE_BYTES = 4 * 2**20
 
 
@@ -65,7 +64,7 @@ class RunFolder:
 
     @staticmethod
     def check_free(path: Path) -> None:
-        if path.exists() and (not path.is_dir() or any(path.iterdir())) and not _is_a_failed_start(path):
+        if path.exists() and (not path.is_dir() or any(path.iterdir())) and not _failed_start(path):
             raise ConformanceError(f"{path} already exists, and a run never overwrites anything. Give another --out.")
 
     @classmethod
@@ -139,17 +138,26 @@ class RunFolder:
             return None
 
 
-def _is_a_failed_start(path: Path) -> bool:
-    """It only says why no server was reached, so the next try may take its place."""
-    folder = RunFolder(path)
-    if not path.is_dir() or {
-        each.name for each in islice(path.rglob("*"), len(_REPORTS) + 2) if each != folder.exchanges
-    } != set(_REPORTS):
-        return False
+def _failed_start(path: Path) -> list[Path]:
+    """All that it holds, innermost first, if that only says why no server was reached. The next try may remove it."""
     try:
-        return not folder.load().server
+        if RunFolder(path).load().server:
+            return []
     except ConformanceError:
-        return False
+        return []
+    found, expected = [], [path / name for name in REPORTS]
+    for each in path.iterdir():
+        if each.is_symlink():
+            return []
+        if each.name == "from" and (first_side := _failed_start(each)):  # of an upgrade
+            found += first_side
+        elif each.is_dir():
+            if each != RunFolder(path).exchanges or any(each.iterdir()):
+                return []
+        elif each not in expected and each.name != "from.log":
+            return []
+        found.append(each)
+    return found if set(expected) <= set(found) else []
 
 
 def new_folder(path: Path | None) -> Path:
@@ -160,11 +168,8 @@ def new_folder(path: Path | None) -> Path:
             path = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=DEFAULT_PARENT))
             path.chmod(DEFAULT_PARENT.stat().st_mode & 0o777)
         RunFolder.check_free(path)
-        if _is_a_failed_start(path):
-            for file in _REPORTS:
-                (path / file).unlink()
-            with suppress(FileNotFoundError):
-                RunFolder(path).exchanges.rmdir()
+        for each in _failed_start(path):
+            (each.rmdir if each.is_dir() else each.unlink)()
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConformanceError(f"Cannot make the run folder {path or DEFAULT_PARENT}: {error.strerror}.") from error

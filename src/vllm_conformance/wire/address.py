@@ -17,8 +17,16 @@ _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _PASTED_ROUTE = re.compile(r"(/inference/v1/generate|/v1(/chat/completions|/completions|/models)?)?/*$", re.IGNORECASE)
 # People paste passwords that hold "/" or "@". Only the colon tells those from a path, as in `host/vllm@main`.
 _PASSWORD = r":(?!\d*(?:[/?#\s]|$)|\d+['\",)])[^@\n]*@"
-_USER = re.compile(rf"(?<=://)(?:[^/\s:?\[]*{_PASSWORD})?(?:[^/\s?]*@)?|^[\w.%-]+{_PASSWORD}(?:[^/\s?]*@)?")
+# What looks like a port or a path may be a password too, so it goes up to the last "@", unless that begins a git ref.
+_LONG_PASSWORD = r":[^\s?#]*@(?(git)(?=[^\s?#]*@|[\w-]+(?:\.[\w-]+|:\d+)+/))"
+_SECRET = rf"(?:{_LONG_PASSWORD}|{_PASSWORD}|:/[^\s@]*@)"
+_USER = re.compile(
+    rf"(?P<scheme>(?P<git>git\+\w+)?://)(?:(?!\d+(?:\.\d+){{3}}:|localhost:)[^/\s:?\[]*{_SECRET})?(?:[^/\s?]*@)?"
+    rf"|^[\w.%-]+(?!://){_SECRET}(?:[^/\s?]*@)?"
+)
 _QUERY = re.compile(r"(?<!\S)([^\s?/:]*[/:][^\s?]*\?)[^\s#`]*[^\s#`'\").,:]")
+_PIP_FRAGMENT = r"(?:(?:sha\d+|md5|egg|subdirectory)=[^&\s]*+&?)+(?!\S)"
+_FRAGMENT = re.compile(rf"(?<!\S)([^\s#:]*:[^\s#]*#)(?=\S*=)(?!{_PIP_FRAGMENT})[^\s`]*[^\s`'\").,:]")
 
 
 def base_url(typed: str) -> str:
@@ -71,5 +79,5 @@ def api_key_from_environment() -> str | None:
 
 
 def without_passwords(text: object) -> str:
-    """Each URL in it loses its user and password, and its query is masked, since any parameter may be a token."""
-    return _QUERY.sub(r"\1***", _USER.sub("", str(text)))
+    """Each URL in it loses its user and password, and its parameters are masked, since any may be a token."""
+    return _FRAGMENT.sub(r"\1***", _QUERY.sub(r"\1***", _USER.sub(r"\g<scheme>", str(text))))

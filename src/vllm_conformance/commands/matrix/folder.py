@@ -1,21 +1,25 @@
 """The folder of a matrix: its cells' runs, and the reports over them all. An interrupted one resumes from it."""
 
 import fcntl
+import html
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from vllm_conformance.commands.child import log_of
+from vllm_conformance.commands.matrix.plan import folder_name, labelled_specs
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.files import read_json, replace_file
 from vllm_conformance.results.cells import Cell, combined_verdict
-from vllm_conformance.results.folder import new_folder
+from vllm_conformance.results.folder import REPORTS, new_folder
 from vllm_conformance.results.html import matrix_html
 from vllm_conformance.results.junit import matrix_junit_xml
 from vllm_conformance.results.report import FORMAT
+from vllm_conformance.wire.address import without_passwords
 
 
 @dataclass
@@ -47,6 +51,38 @@ def opened(path: Path | None) -> Iterator[tuple[Path, State | None]]:
         except BlockingIOError:
             raise ConformanceError(f"Another matrix is running in {folder}.") from None
         yield folder, read_state(folder) if resumes else None
+
+
+def mask_stored_specs(folder: Path, state: State) -> None:
+    """Earlier versions kept a SPEC's token, even in a folder's name. Such a cell takes the name that it has now."""
+    labels = {spec.typed: label for label, spec in labelled_specs([cell.vllm for cell in state.cells]).items()}
+    cells = {}
+    for cell in state.cells:
+        now = cell
+        if (spec := without_passwords(cell.vllm)) != cell.vllm:
+            name = folder_name(labels[cell.vllm.strip()], cell.model, cell.variant)
+            now = replace(
+                cell, vllm=spec, folder=name, reason=without_passwords(cell.reason.replace(cell.folder, name))
+            )
+            _move(folder, cell, now)
+        cells[now.folder] = now
+    if list(cells.values()) != state.cells:
+        state.cells, before = list(cells.values()), (folder / "matrix.json").stat()
+        save(folder, state)
+        os.utime(folder / "matrix.json", (before.st_atime, before.st_mtime))  # The verdict is no newer for this.
+
+
+def _move(folder: Path, old: Cell, new: Cell) -> None:
+    """With its log and its earlier attempts. Its reports quote the SPEC, and paths in its folder."""
+    for path in list(folder.iterdir()):
+        moved = folder / (new.folder + path.name.removeprefix(old.folder))
+        if f"{path.name}.".startswith(f"{old.folder}.") and not moved.exists():
+            path.rename(moved)
+            for report in filter(Path.is_file, (moved / name for name in REPORTS)):
+                content = report.read_bytes().replace(old.folder.encode(), new.folder.encode())
+                for spelling in (old.vllm, html.escape(old.vllm)):
+                    content = content.replace(spelling.encode(), new.vllm.encode())
+                replace_file(report, content)
 
 
 def set_aside(run: Path) -> None:

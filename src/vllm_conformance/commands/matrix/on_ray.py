@@ -4,27 +4,45 @@ import io
 import logging
 import shlex
 import socket
+import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 from vllm_conformance.commands.child import ChildRun, log_of
-from vllm_conformance.commands.matrix.plan import Job
+from vllm_conformance.commands.matrix.plan import NO_CLUSTER, Job
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import contract_file, shipped_files
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.runner.suites import is_python, load_suites
 from vllm_conformance.servers.process import Say
+from vllm_conformance.wire.address import without_passwords
 from vllm_conformance.wire.connection import CONNECT_SECONDS
 
 _CORES_OF_A_CPU_CELL = 8
 _FILE_OPTIONS = ("models", "waivers", "baseline")
+
+
+class NoClusterError(ConformanceError):
+    """The address is well meant, but no cluster answers there."""
+
+
+@dataclass
+class NoCluster:
+    """Ends each cell with the cause, so that the matrix leaves its reports and can be resumed."""
+
+    cause: NoClusterError
+    most_gpus: int = sys.maxsize
+
+    def run(self, jobs: Sequence[Job], workers: int, ended: Callable[[Job, str], None]) -> None:
+        for job in jobs:
+            ended(job, f"{NO_CLUSTER} {without_passwords(self.cause)}")
 
 
 class Cluster:
@@ -39,7 +57,7 @@ class Cluster:
         try:
             self._ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
-            raise ConformanceError(f"Cannot join the Ray cluster at {address}: {error}") from error
+            raise NoClusterError(f"Cannot join the Ray cluster at {address}: {error}") from error
         self._say = say
 
     def __enter__(self) -> Self:
@@ -88,7 +106,8 @@ def _require_a_listener(address: str) -> None:
             parts = urlsplit(address if "://" in address else f"//{address}")
             socket.create_connection((parts.hostname, parts.port or 10001), timeout=CONNECT_SECONDS).close()
         except (OSError, ValueError) as error:
-            raise ConformanceError(f"Cannot reach a Ray cluster at {address}: {error}.") from error
+            kind = NoClusterError if isinstance(error, OSError) else ConformanceError
+            raise kind(f"Cannot reach a Ray cluster at {address}: {error}.") from error
 
 
 def run_cell(options: RunOptions, workers: int, inputs: bytes, version: str) -> tuple[bytes, str, str]:

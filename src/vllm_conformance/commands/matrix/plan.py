@@ -14,6 +14,7 @@ from vllm_conformance.servers.install import is_cpu_build
 from vllm_conformance.servers.spec import Spec
 
 PLAIN = "default"
+NO_CLUSTER = "It was never submitted."
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def plan(
     wanted = [name.strip().lower() for name in variants] or [PLAIN]
     jobs = {
         job.name: job
-        for label, spec in _labelled(specs).items()
+        for label, spec in labelled_specs(specs).items()
         for job in _jobs(label, models, wanted, replace(options, vllm=spec), beside_gpus, most_gpus)
     }
     for name in set(wanted) - {PLAIN, "all", *(job.options.variant for job in jobs.values())}:
@@ -57,7 +58,7 @@ def plan(
     return list(jobs.values())
 
 
-def _labelled(specs: Sequence[str]) -> dict[str, Spec]:
+def labelled_specs(specs: Sequence[str]) -> dict[str, Spec]:
     """Two URLs that differ only in their masked queries may be two builds, so each needs cells of its own."""
     labelled: dict[str, Spec] = {}
     for spec in map(Spec, dict.fromkeys(Spec(each).typed for each in specs)):
@@ -78,14 +79,14 @@ def _jobs(
                 each = gpus_needed(entry, [*entry.flags, *options.server_flags])
                 apart = each * servers_of(entry)
                 yield Job(
-                    _folder_name(label, entry.name, variant),
+                    folder_name(label, entry.name, variant),
                     replace(options, model=entry.name, variant=variant),
                     gpus=0 if cpu else apart if most_gpus is None or apart <= most_gpus else each,
                     obstacle="it needs a GPU build of vLLM" if cpu and entry.gpus and not entry.cpu else None,
                 )
 
 
-def _folder_name(label: str, model: str, variant: str | None) -> str:
+def folder_name(label: str, model: str, variant: str | None) -> str:
     parts = [label, model, *filter(None, [variant])]
     readable = "_".join(re.sub(r"[^A-Za-z0-9.]+", "-", part).strip("-.")[-48:] for part in parts)
     return f"{readable}_{cache_key(parts)[:4]}"

@@ -8,16 +8,16 @@ from typing import Literal
 
 from vllm_conformance.commands.matrix import folder as matrix_folder
 from vllm_conformance.commands.matrix.folder import State
-from vllm_conformance.commands.matrix.plan import Job, Runner
+from vllm_conformance.commands.matrix.plan import NO_CLUSTER, Job, Runner
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.judging.clients.contract import contract_file
+from vllm_conformance.judging.clients.contract import Contract, contract_file, shipped_files
+from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.text import reasons
 from vllm_conformance.runner.inputs import Inputs
-from vllm_conformance.runner.suites import Suite
 from vllm_conformance.servers.cache import cache_key
 from vllm_conformance.servers.process import Say
 from vllm_conformance.wire.address import without_passwords
@@ -26,6 +26,7 @@ UNFINISHED = "the matrix stopped before this cell had finished; the same command
 NO_BASELINE = "The baseline has no run to compare it with."
 
 _HOURS_THAT_A_VERDICT_STANDS = 6
+_SHIPPED = "shipped client"
 _BEARING = ("profile", "only", "budget", "strict", "reference", "reference_dtype", "server_flags", "baseline")
 
 
@@ -42,8 +43,11 @@ def run_matrix(
     (inputs := Inputs.read(replace(options, baseline=None))).require_selection()
     baselines = _baselines(jobs, options.baseline.resolve(), say) if options.baseline else {}
     with matrix_folder.opened(options.out) as (folder, resumed):
-        state = _state(options, inputs.suites, resumed, seed_given, folder)
-        cells = {cell.folder: cell for cell in state.cells}
+        state = _state(options, inputs, resumed, seed_given, folder)
+        matrix_folder.mask_stored_specs(folder, state)
+        # The default model depends on the cluster, so a plan made without one was only a guess.
+        planned = {job.name for job in jobs}
+        cells = {cell.folder: cell for cell in state.cells if cell.folder in planned or NO_CLUSTER not in cell.reason}
         uncompared = {job.name for job in jobs if options.baseline and job.name not in baselines}
         due = []
         for job in jobs:
@@ -88,13 +92,15 @@ def run_matrix(
 def _baselines(jobs: Sequence[Job], folder: Path, say: Say) -> dict[str, Path]:
     """Each cell's own or, where the release has changed, the only one with its model and variant."""
     earlier = [cell for cell in matrix_folder.read_state(folder).cells if _has_a_verdict(cell, folder)]
+    earlier = [replace(cell, vllm=without_passwords(cell.vllm)) for cell in earlier]
     found = {}
     for job in jobs:
         alike = [cell for cell in earlier if (cell.model, cell.variant) == (job.options.model, job.options.variant)]
-        if len(matching := [cell for cell in alike if cell.folder == job.name] or alike) == 1:
+        same_spec = [cell for cell in alike if cell.vllm == job.options.vllm]
+        if len(matching := [cell for cell in alike if cell.folder == job.name] or same_spec or alike) == 1:
             found[job.name] = folder / matching[0].folder
     if not found:
-        raise ConformanceError(f"No cell of the matrix in {folder} can be a baseline for one of these.")
+        say(f"Note: no cell of the matrix in {folder} can be a baseline for one of these, so none can pass.")
     planned = {(job.options.model, job.options.variant) for job in jobs}
     for cell in (each for each in earlier if (each.model, each.variant) not in planned):
         say(f"Note: the baseline also has {cell.label}, which this matrix does not run.")
@@ -107,25 +113,41 @@ def _require_recent(folder: Path) -> None:
         raise ConformanceError(f"The matrix in {folder} finished earlier, so nothing would run. Give another --out.")
 
 
-def _state(
-    options: RunOptions, suites: Sequence[Suite], resumed: State | None, seed_given: bool, folder: Path
-) -> State:
-    files = {"models": [options.models], "waivers": [options.waivers], "client": map(contract_file, options.clients)}
+def _state(options: RunOptions, inputs: Inputs, resumed: State | None, seed_given: bool, folder: Path) -> State:
+    clients = list(map(contract_file, options.clients))
+    own = [path for path in clients if path not in shipped_files().values()]
+    files: dict[str, Sequence[Path | None]] = {"models": [options.models], "waivers": [options.waivers], "client": own}
     settings = {name: cache_key(str(getattr(options, name))) for name in _BEARING}
     settings |= {name: cache_key([path.read_bytes() for path in paths if path]) for name, paths in files.items()}
     # These count only when given, so that a matrix from before the option still resumes.
-    if suites:
-        settings["suite"] = cache_key([file.read_bytes() for suite in suites for file in suite.files])
+    if shipped := sorted({path.stem for path in clients if path not in own}):
+        settings[_SHIPPED] = cache_key(shipped)
+    if inputs.suites:
+        settings["suite"] = cache_key([file.read_bytes() for suite in inputs.suites for file in suite.files])
     if options.max_kl is not None:
         settings["max_kl"] = cache_key(options.max_kl)
     if resumed is None:
         return State(options.seed, settings)
+    # Earlier versions had one digest for all contracts, the shipped ones too, and those have changed since.
+    one_digest = shipped and _SHIPPED not in resumed.settings and resumed.settings.get("client") != settings["client"]
+    if one_digest and _ran_with(inputs.contracts.named, resumed, folder):
+        resumed.settings |= {name: settings[name] for name in ("client", _SHIPPED)}
     differing = [name for name in settings | resumed.settings if settings.get(name) != resumed.settings.get(name)]
     if differing := differing + ["seed"] * (seed_given and options.seed != resumed.seed):
         raise ConformanceError(
             f"The matrix in {folder} had other options ({', '.join(differing)}). Give another --out."
         )
     return resumed
+
+
+def _ran_with(named: list[Contract], state: State, folder: Path) -> bool:
+    """Whether each cell that may be kept was run for these clients. A shipped one counts by its name."""
+
+    def by_name(contracts: list[Contract]) -> dict[str, Contract | None]:
+        return {each.name: None if each.name in shipped_files() else each for each in contracts}
+
+    runs = (folder / cell.folder for cell in state.cells if RunFolder(folder / cell.folder).finished)
+    return all(by_name(StoredRun.open(run).contracts.named) == by_name(named) for run in runs)
 
 
 def _is_finished(cell: Cell | None, folder: Path, uncompared: bool) -> bool:
