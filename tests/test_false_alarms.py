@@ -17,7 +17,9 @@ def test_a_temperature_wrong_by_a_fifth(error):
     assert distribution_alarms(RUNS, error) > 0.99 * RUNS
 
 
-@pytest.mark.parametrize("name", AGREEMENTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.extended] * name.startswith("reference")) for name in AGREEMENTS]
+)
 def test_healthy_noise(name):
     assert agreement_alarms(RUNS, **AGREEMENTS[name]) <= 1
 

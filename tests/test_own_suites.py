@@ -216,6 +216,7 @@ def test_own_findings_are_waived_relied_on_compared_and_replayed(run, miniature,
 
 
 @pytest.mark.live
+@pytest.mark.extended
 def test_bisect_tries_an_own_clause_on_each_release(run, miniature, write, tmp_path, monkeypatch):
     good, bad = (
         str(forwarding_environment(tmp_path / name, miniature, tmp_path / "journal", *flags))

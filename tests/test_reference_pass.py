@@ -37,6 +37,7 @@ def load(weights):
 
 
 @pytest.mark.live
+@pytest.mark.extended
 def test_a_server_with_another_rope_base_than_the_models_agrees_only_with_itself(run, miniature, weights):
     config = json.loads((weights / "config.json").read_bytes())
     (weights / "config.json").write_text(json.dumps(config | {"rope_theta": 1e4}))
@@ -46,6 +47,7 @@ def test_a_server_with_another_rope_base_than_the_models_agrees_only_with_itself
 
 
 @pytest.mark.live
+@pytest.mark.extended
 def test_score_makes_the_pass_later_and_tells_other_weights(run, miniature, weights):
     later = ("--only", "reference,finish.eos", "--reference", "off")
     made = run("--url", miniature, "--model", "mini-qwen3", *later, *ALONE)
@@ -75,6 +77,7 @@ def test_a_released_run_is_scored(tmp_path):
 
 
 @pytest.mark.live
+@pytest.mark.extended
 def test_missing_weights_leave_the_run_incomplete(run, miniature, weights):
     (weights / "model.safetensors").unlink()
     result = run("--url", miniature, "--model", weights, "--only", "reference.prompt", *ALONE)

@@ -70,6 +70,7 @@ def test_steps_go_only_to_a_server_that_their_requests_fit(tmp_path, max_logprob
 
 
 @pytest.mark.live
+@pytest.mark.extended
 def test_a_failing_case_is_kept_and_replayed_step_by_step(run, miniature, tmp_path):
     nightly = ("--profile", "nightly", "--failures", tmp_path / "kept", "--workers", 0)
     with proxy(miniature, pause_loses_its_query, every_path=True) as url:
