@@ -21,6 +21,9 @@ from vllm_conformance.wire.request import NEUTRAL
 LONGEST_SEQUENCE = 8500
 """Enough to cross a prefill chunk of 8,192. Much longer ones would take more than the weights plus 2 GB."""
 
+_NOISE_WEIGHT = 0.85
+"""The limits leave room for other kernels' rounding. Noise needs less, since it was measured on the server itself."""
+
 
 @dataclass(frozen=True)
 class Asked:
@@ -68,7 +71,7 @@ class Scored:
     def healthy(self, replayed: bool = False) -> list[list[float]]:
         """The same for a server that is transformers in this one's precision, with this one's noise."""
         rounded = (self.scores.replayed_rounded if replayed else self.scores.rounded) or []
-        spread = min(self.noise, MOST_NOISE) / math.sqrt(2) / self._scale
+        spread = _NOISE_WEIGHT * min(self.noise, MOST_NOISE) / math.sqrt(2) / self._scale
         draws = random.Random(hash((*self.job.tokens, self.job.first_row)))
 
         def with_noise(value: float) -> float:
