@@ -70,7 +70,9 @@ def filtered(draw: st.DrawFn, target: Target) -> list[Request]:
     if target.has("min_p"):
         settings.append(hot | {"min_p": draw(st.sampled_from([0.5, 0.2, 0.9]))})
     plan: list[tuple[Route, dict[str, Any]]] = [(route, each) for route in target.routes for each in settings]
-    plan += [("generate", {"top_p": draw(st.sampled_from([0.3, 0.1, 0.6]))}), ("generate", {"temperature": 0.0})]
+    plan += [("generate", {"top_p": draw(st.sampled_from([0.3, 0.1, 0.6]))})]
+    # Decoding that is only nearly greedy shows at a near-tie, and one position in twenty is one.
+    plan += 16 * [("generate", {"temperature": 0.0, "max_tokens": 12})]
     base = NEUTRAL | scored(target, 20) | {"max_tokens": 8}
     return [
         draw(text_requests(target, route, nth)).with_params(**base | setting)
