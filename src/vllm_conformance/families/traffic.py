@@ -72,7 +72,7 @@ def filtered(draw: st.DrawFn, target: Target) -> list[Request]:
     plan: list[tuple[Route, dict[str, Any]]] = [(route, each) for route in target.routes for each in settings]
     plan += [("generate", {"top_p": draw(st.sampled_from([0.3, 0.1, 0.6]))})]
     # Decoding that is only nearly greedy shows at a near-tie, and one position in twenty is one.
-    plan += 16 * [("generate", {"temperature": 0.0, "max_tokens": 12})]
+    plan += [("generate", {"temperature": 0.0, "max_tokens": 12}) for _ in range(16)]
     base = NEUTRAL | scored(target, 20) | {"max_tokens": 8}
     return [
         draw(text_requests(target, route, nth)).with_params(**base | setting)
