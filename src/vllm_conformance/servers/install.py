@@ -259,6 +259,8 @@ def _register_as_vllm(wheel: metadata.Distribution) -> None:
     record = Path(str(wheel.locate_file(f"vllm-{version}.dist-info")))
     record.mkdir(exist_ok=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n", encoding="utf-8")
+    # Its attention uses AMX where the CPU has it, but never asks Linux for leave to, and so dies of SIGILL.
+    (record / "entry_points.txt").write_text("[vllm.general_plugins]\namx = torch.cpu:_init_amx\n", encoding="utf-8")
 
 
 def _require_python(folder: Path) -> Path:
