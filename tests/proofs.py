@@ -9,8 +9,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from functools import cache, cached_property
-from itertools import count, groupby
+from functools import cache
+from itertools import count
 from unittest.mock import patch
 
 from proxy import Call, Raw, proxy
@@ -44,22 +44,31 @@ def needs_the_model(fault):
 class Prover:
     """For one real server, which it probes once with its model and once without."""
 
-    def __init__(self, url, entry, worker_urls, scratch):
-        self._url, self._entry, self._worker_urls = url, entry, worker_urls
+    def __init__(self, url, entry, worker_urls, scratch, under):
+        """`under` puts the engine under the prover's noise and, given its name, a fault."""
+        self._url, self._entry, self._worker_urls, self._under = url, entry, worker_urls, under
         self._folders = (RunFolder.create(scratch / str(nth)) for nth in count())
-        self._healthy_target = cache(lambda with_model: self._probe(url, with_model))
+        self._healthy_target = cache(self._probe_healthy)
+        self._recording = cache(self._record)
 
     def judge(self, fault):
-        declared = DECLARED[fault.clause]
+        declared, target = DECLARED[fault.clause], self._healthy_target(needs_the_model(fault))
         if declared.clause.cases is None:
-            return self._judge_recording(declared, fault.edit, self._healthy_target(needs_the_model(fault)))
+            self._healthy_target(True)
+        with self._under(fault.in_engine):
+            judge = self._judge_recording if declared.clause.cases is None else self._judge_scenario
+            return judge(declared, fault, target)
+
+    def _judge_scenario(self, declared, fault, target):
         key = (fault.environment or {}).get("VLLM_API_KEY")
         with proxy(self._url, fault.edit, fault.every_path) as url:
             if fault.probed:
                 target = self._probe(url, needs_the_model(fault), key, url if "--render-url" in fault.flags else None)
-            else:
-                target = replace(self._healthy_target(needs_the_model(fault)), url=url)
-            return self._run(target, [declared], next(self._folders), key)[0]
+            return self._run(replace(target, url=url), [declared], next(self._folders), key)[0]
+
+    def _probe_healthy(self, with_model):
+        with self._under():
+            return self._probe(self._url, with_model)
 
     def _probe(self, url, with_model, key=None, render_url=None):
         entry = self._entry if with_model else None
@@ -78,19 +87,20 @@ class Prover:
                 judgements.append(judge.judge(each.clause, each.body, arguments))
         return judgements
 
-    @cached_property
-    def _recording(self):
-        traffic, folder = [each for each in DECLARED.values() if not each.clause.judges], next(self._folders)
-        assert not any(each.cut_short for each in self._run(self._healthy_target(True), traffic, folder))
+    def _record(self, sender, engine_fault):
+        """`engine_fault` is in force already. It only keeps the recordings apart."""
+        folder = next(self._folders)
+        assert not self._run(self._healthy_target(True), [DECLARED[sender]], folder)[0].cut_short
         return sorted(read_exchanges(folder.exchanges), key=lambda exchange: exchange.started)
 
-    def _judge_recording(self, declared, edit, target):
+    def _judge_recording(self, declared, fault, target):
         clause, memory, exchanges = declared.clause, {}, []
-        wanted = [each for each in self._recording if DECLARED[each.sender].clause.only_for in (None, clause.id)]
+        traffic = [each.clause for each in DECLARED.values() if not each.clause.judges]
+        senders = fault.senders or [each.id for each in traffic if each.only_for in (None, clause.id)]
         with ThreadPoolExecutor(16) as pool:
             # Senders stay apart as in a run, since some requests must not share a batch.
-            for _, batch in groupby(wanted, lambda exchange: exchange.sender):
-                exchanges += pool.map(lambda exchange: _RecordedCall(self._url, exchange, memory).under(edit), batch)
+            for batch in (self._recording(sender, fault.in_engine) for sender in senders):
+                exchanges += pool.map(lambda each: _RecordedCall(self._url, each, memory).under(fault.edit), batch)
         replies = list(map(target.dialect.read, exchanges))
         judge = Judge(target, next(self._folders))
         if clause.phase == Phase.REFERENCE:

@@ -6,12 +6,13 @@ import shlex
 import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import httpx
 import pytest
 from miniature_vlm import miniature_vlm
-from proofs import Prover, needs_the_model
+from proofs import DECLARED, Prover, needs_the_model
 from proxy import proxy
 from runs import VLLM, VLLM_WITH_ROUTING, finish, start
 
@@ -108,6 +109,8 @@ class RealServers(ExitStack):
                 if answer.is_error and name in self._given:
                     pytest.skip("This server was started without tests/engine_plugin on its PYTHONPATH.")
                 answer.raise_for_status()
+                if fault:  # Blocks from before must not hide it, nor its own outlast it.
+                    httpx.post(f"{url}/reset_prefix_cache", timeout=60, trust_env=False).raise_for_status()
 
         if not (noise or fault):
             yield self.url(name)
@@ -120,15 +123,16 @@ class RealServers(ExitStack):
 
     def judge(self, fault, noise):
         """The fault's clause alone, in this process."""
-        with self.under(fault.server, noise, fault.in_engine) as url:
-            if (key := (fault.server, url, noise, fault.in_engine)) not in self._provers:
-                scratch = Path(tempfile.mkdtemp(dir=self._logs))
-                self._provers[key] = Prover(url, entry_of(fault.server), self._workers(fault.server), scratch)
-            return self._provers[key].judge(fault)
+        name, url = fault.server, self.url(fault.server)
+        if (key := (name, url, noise)) not in self._provers:
+            scratch, under = Path(tempfile.mkdtemp(dir=self._logs)), partial(self.under, name, noise)
+            self._provers[key] = Prover(url, entry_of(name), self._workers(name), scratch, under)
+        return self._provers[key].judge(fault)
 
     def run_behind(self, fault, folder, whole_suite=False, noise=0):
         """A run through a proxy with this fault. A rare one gets the nightly profile."""
-        words = ["--profile", "nightly" if fault.rare else "quick", "--disruptive", "--seed", 0]
+        profile = "nightly" if fault.rare else "deep" if "deep" in DECLARED[fault.clause].clause.needs else "quick"
+        words = ["--profile", profile, "--disruptive", "--seed", 0]
         words += ["--failures", folder.with_name(f"{folder.name}-failures")]
         if not whole_suite:
             words += ["--only", fault.clause, "--workers", 0]

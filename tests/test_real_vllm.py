@@ -31,7 +31,7 @@ UPSTREAM_FAULTS = AVOIDABLE_FAULTS | {
     *("render.sampling-params", "render.derender", "render.routes-agree"),
 }
 OLDER_FAULTS = {"isolation.allowed-ids", "stream.choices", "lifecycle.abort", "lifecycle.pause-abort"}
-NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offload")
+NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offload", "own_traffic")
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 
 

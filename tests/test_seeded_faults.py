@@ -9,7 +9,7 @@ from real_servers import EXTENDED, GPU_NOISE
 from vllm_conformance.runner.suites import all_clauses
 
 REPLY_RULES = {clause.id for clause in all_clauses() if clause.cases is None}
-QUICK = [fault for fault in SEEDED if not fault.rare and fault.server not in EXTENDED]
+QUICK = [fault for fault in SEEDED if not (fault.rare or fault.extended or fault.server in EXTENDED)]
 # On these two servers, test_real_vllm.py shows that the scenarios pass.
 CONTROLS = {
     (fault.clause, fault.server): fault

@@ -142,12 +142,6 @@ def top_p_of_095_is_ignored(call):
         call.params["top_p"] = 1.0
 
 
-@breaks("sampling.top-k", kind=9, in_engine=True)
-@breaks("sampling.top-p", kind=9, in_engine=True)
-def filters_skipped_without_seeded_or_greedy_requests(call):
-    pass
-
-
 @breaks("logprobs.greedy", kind=9)
 def greedy_is_a_very_low_temperature(call):
     if call.params.get("temperature") == 0:

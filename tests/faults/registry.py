@@ -20,10 +20,12 @@ class Fault:
     environment: dict | None
     probed: bool
     in_engine: str | None
+    extended: bool
+    senders: tuple[str, ...]
 
     @property
     def name(self):
-        return self.edit.__name__
+        return self.in_engine or self.edit.__name__
 
 
 def breaks(
@@ -38,18 +40,21 @@ def breaks(
     flags=(),
     environment=None,
     probed=False,
-    in_engine=False,
+    in_engine=None,
+    extended=False,
+    senders=(),
 ):
     """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`.
 
     With `every_path` the fault also sees render, pause and the other routes. In `flags`, for the run,
     `{url}` is the proxy's. A `probed` fault changes what the probes find, so its quick proof probes through it too.
-    One that is `in_engine` is the function of the same name in `engine_plugin/`.
+    `in_engine` names a fault of `engine_plugin/`. An `extended` one takes too long for the test command.
+    The quick proof of a reply rule takes the replies of `senders`, or else of all the traffic.
     """
 
     def register(edit):
         details = server, rare, cause, with_model, every_path, tuple(flags), environment, probed
-        SEEDED.append(Fault(edit, clause, kind, *details, edit.__name__ if in_engine else None))
+        SEEDED.append(Fault(edit, clause, kind, *details, in_engine, extended, tuple(senders)))
         return edit
 
     return register
