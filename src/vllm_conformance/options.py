@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from vllm_conformance.contract.clause import names_in
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.command import masked
 from vllm_conformance.servers.spec import Spec
 from vllm_conformance.wire.address import base_url
 
-PROFILES = {"quick": 1, "nightly": 20}
+PROFILES = {"quick": 1, "deep": 1, "nightly": 20}
 """A profile is a token budget: how many times its quick share each scenario may spend."""
 
 
@@ -56,6 +57,11 @@ class RunOptions:
     @property
     def nightly(self) -> bool:
         return self.profile == "nightly"
+
+    @property
+    def deep(self) -> bool:
+        """Whether rollouts of a trainer's size are wanted: by the profile, or by naming their clauses."""
+        return self.profile != "quick" or any(name.partition(".")[0] == "rollout" for name in names_in(self.only))
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace, *, strict: bool, server_flags: list[str]) -> Self:

@@ -21,7 +21,7 @@ from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.steps import Steps
 
 FAMILIES = (
-    *("shape", "logprobs", "finish", "sampling", "stream", "isolation"),
+    *("shape", "logprobs", "finish", "sampling", "stream", "isolation", "rollout"),
     *("chat", "render", "routing", "reference", "lifecycle", "errors", "client"),
 )
 

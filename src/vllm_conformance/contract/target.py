@@ -59,6 +59,8 @@ Feature = Literal[
     "routing_replay",
     "model_facts",
     "reference",
+    "deep",
+    "own_traffic",
 ]
 """What a server may lack without fault. `needs` and `Target.has` take these names."""
 

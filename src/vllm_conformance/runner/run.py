@@ -88,6 +88,8 @@ class Run:
         if target.dialect.is_megatron:
             self.tally.notes.append(UNVERIFIED)
         absent = target.absent | absent_features(serving.model, options.reference)
+        if not options.deep:
+            absent["deep"] = "rollouts of a trainer's size take minutes; give --profile deep"
         return replace(target, seed=options.seed, nightly=options.nightly, max_kl=options.max_kl, absent=absent)
 
     def _recall(self, folder: RunFolder, target: Target) -> list[str]:
