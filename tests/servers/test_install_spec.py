@@ -1,6 +1,6 @@
 import zipfile
-from importlib import metadata
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import pytest
 from made_up_machine import give_gpus
