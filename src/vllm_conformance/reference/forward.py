@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_conformance.reference.jobs import Job, Scores
+from vllm_conformance.reference.tail import place_draws
 from vllm_conformance.wire.completion import MASKED
 
 BATCH_TOKENS = 1024
@@ -50,6 +51,10 @@ def score(model: Any, decoded: Any, index: int, job: Job) -> Scores:
             scores.best.append(float(values.max()))
             scores.untempered.append(float(own[wanted[0]] - own.logsumexp(0)))
             scores.tempered.append(float((own / job.temperature).log_softmax(0)[wanted[0]]))
+    for start in range(0, len(job.drawn), LOGIT_ROWS):
+        places, tokens = torch.tensor(job.drawn[start : start + LOGIT_ROWS]).T
+        logits = _logits(model, decoded, decoded.last_hidden_state[index : index + 1, job.first_row + places])
+        scores.drawn.extend(place_draws(logits / job.temperature, torch.arange(len(tokens)), tokens).tolist())
     return scores
 
 

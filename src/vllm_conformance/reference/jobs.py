@@ -1,6 +1,7 @@
 """What the run asks of the reference process, and what it gets back."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 REPLAYABLE = ("qwen3_moe", "granitemoe")
@@ -11,6 +12,13 @@ QUANTISED = {"8 bits": 0.04, "4 bits": 0.1}
 
 NEAR_TIE = 0.5
 """An expert is a fair pick if its router logit is this close to the k-th best, in standard deviations of its row."""
+
+LADDERS = {
+    "top_k": (5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000),
+    "top_p": (0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999, 0.9999),
+    "min_p": (0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001, 1e-4, 1e-5),
+}
+"""The filters that drawn tokens are held against."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Job:
     """The request's parameters, when the scores come after them; filters aside, which only rescale."""
     temperature: float = 1.0
     routing: str | None = None
+    drawn: Sequence[tuple[int, int]] = ()
+    """Places in the output, with the tokens drawn there, whose ranks are wanted."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,9 @@ class Scores:
     rounded: list[list[float]] | None = None
     """`values` again, in the server's precision."""
     replayed_rounded: list[list[float]] | None = None
+    drawn: list[list[float]] = field(default_factory=list)
+    """For each drawn token: its rank, its probability, the likelier tokens' mass, its ratio to the best, and then the
+    mass that each filter of `LADDERS` would remove."""
 
 
 @dataclass(frozen=True)

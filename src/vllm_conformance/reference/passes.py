@@ -71,7 +71,7 @@ def _with_own_routing(model: Any, jobs: list[Job]) -> Iterator[tuple[int, Scores
     carrier: list[int] = []
     for index in sorted(range(len(jobs)), key=lambda each: jobs[each].tokens, reverse=True):
         tokens = jobs[index].tokens
-        if not jobs[index].ids:
+        if not (jobs[index].ids or jobs[index].drawn):
             yield index, Scores([], [], [], [])
             continue
         carrier = carrier if carrier[: len(tokens)] == tokens else tokens

@@ -3,19 +3,20 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from vllm_conformance.checks.closeness import Comparison, pooled_rulings, sequence_rulings
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.reference.draws import Draws, draw_jobs, draws_of, free_samples
 from vllm_conformance.reference.figures import figures
 from vllm_conformance.reference.jobs import REPLAYABLE
 from vllm_conformance.reference.launch import NOT_INSTALLED, is_installed, run_worker
 from vllm_conformance.reference.scored import Scored, questions, with_scores
 from vllm_conformance.servers.catalog import ModelEntry
-from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.completion import Completion, Reply, completions_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Reference:
     tolerance: Tolerance
     replay_tolerance: Tolerance
     summary: dict[str, Any]
+    draws: list[Draws] = field(default_factory=list)
+    """Where the tokens of unfiltered, unpenalised samples lie in the model's distribution."""
 
     @property
     def outputs(self) -> list[Scored]:
@@ -60,13 +63,19 @@ def reference_pass(
 ) -> Reference:
     assert target.model
     started = time.monotonic()
+    replies = list(replies)
     asked = list(questions(replies, target))
     tokens = sum(len(each.positions) for each in asked)
     say(f"Scoring {tokens} tokens with transformers")
-    jobs = [each.job for each in asked]
+    known = (each for each in completions_of(replies) if each.prompt_ids and each.token_ids)
+    samples = list(
+        free_samples(each for each in known if max(each.prompt_ids + each.token_ids) < target.model.vocab_size)
+    )
+    jobs = [*(each.job for each in asked), *draw_jobs(samples)]
     size, precision, noise = target.model.vocab_size, str(target.precision), target.tolerance.noise
     summary, scores = run_worker(entry, jobs, device=device, dtype=dtype, vocab_size=size, say=say, precision=precision)
-    scored = list(with_scores(asked, scores, noise))
+    scored = list(with_scores(asked, scores[: len(asked)], noise))
+    draws = list(map(draws_of, samples, jobs[len(asked) :], scores[len(asked) :]))
     outputs = [each for each in scored if isinstance(each.source, Completion)]
     tokens_of = {routing: [each.of_tokens(routing) for each in outputs] for routing in (False, True)}
     explained = {routing: [size for each in found for size in each.explained] for routing, found in tokens_of.items()}
@@ -81,7 +90,7 @@ def reference_pass(
         "own_routing": _most_used([tokens_of[False], prompts, [each.of_alternatives() for each in scored]], own),
         "replayed": _most_used([tokens_of[True]], replayed),
     }
-    return Reference(scored, own, replayed, summary | figures(scored))
+    return Reference(scored, own, replayed, summary | figures(scored), draws)
 
 
 def _most_used(kinds: Sequence[Sequence[Comparison]], tolerance: Tolerance) -> dict[str, float]:

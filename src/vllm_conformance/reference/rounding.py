@@ -33,7 +33,7 @@ def with_rounding(model: Any, jobs: list[Job], scores: list[Scores], precision: 
             parameter.data = parameter.data.to(getattr(torch, precision))
     torch.manual_seed(0)
     with noise:
-        again = plain_scores(model, [job if job.ids else replace(job, routing=None) for job in jobs])
+        again = plain_scores(model, [job if job.ids else replace(job, routing=None, drawn=()) for job in jobs])
     return [
         replace(first, rounded=second.values, replayed_rounded=second.replayed)
         for first, second in zip(scores, again, strict=True)
