@@ -3,13 +3,14 @@
 from vllm_conformance import Case, Completion, Reply, Request, Server, Target, Usage, clause, expect, expect_accepted
 from vllm_conformance.checks.agreement import expect_same_greedy
 from vllm_conformance.families.shape import greedy_chats
+from vllm_conformance.wire.own_lines import is_refused_line
 
 
 @clause("shape.accepted", uses_generate=False)
 def test_valid_requests_are_accepted(exchanges: list[Reply]) -> None:
     """A valid request is answered with HTTP 200."""
     for reply in exchanges:
-        if reply.exchange.purpose not in ("probe", "private"):
+        if reply.exchange.purpose not in ("probe", "private") and not is_refused_line(reply):
             expect_accepted(reply)
 
 
@@ -55,7 +56,7 @@ def test_usage_counts_the_tokens(replies: list[Reply], target: Target) -> None:
 def test_prompt_ids_come_back(replies: list[Reply], target: Target) -> None:
     """Where the dialect returns the prompt's ids on request, they are there, and are the ids that were sent."""
     for reply in (each for each in replies if each.request.asks_for_ids):
-        if reply.request.route == "chat":
+        if reply.request.route == "chat" or not reply.request.prompt:
             expect(reply).that("prompt ids", bool(reply.echoed_prompt), expected="some", observed=reply.echoed_prompt)
         elif target.dialect.has_prompt_ids(reply.request.route):
             expect(reply).equal("prompt ids", observed=reply.echoed_prompt, expected=reply.request.prompt)

@@ -12,6 +12,7 @@ from vllm_conformance.results.report import KnownFault
 from vllm_conformance.wire.cases import AnyCase
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.exchange import Exchange
+from vllm_conformance.wire.own_lines import line_of
 
 _SHOWN_CHARACTERS = 240
 _MOST_SHARE = 1e6  # JSON has no infinity.
@@ -178,6 +179,8 @@ class Expectation:
     def _place(self) -> str:
         first = self.about[0]
         parts = [first.request.label + ", streamed" * first.request.streams]
+        if (line := line_of(first.exchange.headers)) is not None:
+            parts.insert(0, f"line {line} of the prompts")
         if isinstance(first, Completion):
             parts += [f"choice {first.index}", f"token_ids {shown(first.token_ids)}"]
         return ", ".join(filter(None, [*parts, self.where]))

@@ -1,12 +1,13 @@
 """The ways in which releases differ on the wire, and the reading of a reply under one of them."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from vllm_conformance.wire import megatron, strict_json
 from vllm_conformance.wire.completion import Completion, Position, Reply, Score, Usage
 from vllm_conformance.wire.exchange import Exchange
+from vllm_conformance.wire.own_lines import LINE_HEADER
 from vllm_conformance.wire.request import PATHS, Request, Route
 from vllm_conformance.wire.schemas import SchemaProblem, check
 from vllm_conformance.wire.stream import Stream
@@ -26,6 +27,8 @@ class Dialect:
     cuts_alternatives: bool = True
     flavour: str = "vllm"
     """Or the name of a server that imitates vLLM with shapes of its own."""
+    defaults: dict[str, dict[str, int | float]] = field(default_factory=dict, compare=False)
+    """By route, the values that omitted sampling fields are known to take. The user's own lines are read with them."""
 
     @property
     def is_megatron(self) -> bool:
@@ -70,6 +73,8 @@ class Dialect:
         request = Request.from_body(
             exchange.path, megatron.vllm_request(exchange.request) if translated else exchange.request
         )
+        if LINE_HEADER in exchange.headers:
+            request = replace(request, params=self.defaults.get(request.route, {}) | request.params)
         if exchange.status != 200 or request.route == "other":
             return Reply(exchange, request)
         try:

@@ -140,4 +140,6 @@ class Request:
             params.pop("logprobs", None)
             if "top_logprobs" in params:
                 params["logprobs"] = params.pop("top_logprobs")
-        return cls(route, body.get("prompt", []), params, body.get("messages", []), salt, extra)
+        if isinstance(prompt := body.get("prompt", []), str):
+            prompt, extra = [], extra | {"prompt": prompt}
+        return cls(route, prompt, params, body.get("messages", []), salt, extra)

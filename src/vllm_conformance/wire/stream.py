@@ -10,6 +10,10 @@ from vllm_conformance.wire.text import as_text
 
 DONE = "[DONE]"
 
+_LISTS = ("content", "tokens", "token_logprobs", "top_logprobs", "text_offset")
+"""What `logprobs` holds: the first on generate and chat, and the others on completions."""
+_ONCE = ("finish_reason", "stop_reason", "routed_experts", "prompt_token_ids")
+
 Chunk = dict[str, Any]
 
 
@@ -64,9 +68,13 @@ def _joined_choice(index: int, pieces: list[Chunk]) -> dict[str, Any]:
     choice = {
         "index": index,
         "token_ids": [token_id for piece in pieces for token_id in piece.get("token_ids") or ()],
-        "logprobs": {"content": [entry for each in scored for entry in each.get("content") or ()]} if scored else None,
-        **{name: _last(pieces, name) for name in ("finish_reason", "stop_reason", "routed_experts")},
+        "logprobs": {name: [item for each in scored for item in each.get(name) or ()] for name in _LISTS}
+        if scored
+        else None,
+        **{name: _last(pieces, name) for name in _ONCE},
     }
+    if "text" in pieces[0]:
+        choice["text"] = "".join(piece.get("text") or "" for piece in pieces)
     if deltas := [piece["delta"] for piece in pieces if "delta" in piece]:
         choice["message"] = {
             name: "".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning", "content")
