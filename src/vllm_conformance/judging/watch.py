@@ -20,6 +20,7 @@ from vllm_conformance.wire.completion import Reply
 Body = Callable[..., object]
 
 _CHUNK = 128
+_MOST_PENDING_CHARACTERS = 2**20
 
 
 def arguments_of(body: Body) -> set[str]:
@@ -90,10 +91,15 @@ class Watch:
         self._target = target
         self._running = running
         self._pending: list[Reply] = []
+        self._pending_characters = 0
         self._harvest = Harvest()
 
     def add(self, reply: Reply) -> None:
+        """Small replies wait for `flush`. Long ones are judged at once, so that they need not be kept."""
         self._pending.append(reply)
+        self._pending_characters += len(reply.exchange.response)
+        if self._pending_characters > _MOST_PENDING_CHARACTERS:
+            self.flush()
 
     def add_all(self, replies: Iterable[Reply]) -> None:
         for reply in replies:
@@ -103,7 +109,7 @@ class Watch:
 
     def flush(self) -> None:
         """Between cases, where the time that it takes disturbs nothing."""
-        pending, self._pending = self._pending, []
+        pending, self._pending, self._pending_characters = self._pending, [], 0
         if not pending:
             return
         views = {name: list(view(pending)) for name, view in VIEWS.items()}

@@ -47,9 +47,11 @@ class LiveJudge(Judge):
         target, options = self.target, self.briefing.options
         # A request may queue behind a prompt that fills the context, and behind the other workers' batches.
         queueing = 2 * target.context_length * target.seconds_per_token
-        patience = Patience(_BASE_PATIENCE_SECONDS + queueing, 4 * target.seconds_per_token, _WEIGHTS_SECONDS)
+        patience = Patience(
+            _BASE_PATIENCE_SECONDS + queueing, 4 * target.seconds_per_token, _WEIGHTS_SECONDS, target.context_length
+        )
         if options.timeout:
-            patience = Patience(options.timeout)
+            patience = Patience(options.timeout, context_length=target.context_length)
         purpose: Purpose = "private" if clause.private else "check"
         return Server(
             self._connection,

@@ -2,17 +2,19 @@
 
 import asyncio
 import json
+import os
+import resource
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import httpx
 
-from vllm_conformance.errors import ServerLostError
+from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.wire.address import is_this_machine
 from vllm_conformance.wire.api_key import ApiKey
 from vllm_conformance.wire.text import as_text
@@ -33,8 +35,15 @@ LOSSES = _DIED, _STOPPED_ANSWERING, _HANGS = "The server died", "The server stop
 """How the message begins when a server is gone."""
 
 _HEALTH = "/health"
+_HEALTH_PAUSE = 3.0
 _SECOND_LOOK_SECONDS = 0.2
 _POLL_SECONDS = 0.005
+_SECONDS_A_SCORE = 1e-4
+"""vLLM answers nobody while it writes out a reply's logprobs, and we read no answer while we judge them."""
+_MOST_ALLOWANCE = max(2**30, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4)
+_OTHER_OPEN_FILES = 128
+_LARGE_BODY_BYTES = 2**16
+_TURN_SECONDS = 20.0  # A proxy gives up on a client that reads nothing for a minute.
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,8 @@ class Call:
     headers: Mapping[str, str | None] = field(default_factory=dict)
     allowance: int = 0
     """The bytes that its sheer number of tokens may add to the answer."""
+    scores: int = 0
+    """How many logprobs the answer may hold."""
 
     @property
     def method(self) -> str:
@@ -79,6 +90,20 @@ def _certificates() -> ssl.SSLContext:
 
 class _TooLargeError(Exception):
     pass
+
+
+def _allow_sockets(count: int) -> None:
+    """Many systems let a process open only 256 or 1,024 files, unless it asks for more."""
+    needed = count + _OTHER_OPEN_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+        except (ValueError, OSError):
+            raise ConformanceError(
+                f"{count} requests at once need {needed} open files, and this process may have only {hard}. "
+                "Raise the limit that `ulimit -Hn` shows."
+            ) from None
 
 
 def describe(status: int | None, body: str) -> str:
@@ -152,6 +177,7 @@ class Connection:
         self._loop = asyncio.Runner()
         self._pending_bytes = 0
         self._idle_clients: list[httpx.AsyncClient] = []
+        self._reading_large = asyncio.Lock()
 
     @asynccontextmanager
     async def _client(self, call: Call) -> AsyncIterator[httpx.AsyncClient]:
@@ -198,6 +224,7 @@ class Connection:
         """Sends each call once, with no time limit and no verdict on the server's health."""
         if reason := self._halted():
             raise ServerLostError(reason)
+        _allow_sockets(len(calls) + len(self._idle_clients))
         received = [bytearray() for _ in calls]
         # Some releases close a connection unannounced after a refusal, which the next call would meet as a reset.
         calls = [replace(call, headers={**call.headers, **OWN_CONNECTION}) for call in calls]
@@ -216,13 +243,16 @@ class Connection:
         """Sends all at once. `on_answer` gets each as it arrives, so a `ServerLostError` loses none."""
         if reason := self._halted():
             raise ServerLostError(reason)
+        _allow_sockets(len(posts))
         self._loop.run(self._post_all(posts, seconds, on_answer))
 
     async def _post_all(self, posts: Sequence[Call], seconds: float, on_answer: Callable[[int, Answer], None]) -> None:
+        health_seconds = HEALTH_SECONDS + min(_SECONDS_A_SCORE * sum(call.scores for call in posts), seconds)
+
         async def post(index: int) -> None:
             started = time.time()
             try:
-                answer, loss = await self._post(posts[index], seconds)
+                answer, loss = await self._post(posts[index], seconds, health_seconds)
             except asyncio.CancelledError:
                 on_answer(index, Answer(None, "abandoned", started, time.time() - started))
                 raise
@@ -231,19 +261,18 @@ class Connection:
                 raise ServerLostError(loss)
 
         sending = [asyncio.create_task(post(index)) for index in range(len(posts))]
-        tasks = [*sending, asyncio.create_task(self._watch_health()), asyncio.create_task(self._watch_halt())]
-        pending = set(tasks)
+        watching = [asyncio.create_task(self._watch_health(health_seconds)), asyncio.create_task(self._watch_halt())]
+        ends: list[asyncio.Future[Any]] = [asyncio.gather(*sending), *watching]
         try:
-            while not pending.isdisjoint(sending):
-                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
-                    task.result()
+            done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            for end in done:
+                end.result()
         finally:
-            for task in tasks:
+            for task in (*sending, *watching):
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*sending, *ends, return_exceptions=True)
 
-    async def _post(self, call: Call, seconds: float) -> tuple[Answer, str | None]:
+    async def _post(self, call: Call, seconds: float, health_seconds: float) -> tuple[Answer, str | None]:
         """The last answer and, if it shows that the run cannot go on, why."""
         for pause in (*RETRY_PAUSES, None):
             answer = await self._attempt(call, seconds)
@@ -252,7 +281,7 @@ class Connection:
             if answer.too_large:
                 return answer, f"The server does not stop sending: {call} got {answer}."
             undelivered = answer.status is None or answer.status in BUSY_STATUSES
-            if (undelivered or (answer.status or 0) >= 500) and (ailment := await self._ailment()):
+            if (undelivered or (answer.status or 0) >= 500) and (ailment := await self._ailment(health_seconds)):
                 return answer, f"{_DIED}: {call} got {answer}; then {_HEALTH} got {ailment}."
             if not undelivered:
                 return answer, None
@@ -260,20 +289,20 @@ class Connection:
                 await asyncio.sleep(pause)
         return answer, f"The server gives no answer: {call} got {answer}, {len(RETRY_PAUSES) + 1} times."
 
-    async def _ailment(self) -> Answer | None:
+    async def _ailment(self, seconds: float) -> Answer | None:
         """A kept connection may be one that a live server has just closed, and even a new one can be reset once."""
         call = Call(_HEALTH, headers=OWN_CONNECTION)
-        answer = await self._attempt(call, HEALTH_SECONDS)
-        if answer.status is None and answer.seconds < HEALTH_SECONDS:
+        answer = await self._attempt(call, seconds)
+        if answer.status is None and answer.seconds < seconds:
             await asyncio.sleep(_SECOND_LOOK_SECONDS)
-            answer = await self._attempt(call, HEALTH_SECONDS)
+            answer = await self._attempt(call, seconds)
         return answer if answer.status is None or answer.status >= 500 else None
 
-    async def _watch_health(self) -> None:
+    async def _watch_health(self, seconds: float) -> None:
         misses = 0
         while misses < HEALTH_MISSES:
-            await asyncio.sleep(3)
-            ailment = await self._ailment()
+            await asyncio.sleep(_HEALTH_PAUSE)
+            ailment = await self._ailment(seconds)
             misses = misses + 1 if ailment else 0
         raise ServerLostError(f"{_STOPPED_ANSWERING}: {_HEALTH} got {ailment}.")
 
@@ -306,17 +335,28 @@ class Connection:
             else:
                 request.headers[name] = value
         response = await client.send(request, stream=True)
-        counted = 0
+        counted, allowance, has_turn = 0, min(call.allowance, _MOST_ALLOWANCE), False
         try:
+            has_turn = await self._await_turn(response)
             async for chunk in response.aiter_bytes():
                 content += chunk
-                beyond = max(len(content) - call.allowance, 0)
+                beyond = max(len(content) - allowance, 0)
                 self._pending_bytes += beyond - counted
                 if (counted := beyond) > MAX_BODY_BYTES:
-                    raise _TooLargeError(f"a body of more than {(MAX_BODY_BYTES + call.allowance) // 2**20} MiB")
+                    raise _TooLargeError(f"a body of more than {(MAX_BODY_BYTES + allowance) // 2**20} MiB")
                 if self._pending_bytes > MAX_PENDING_BYTES:
                     raise _TooLargeError(f"bodies of more than {MAX_PENDING_BYTES // 2**20} MiB at once")
         finally:
             self._pending_bytes -= counted
+            if has_turn:
+                self._reading_large.release()
             await response.aclose()
         return response.status_code, as_text(content)
+
+    async def _await_turn(self, response: httpx.Response) -> bool:
+        """The outputs of a crowd end together. Read side by side, they would all be in memory before one is judged."""
+        if int(response.headers.get("Content-Length", 0)) >= _LARGE_BODY_BYTES:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TURN_SECONDS):
+                    return await self._reading_large.acquire()
+        return False

@@ -1,7 +1,9 @@
 """The server as clauses see it: requests in, recorded replies out."""
 
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, replace
+from functools import partial
 
 from vllm_conformance.errors import ServerLostError
 from vllm_conformance.wire import control, metrics
@@ -11,12 +13,12 @@ from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import Exchange, Purpose, Recorder
 from vllm_conformance.wire.flight import Flight
 from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.size import Size, count
 
 _LAST_WORD_SECONDS = 5.0
 _TYPICAL_CHAT_PROMPT = 24
 _TYPICAL_OUTPUT = 24
-_BYTES_A_TOKEN = 4096  # Routing or twenty alternatives take less.
-_MOST_ALLOWANCE = 2**30
+_UNKNOWN_CONTEXT = 4096
 _MOST_COUNTED = 300  # Longer prompts mostly share one cached prefix.
 
 
@@ -25,11 +27,7 @@ def token_cost(request: Request) -> int:
     if request.route == "other":
         return 1
     prompt = len(request.prompt) or _TYPICAL_CHAT_PROMPT
-    return _count(request.params.get("n"), 1) * (prompt + _count(request.params.get("max_tokens"), _TYPICAL_OUTPUT))
-
-
-def _count(value: object, default: int) -> int:
-    return value if isinstance(value, int) and value > 0 else default
+    return count(request.params.get("n"), 1) * (prompt + count(request.params.get("max_tokens"), _TYPICAL_OUTPUT))
 
 
 @dataclass(frozen=True)
@@ -40,10 +38,13 @@ class Patience:
     seconds_per_token: float = 0.0
     seconds_for_weights: float = 0.0
     """What a sleep, a wake or a reload may take on top."""
+    context_length: int = _UNKNOWN_CONTEXT
+    """Where an output ends that has no `max_tokens`."""
 
     def for_batch(self, requests: Sequence[Request]) -> float:
         for_weights = self.seconds_for_weights * any(each.label in control.MOVING_WEIGHTS for each in requests)
-        return self.seconds + self.seconds_per_token * sum(map(token_cost, requests)) + for_weights
+        work = sum(Size.of(request, self.context_length).work for request in requests)
+        return self.seconds + self.seconds_per_token * work + for_weights
 
 
 @dataclass
@@ -75,35 +76,46 @@ class Server:
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Sends the requests concurrently and returns their replies in the same order."""
-        if self.masks_alone and len(requests) > 1 and any("allowed_token_ids" in each.params for each in requests):
-            return [self.send_alone(request) for request in requests]
-        calls, record, read = self._prepare(requests)
+        replies: dict[int, Reply] = {}
+        self.feed(requests, replies.__setitem__)
+        return _in_order(replies)
+
+    def feed(self, requests: Sequence[Request], each: Callable[[int, Reply], object] | None = None) -> None:
+        """Like `send`, but it keeps no reply, so a crowd of long outputs takes little memory. `each` gets every
+        reply as it arrives, after the index of its request."""
+        take = each or (lambda index, reply: None)
+        if self.masks_alone and len(requests) > 1 and any("allowed_token_ids" in one.params for one in requests):
+            for index, request in enumerate(requests):
+                take(index, self.send_alone(request))
+            return
+        # The connection has a context of its own, in which `expect` would not find the clause's ledger.
+        calls, record = self._prepare(requests, partial(copy_context().run, take))
         self.connection.post_all(calls, self.patience.for_batch(requests), record)
-        return read()
 
     def begin(self, requests: Sequence[Request]) -> Flight:
         """Like `send`, but it returns at once, and a request that gets no answer is the clause's to judge."""
-        calls, record, read = self._prepare(requests)
-        return Flight(self.connection.begin(calls, record), read, self.patience.for_batch(requests), requests)
+        replies: dict[int, Reply] = {}
+        transfers = self.connection.begin(*self._prepare(requests, replies.__setitem__))
+        return Flight(transfers, partial(_in_order, replies), self.patience.for_batch(requests), requests)
 
     def send_last(self, request: Request) -> Reply:
         """Goes out even when the run has been called off, so that no server is left paused or asleep."""
         try:
             return self.send_alone(request)
         except ServerLostError as loss:
-            (call,), record, read = self._prepare([request])
+            replies: dict[int, Reply] = {}
+            (call,), record = self._prepare([request], replies.__setitem__)
             answer = self.connection.ask(call.path, call.body, _LAST_WORD_SECONDS)
             record(0, answer if answer.status else replace(answer, text=str(loss)))
-            return read()[0]
+            return replies[0]
 
     def _prepare(
-        self, requests: Sequence[Request]
-    ) -> tuple[list[Call], Callable[[int, Answer], None], Callable[[], list[Reply]]]:
-        """The calls, what records each answer, and what reads them all in the end."""
+        self, requests: Sequence[Request], take: Callable[[int, Reply], object]
+    ) -> tuple[list[Call], Callable[[int, Answer], None]]:
+        """The calls, and what records and reads each answer."""
         self.before_sending()
         self.killed = False
         calls = [self._call(request) for request in requests]
-        replies: dict[int, Reply] = {}
 
         def record(index: int, answer: Answer) -> None:
             call = calls[index]
@@ -121,18 +133,20 @@ class Server:
                 headers=dict(call.headers),
             )
             self.recorder.add(replace(exchange, response=answer.key.hidden_in_body(answer.text, answer.status)))
-            replies[index] = self.dialect.read(exchange)
-            self.witness(replies[index])
+            reply = self.dialect.read(exchange)
+            self.witness(reply)
+            take(index, reply)
 
         self.tokens_spent += sum(min(token_cost(request), _MOST_COUNTED) for request in requests)
-        return calls, record, lambda: [replies[index] for index in range(len(calls))]
+        return calls, record
 
     def _call(self, request: Request) -> Call:
         if self.greedy_only and request.route != "other":
             request = request.with_params(temperature=0.0, n=None)
         request = self.precaution(request)
         body = self.dialect.body(request, self.served_name) if request.method == "POST" else None
-        return Call(request.path, body, request.headers, min(_BYTES_A_TOKEN * token_cost(request), _MOST_ALLOWANCE))
+        size = Size.of(request, self.patience.context_length)
+        return Call(request.path, body, request.headers, size.bytes, size.scores)
 
     def send_alone(self, request: Request) -> Reply:
         """Sends one request and waits for its reply."""
@@ -148,3 +162,7 @@ class Server:
 
     def metrics(self) -> str:
         return self.connection.ask("/metrics").text
+
+
+def _in_order(replies: dict[int, Reply]) -> list[Reply]:
+    return [replies[index] for index in sorted(replies)]
