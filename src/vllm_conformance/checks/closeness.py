@@ -1,7 +1,6 @@
 """The statistics that say whether differences between two computations of the same logprobs are only noise."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,8 @@ from itertools import islice, pairwise
 
 import numpy as np
 
+from vllm_conformance.checks.parting import parting
+from vllm_conformance.checks.track import Floats, Integers, Mask, Track
 from vllm_conformance.contract.expect import expect
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.wire.completion import Completion, Reply
@@ -18,17 +19,16 @@ _STANDARD_ERRORS = 5
 _FEWEST_TOKENS_FOR_BIAS = 10
 _FEWEST_SEQUENCES_FOR_SPREAD = 3
 _FEWEST_IN_A_POOL = 40
+_FEWEST_IN_A_LATE_POOL = 128
 _LONG_PROMPT = 100
+_LONG_SEQUENCE = 512
 _POSITION_BANDS = (0, 16, 64, 256, 1024, 4096, 16384, 2**31)
+_TOKENS_AN_OUTLIER = 256
+_SHORTEST_STRETCH = 32
+_OUTLIERS_IN_A_STRETCH = 4
 
 Diagnosis = Callable[[list[int]], str | None]
 """Gives the likely cause, from the indexes of the comparisons that failed."""
-
-
-def _size(row: Sequence[float]) -> float:
-    """Errors of opposite sign must not cancel, nor one large error vanish among twenty alternatives."""
-    sizes = [abs(each) for each in row]
-    return max(sum(sizes) / len(sizes), max(sizes) / 3)
 
 
 @dataclass(frozen=True)
@@ -47,33 +47,30 @@ class Comparison:
     """The rows of a server that only rounds and has noise. The limits are fitted to them."""
 
     @cached_property
-    def sizes(self) -> list[float]:
-        allowance = self.allowance or [0.0] * len(self.rows)
-        return [max(_size(row) - allowed, 0.0) for row, allowed in zip(self.rows, allowance, strict=True) if row]
+    def track(self) -> Track:
+        start = len(self.source.prompt_ids) if isinstance(self.source, Completion) else 1
+        return Track.of(self.rows, start, self.repeats, self.allowance, self.healthy)
 
-    @cached_property
+    @property
+    def sizes(self) -> list[float]:
+        return list(self.track.sizes.tolist())
+
+    @property
     def explained(self) -> list[float]:
-        return list(filter(math.isfinite, (_size(row) for row in self.healthy or () if row)))  # float16 can overflow
+        return list(self.track.healthy_sizes.tolist())
 
     @property
     def signed(self) -> list[float]:
-        return [statistics.fmean(row) for row in self.rows[self.repeats :] if row]
+        return list(self.track.signed[self.track.fresh].tolist())
 
     @property
     def about(self) -> list[Reply | Completion]:
         return [self.source, self.other] if self.other else [self.source]
 
-    def between(self, first: int, end: int) -> "Comparison":
-        """The part at these positions of the context."""
-        start = len(self.source.prompt_ids) if isinstance(self.source, Completion) else 1
-        part = slice(max(first - start, 0), max(end - start, 0))
-        return replace(
-            self,
-            rows=self.rows[part],
-            repeats=max(self.repeats - part.start, 0),
-            allowance=self.allowance and self.allowance[part],
-            healthy=self.healthy and self.healthy[part],
-        )
+    @property
+    def in_bulk(self) -> bool:
+        """Its tokens come by the thousand, and among so many a healthy server has outliers."""
+        return len(self.track) >= _LONG_SEQUENCE or self.source.exchange.sender.startswith("rollout.")
 
 
 @dataclass(frozen=True)
@@ -89,41 +86,67 @@ class Ruling:
     def holds(self) -> bool:
         return self.share <= 1
 
-    def record(self, subject: str, comparison: Comparison, cause: str | None) -> bool:
-        return expect(*comparison.about, cause=cause).within(
+    def record(self, subject: str, comparison: Comparison, cause: str | None, where: str = "") -> bool:
+        return expect(*comparison.about, where=where, cause=cause).within(
             subject, self.limit, self.share, expected=self.expected, observed=self.observed
         )
 
 
-def rule_on_sequence(differences: Sequence[float], tolerance: Tolerance) -> Ruling | None:
+def rule_on_sequence(
+    differences: Sequence[float] | Floats, tolerance: Tolerance, outliers_above: float = math.inf
+) -> Ruling | None:
     """By its mean or its worst token, whichever is nearer its limit. `None` for two tokens of an MoE."""
-    sizes = [abs(each) for each in differences]
-    counted = sizes if tolerance.single_tokens_count else sorted(sizes)[: -1 - math.ceil(len(sizes) / 8)]
-    if not counted:
+    sizes, token = np.abs(differences), tolerance.widening * tolerance.token
+    counted = sizes if tolerance.single_tokens_count else np.sort(sizes)[: -1 - math.ceil(len(sizes) / 8)]
+    if not len(counted):
         return None
-    token = tolerance.widening * tolerance.token
-    mean, limit = statistics.fmean(counted), tolerance.widening * tolerance.sequence + token / len(counted)
-    if tolerance.single_tokens_count and (share := max(sizes) / token) > mean / limit:
-        return Ruling(share, f"within {token:.3g}", f"{max(sizes):.3g} off at position {sizes.index(max(sizes))}")
+    mean = float(np.minimum(counted, max(token, outliers_above)).mean())
+    limit = tolerance.widening * tolerance.sequence + token / len(counted)
+    worst = float(sizes.max())
+    if tolerance.single_tokens_count and (share := min(worst, outliers_above) / token) > mean / limit:
+        return Ruling(share, f"within {token:.3g}", f"{worst:.3g} off at position {sizes.argmax()}")
     return Ruling(mean / limit, f"within {limit:.3g} on average", f"{mean:.3g} off on average", "sequence")
 
 
+def rule_on_stretches(track: Track, tolerance: Tolerance) -> Ruling | None:
+    """By the worst run of 32, 128, 512... tokens, so that the rest of a long sequence dilutes no fault. Where
+    rounding does more than elsewhere, the limit rises with it."""
+    token, sequence = tolerance.widening * tolerance.token, tolerance.widening * tolerance.sequence
+    sums, healthy = (
+        np.concatenate([[0.0], np.cumsum(np.fmin(each, token))])
+        for each in (track.sizes, np.nan_to_num(track.explained))
+    )
+    rulings, width = [], _SHORTEST_STRETCH
+    while 2 * width <= len(track):
+        means, explained = ((each[width:] - each[:-width]) / width for each in (sums, healthy))
+        limits = np.maximum(sequence, 3 * explained) + _OUTLIERS_IN_A_STRETCH * token / width
+        at = int(np.argmax(means / limits))
+        observed = f"{means[at]:.3g} off at positions {track.positions[at]} to {track.positions[at + width - 1]}"
+        rulings.append(
+            Ruling(float(means[at] / limits[at]), f"within {limits[at]:.3g} on average", observed, "sequence")
+        )
+        width *= 4
+    return max(rulings, key=lambda each: each.share, default=None)
+
+
 def rule_on_bias(sequences: Sequence[Sequence[float]], tolerance: Tolerance) -> Ruling | None:
-    sequences = [each for each in sequences if each]
-    pooled = np.concatenate([[], *sequences])
-    if len(pooled) < _FEWEST_TOKENS_FOR_BIAS:
+    return _rule_on_bias(np.concatenate([[], *sequences]), _owners(list(map(len, sequences))), tolerance)
+
+
+def _rule_on_bias(signed: Floats, owners: Integers, tolerance: Tolerance) -> Ruling | None:
+    if len(signed) < _FEWEST_TOKENS_FOR_BIAS:
         return None
-    bias, error = pooled.mean(), pooled.std(ddof=1) / math.sqrt(len(pooled))
+    bias, error = signed.mean(), signed.std(ddof=1) / math.sqrt(len(signed))
     # Errors within one sequence can move together, so the spread between sequences counts too.
-    if (count := len(sequences)) >= _FEWEST_SEQUENCES_FOR_SPREAD:
-        residuals = np.array([sum(each) - bias * len(each) for each in sequences])
-        error = max(error, math.sqrt(count / (count - 1) * (residuals**2).sum()) / len(pooled))
+    if (count := np.count_nonzero(np.bincount(owners))) >= _FEWEST_SEQUENCES_FOR_SPREAD:
+        residuals = np.bincount(owners, signed - bias)
+        error = max(error, math.sqrt(count / (count - 1) * (residuals**2).sum()) / len(signed))
     limit = tolerance.widening * (tolerance.bias + _STANDARD_ERRORS * error)
-    observed = f"{bias:+.3g} over {len(pooled)} tokens"
+    observed = f"{bias:+.3g} over {len(signed)} tokens"
     return Ruling(float(abs(bias) / limit), f"a signed bias within {limit:.3g}", observed, "bias")
 
 
-def rule_on_mean(sizes: Sequence[float], tolerance: Tolerance, distinct: int | None = None) -> Ruling | None:
+def rule_on_mean(sizes: Sequence[float] | Floats, tolerance: Tolerance, distinct: int | None = None) -> Ruling | None:
     """`distinct` counts the contexts, since one that recurs is rounded in the same way again."""
     distinct = len(sizes) if distinct is None else distinct
     if distinct < _FEWEST_TOKENS_FOR_BIAS:
@@ -136,23 +159,29 @@ def rule_on_mean(sizes: Sequence[float], tolerance: Tolerance, distinct: int | N
 
 def sequence_rulings(comparisons: Sequence[Comparison], tolerance: Tolerance) -> dict[int, Ruling]:
     """By index. A sequence on which rounding does more than on the others gets its own limits."""
-    whole = tolerance.fitted([size for each in comparisons for size in each.explained])
+    whole = tolerance.fitted(_joined(comparisons).healthy_sizes)
+    bulk = np.sort(_joined([each for each in comparisons if each.in_bulk]).sizes)
+    outliers_above = float(bulk[-1 - len(bulk) // _TOKENS_AN_OUTLIER]) if len(bulk) else math.inf
     rulings = {}
     for index, each in enumerate(comparisons):
-        own = whole.fitted(each.explained)
+        own = whole.fitted(each.track.healthy_sizes)
         wider = replace(whole, token=max(whole.token, own.token), sequence=max(whole.sequence, own.sequence))
-        if ruling := rule_on_sequence(each.sizes, wider):
+        found = [rule_on_sequence(each.track.sizes, wider, outliers_above if each.in_bulk else math.inf)]
+        found += [rule_on_stretches(each.track, wider)] if each.in_bulk else []
+        if ruling := max(filter(None, found), key=lambda ruling: ruling.share, default=None):
             rulings[index] = ruling
     return rulings
 
 
 def pooled_rulings(comparisons: Sequence[Comparison], tolerance: Tolerance) -> Iterator[tuple[Ruling, list[int]]]:
     """On the signed and the absolute mean of each pool, with the indexes of its members, the worst first."""
-    for name, pool in _pools(comparisons):
-        fitted = tolerance.fitted([size for each in pool.values() for size in each.explained])
-        signed, sizes = [each.signed for each in pool.values()], [size for each in pool.values() for size in each.sizes]
-        worst_first = sorted(pool, key=lambda index: -sum(pool[index].sizes))
-        for ruling in filter(None, [rule_on_bias(signed, fitted), rule_on_mean(sizes, fitted, sum(map(len, signed)))]):
+    everything, all_owners = _joined(comparisons), _owners([len(each.track) for each in comparisons])
+    for name, mask in _pools(comparisons, everything, all_owners, tolerance):
+        pool, owners = everything.only(mask), all_owners[mask]
+        fitted, members = tolerance.fitted(pool.healthy_sizes), np.flatnonzero(np.bincount(owners))
+        worst_first = members[np.argsort(-np.bincount(owners, pool.sizes)[members], kind="stable")].tolist()
+        bias = _rule_on_bias(pool.signed[pool.fresh], owners[pool.fresh], fitted)
+        for ruling in filter(None, [bias, rule_on_mean(pool.sizes, fitted, int(pool.fresh.sum()))]):
             yield replace(ruling, observed=ruling.observed + name), worst_first
 
 
@@ -163,31 +192,50 @@ def expect_close(
     rulings, pooled = sequence_rulings(comparisons, tolerance), list(pooled_rulings(comparisons, tolerance))
     failing = [index for index, ruling in rulings.items() if not ruling.holds]
     # A pool shows the pattern of a small fault better than the few sequences that it tips over their limit.
-    suspects = filter(None, [*islice((members for ruling, members in pooled if not ruling.holds), 1), failing])
+    first_pool = islice((members for ruling, members in pooled if not ruling.holds), 1)
+    suspects = list(filter(None, [*first_pool, failing]))
     cause = next(filter(None, map(diagnose, suspects)), None)
-    held = [ruling.record(subject, comparisons[index], cause) for index, ruling in rulings.items()]
-    return all(held) and all(ruling.record(subject, comparisons[members[0]], cause) for ruling, members in pooled)
+    where = _where_they_part(comparisons, tolerance) if suspects else ""
+    held = [ruling.record(subject, comparisons[index], cause, where) for index, ruling in rulings.items()]
+    return all(held) and all(ruling.record(subject, comparisons[first], cause, where) for ruling, (first, *_) in pooled)
 
 
-def _pools(comparisons: Sequence[Comparison]) -> Iterator[tuple[str, dict[int, Comparison]]]:
+def _where_they_part(comparisons: Sequence[Comparison], tolerance: Tolerance) -> str:
+    everything = _joined(comparisons)
+    return str(parting(everything, tolerance.fitted(everything.healthy_sizes)) or "")
+
+
+def _joined(comparisons: Sequence[Comparison]) -> Track:
+    return Track.joined([each.track for each in comparisons])
+
+
+def _owners(lengths: Sequence[int]) -> Integers:
+    """For each token, the index of its sequence."""
+    return np.repeat(np.arange(len(lengths)), np.array(lengths, np.int64))
+
+
+def _pools(
+    comparisons: Sequence[Comparison], everything: Track, owners: Integers, tolerance: Tolerance
+) -> Iterator[tuple[str, Mask]]:
     """All of them, then each kind of request and each stretch of the context, so that the rest dilutes no fault."""
-    everything = {index: each for index, each in enumerate(comparisons) if any(each.rows)}
-    pools: dict[str, dict[int, Comparison]] = defaultdict(dict)
-    for index, comparison in everything.items():
+    if not len(everything):
+        return
+    yield "", np.ones(len(everything), bool)
+    members: dict[str, list[int]] = defaultdict(list)
+    for index, comparison in enumerate(comparisons):
         for kind in _kinds(comparison.source):
-            pools[f" of {kind}"][index] = comparison
-        for first, end in pairwise(_POSITION_BANDS):
-            if any((part := comparison.between(first, end)).rows):
-                pools[f" from position {first} of the context"][index] = part
-    if everything:
-        yield "", everything
-    for name, pool in pools.items():
-        if _FEWEST_IN_A_POOL <= _distinct(pool) < _distinct(everything):
-            yield name, pool
-
-
-def _distinct(pool: dict[int, Comparison]) -> int:
-    return sum(len(each.signed) for each in pool.values())
+            members[kind].append(index)
+    pools = {f" of {kind}": np.isin(owners, indexes) for kind, indexes in members.items()}
+    positions = everything.positions
+    for first, end in pairwise(_POSITION_BANDS):
+        pools[f" from position {first} of the context"] = (positions >= first) & (positions < end)
+    if positions.max() >= _LONG_SEQUENCE and (part := parting(everything, tolerance.fitted(everything.healthy_sizes))):
+        late = positions >= part.first
+        if np.count_nonzero(late) >= _FEWEST_IN_A_LATE_POOL:
+            pools[f" from position {part.first} of the context on"] = late
+    for name, mask in pools.items():
+        if _FEWEST_IN_A_POOL <= np.count_nonzero(everything.fresh[mask]) < np.count_nonzero(everything.fresh):
+            yield name, mask
 
 
 def _kinds(source: Reply | Completion) -> Iterator[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 SLACK = 1e-3
 """A token is drawn from the logits that its logprobs report, so inside a reply there is only float32's rounding."""
@@ -50,13 +51,13 @@ class Tolerance:
         """Wider limits for the `nth` case of a loop of your own. A run confirms its suspects instead."""
         return replace(self, widening=self.widening * (1 + math.log10(max(nth / 2, 1)) / 2))
 
-    def fitted(self, explained: Sequence[float]) -> Self:
+    def fitted(self, explained: Sequence[float] | NDArray[np.float64]) -> Self:
         """The limits for some tokens, from the sizes of the differences that rounding and noise make in those."""
-        if not explained:
+        if not len(explained):
             return self
         mean, tail = float(np.mean(explained)), float(np.quantile(explained, 0.99))
         # Among a night's tokens the worst lies further out than among a few thousand, and so does the tenth worst.
-        far_tail = sorted(explained)[-_FAR_TAIL] if len(explained) > _FAR_TAIL else 0.0
+        far_tail = float(np.partition(explained, -_FAR_TAIL)[-_FAR_TAIL]) if len(explained) > _FAR_TAIL else 0.0
         limits = {"token": max(5 * tail, 3 * far_tail), "sequence": 3 * mean, "mean": 1.5 * mean, "bias": mean / 4}
         return self._with({name: max(limit, _REFERENCE_FLOORS[name]) for name, limit in limits.items()})
 
