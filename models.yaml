@@ -7,7 +7,7 @@ models:
     revision: c1899de289a04d12100db370d81485cdf75e47ca
     gpus: 1
     cpu: true
-    flags: [--max-model-len, "4096", --reasoning-parser, qwen3]
+    flags: [--reasoning-parser, qwen3]
     requires: [chat, stop_strings]
     variants: &gpu-variants
       processed: &processed
@@ -19,7 +19,7 @@ models:
         flags: [--max-num-batched-tokens, "1024"]
         requires: [chunked_prefill]
       preemption:
-        flags: [--num-gpu-blocks-override, "260"]
+        flags: [--max-model-len, "4096", --num-gpu-blocks-override, "260"]
         requires: [small_cache]
       rust: &rust
         frontend: rust
@@ -39,7 +39,7 @@ models:
     source: Qwen/Qwen3-30B-A3B
     revision: ad44e777bcd18fa416d9da3bd8f70d33ebb85d39
     gpus: 1
-    flags: [--max-model-len, "4096", --reasoning-parser, qwen3, --no-enable-return-routed-experts]
+    flags: [--reasoning-parser, qwen3, --no-enable-return-routed-experts]
     requires: [chat, stop_strings]
     variants: *gpu-variants
 
@@ -48,7 +48,7 @@ models:
     source: Qwen/Qwen3-30B-A3B
     revision: ad44e777bcd18fa416d9da3bd8f70d33ebb85d39
     gpus: 1
-    flags: [--max-model-len, "4096", --reasoning-parser, qwen3, --enable-return-routed-experts]
+    flags: [--reasoning-parser, qwen3, --enable-return-routed-experts]
     requires: [chat, stop_strings, routed_experts]
     variants: *gpu-variants
 
@@ -142,3 +142,12 @@ models:
     flags: [--max-model-len, "512", --max-num-batched-tokens, "192", --max-num-seqs, "64", --reasoning-parser, qwen3]
     requires: [chat]
     variants: *miniature-variants
+
+  # For `--profile deep`: a long context, a wide batch, and attention sharp enough that late positions matter.
+  mini-qwen3-long:
+    miniature: {architecture: qwen3, seed: 0, sharp: true}
+    gpus: 0
+    flags: [--max-model-len, "8192", --max-num-batched-tokens, "1024", --max-num-seqs, "256", --reasoning-parser, qwen3]
+    requires: [chat]
+    variants:
+      processed: *processed

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import msgspec
 from packaging.version import InvalidVersion, Version
 
+from vllm_conformance.contract.depth import AIMS, Depth
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.wire.dialect import Dialect
@@ -168,6 +169,7 @@ class Target:
     served_root: str | None = None
     """The id or folder that `/v1/models` says the served model was loaded from."""
     precision: Precision = Precision()
+    depth: Depth = AIMS
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent
@@ -181,6 +183,11 @@ class Target:
     def routes(self) -> list[Route]:
         """Generate, and chat if the server has it."""
         return ["generate", "chat"] if self.has("chat") else ["generate"]
+
+    @property
+    def largest_n(self) -> int:
+        """`max_choices` is as many as most clauses ask for, and is below four only if the server allows no more."""
+        return self.max_choices if self.max_choices < 4 else max(self.max_choices, self.depth.choices)
 
     @property
     def eos_ids(self) -> list[int]:

@@ -104,8 +104,9 @@ def _read(path: Path, built_in: Mapping[str, ModelEntry]) -> dict[str, ModelEntr
 
 def _entry(name: str, keys: Mapping[str, Any], directory: Path, built_in: ModelEntry | None) -> ModelEntry:
     if "miniature" in keys:
-        miniature = Miniature(keys["miniature"]["architecture"], int(keys["miniature"].get("seed", 0)))
-        base = ModelEntry(name, f"miniature:{miniature.architecture}", miniature=miniature)
+        recipe = keys["miniature"]
+        miniature = Miniature(recipe["architecture"], int(recipe.get("seed", 0)), recipe.get("sharp", False))
+        base = ModelEntry(name, f"miniature:{miniature.architecture}{'-sharp' * miniature.sharp}", miniature=miniature)
     elif "source" in keys:
         base = ModelEntry(name, _folder(keys["source"], directory) or keys["source"])
     elif built_in:

@@ -24,26 +24,28 @@ if TYPE_CHECKING:
 CHAT_TEMPLATE = FIXTURES / "chat_templates" / "mini-qwen3.jinja"
 
 # Raise this when a change here alters the files: it retires the cached copies.
-_RECIPE = 1
+_RECIPE = 2
 
 _END_OF_TEXT, _TURN_START, _TURN_END = _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 _ADDED_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _SPACE = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"  # byte-level BPE's spelling of 0x20
 
 _VOCABULARY = 1664  # above the tokenizer's length, as in the real Qwen3
-_CONTEXT = 4096
+_CONTEXT = 32768
 _HIDDEN, _LAYERS, _FEED_FORWARD = 128, 4, 256
 _HEADS, _KEY_VALUE_HEADS, _HEAD_SIZE = 4, 2, 64
 _EXPERTS, _EXPERTS_PER_TOKEN, _EXPERT_SIZE, _DENSE_LAYERS = 16, 4, 64, (1,)
 
 # Default initialisation gives flat logits, routing and attention, which hide faults.
 _HEAD_GAIN, _ROUTER_GAIN, _QUERY_KEY_GAIN = 3.0, 1.5, 1.2
+_SHARP_QUERY_KEY_GAIN = 1.7  # Among thousands of tokens, the usual gain attends to all alike, and so to no position.
 
 
 @dataclass(frozen=True)
 class Miniature:
     architecture: Literal["qwen3", "qwen3-moe"]
     seed: int = 0
+    sharp: bool = False
 
     @property
     def moe(self) -> bool:
@@ -170,12 +172,13 @@ def _weights(miniature: Miniature, tokenizer_size: int) -> dict[str, NDArray[np.
         linear(f"{name}.up_proj", _HIDDEN, size)
         linear(f"{name}.down_proj", size, _HIDDEN)
 
+    attention_gain = _SHARP_QUERY_KEY_GAIN if miniature.sharp else _QUERY_KEY_GAIN
     for index in range(_LAYERS):
         layer = f"model.layers.{index}"
         norm(f"{layer}.input_layernorm", _HIDDEN)
         norm(f"{layer}.post_attention_layernorm", _HIDDEN)
-        norm(f"{layer}.self_attn.q_norm", _HEAD_SIZE, _QUERY_KEY_GAIN)
-        norm(f"{layer}.self_attn.k_norm", _HEAD_SIZE, _QUERY_KEY_GAIN)
+        norm(f"{layer}.self_attn.q_norm", _HEAD_SIZE, attention_gain)
+        norm(f"{layer}.self_attn.k_norm", _HEAD_SIZE, attention_gain)
         linear(f"{layer}.self_attn.q_proj", _HIDDEN, _HEADS * _HEAD_SIZE)
         linear(f"{layer}.self_attn.k_proj", _HIDDEN, _KEY_VALUE_HEADS * _HEAD_SIZE)
         linear(f"{layer}.self_attn.v_proj", _HIDDEN, _KEY_VALUE_HEADS * _HEAD_SIZE)
