@@ -1,15 +1,18 @@
 """`logprobs.`: the numbers that trainers use are there, in place, and mean what the server's mode says."""
 
-import itertools
 from collections.abc import Iterator
+from functools import partial
 
-from vllm_conformance import MASKED, Case, Completion, Expectation, Position, Reply, Server, Target, clause, expect
+import numpy as np
+
+from vllm_conformance import MASKED, Case, Completion, Reply, Server, Target, clause, expect
 from vllm_conformance.checks.agreement import expect_same_greedy
 from vllm_conformance.checks.filters import with_known_scores
-from vllm_conformance.checks.mode import look_like_logits, mass, mode_variants, signs_of_processing
+from vllm_conformance.checks.mode import look_like_logits, mode_variants, signs_of_processing
 from vllm_conformance.checks.rescoring import expect_rescored
 from vllm_conformance.families import logprobs
 from vllm_conformance.strategies import texts
+from vllm_conformance.wire.table import MISSING, Flags, Floats, Table, count_distinct
 
 ROUNDING = 1e-5
 
@@ -18,17 +21,18 @@ def asking_for_the_best(completions: list[Completion]) -> Iterator[Completion]:
     return (each for each in completions if "logprobs" in each.params and "logprob_token_ids" not in each.params)
 
 
-def each_position(completions: list[Completion]) -> Iterator[tuple[Completion, Position, Expectation]]:
+def with_alternatives(completions: list[Completion]) -> Iterator[tuple[Completion, Table, Flags]]:
+    """Each that lists several at some position, with its table and those positions."""
     for completion in asking_for_the_best(completions):
-        for index, position in enumerate(completion.positions):
-            yield completion, position, expect(completion, where=f"position {index}")
+        if (several := completion.table.counts > 1).any():
+            yield completion, completion.table, several
 
 
 @clause("logprobs.one-per-token")
 def test_one_logprob_per_token(completions: list[Completion]) -> None:
     """A request that asks for logprobs gets exactly one for each generated token."""
     for completion in asking_for_the_best(completions):
-        observed = None if completion.logprobs is None else len(completion.logprobs)
+        observed = None if completion.columns is None else len(completion.columns)
         expect(completion).equal("number of logprobs", observed=observed, expected=len(completion.token_ids))
 
 
@@ -36,91 +40,113 @@ def test_one_logprob_per_token(completions: list[Completion]) -> None:
 def test_logprobs_are_labelled_in_order(completions: list[Completion]) -> None:
     """The logprobs come in the order of the tokens, each labelled with the token that was sampled."""
     for completion in completions:
-        if completion.logprobs and len(completion.logprobs) == len(completion.token_ids):
-            labels = [position.own.token_id for position in completion.logprobs]
-            expect(completion).equal("labels", observed=labels, expected=completion.token_ids)
+        if completion.columns and len(completion.columns) == len(completion.token_ids):
+            expect(completion).equal("labels", observed=completion.columns.labels, expected=completion.token_ids)
 
 
 @clause("logprobs.range")
 def test_logprobs_are_in_range(completions: list[Completion], target: Target) -> None:
     """A sampled token's logprob is finite, not the filler -9999 and, unless the server returns logits, at most 0."""
     for completion in completions:
+        if not (table := completion.columns):
+            continue
         # A grammar masks even raw scores.
         masks_show = target.mode.processed or "structured_outputs" in completion.params
         # A logit of -100 at temperature 0.01 really is below the floor.
         magnified = target.mode.processed and target.mode.logits and 0 < completion.params.get("temperature", 1) < 0.05
-        for index, position in enumerate(completion.logprobs or ()):
-            check = expect(completion, where=f"position {index}")
-            lowest = position.own.logprob if masks_show else min([position.own.logprob, *position.best_first])
-            check.that("logprob", lowest > MASKED or magnified, expected=f"above {MASKED:g}", observed=lowest)
-            if not target.mode.logits:
-                highest = max([position.own.logprob, *position.best_first])
-                check.at_most("logprob", observed=highest, limit=0, slack=ROUNDING)
+        check, own = expect(completion), table.own.logprobs
+        lowest, highest = own if masks_show else np.fmin(own, table.worst), np.fmax(own, table.best)
+        check.at_each("logprob", (lowest > MASKED) | magnified, expected=f"above {MASKED:g}", observed=lowest)
+        if not target.mode.logits:
+            check.at_each("logprob", highest <= ROUNDING, expected="at most 0", observed=highest)
 
 
 @clause("logprobs.alternative-count")
 def test_number_of_alternatives(completions: list[Completion], target: Target) -> None:
     """Each position lists as many alternatives as the dialect gives for the number asked."""
-    for completion, position, check in each_position(completions):
-        asked, listed = completion.params["logprobs"], len(position.alternatives)
+    for completion in asking_for_the_best(completions):
+        asked, listed, ranks = completion.params["logprobs"], completion.table.counts, completion.table.own.ranks
         counts = target.dialect.alternative_counts(completion.request.route, asked)
-        if len(counts) > 1 and position.own.rank is not None:
-            counts = {asked if position.own.rank <= asked else asked + 1}
-        check.that("number of alternatives", listed in counts, expected=" or ".join(map(str, counts)), observed=listed)
+        fewest, most = np.full_like(listed, min(counts)), np.full_like(listed, max(counts))
+        if len(counts) > 1:
+            ranked = ranks != MISSING
+            fewest[ranked] = most[ranked] = asked + (ranks[ranked] > asked)
+        expect(completion).at_each(
+            "number of alternatives",
+            (listed == fewest) | (listed == most),
+            expected=lambda index: " or ".join(map(str, {int(fewest[index]), int(most[index])})),
+            observed=listed,
+        )
 
 
 @clause("logprobs.alternative-labels", needs=["alternatives"])
 def test_alternatives_have_their_own_labels(completions: list[Completion]) -> None:
     """The first alternative is the sampled token, and each of the others carries its own id."""
-    for _, position, check in each_position(completions):
-        if len(position.alternatives) > 1:
-            labels = [other.token_id for other in position.alternatives]
-            holds = position.by_token is not None and labels[0] == position.own.token_id
-            expected = f"{position.own.token_id} first, then distinct ids"
-            check.that("labels of the alternatives", holds, expected=expected, observed=labels)
+    for completion, table, several in with_alternatives(completions):
+        labels = table.alternatives.token_ids
+        expect(completion).at_each(
+            "labels of the alternatives",
+            (labels[:, 0] == table.own.token_ids) & (count_distinct(labels) == table.counts),
+            among=several,
+            expected=lambda index: f"{completion.token_ids[index]} first, then distinct ids",
+            observed=lambda index: [other.token_id for other in completion.positions[index].alternatives],
+        )
 
 
 @clause("logprobs.alternative-order", needs=["alternatives"])
 def test_alternatives_are_in_order(completions: list[Completion], target: Target) -> None:
     """The first alternative has the sampled token's logprob, the others follow best first, and any ranks agree."""
     slack = target.tolerance.slack
-    for _, position, check in each_position(completions):
-        if len(position.alternatives) < 2:
-            continue
-        values = [other.logprob for other in position.alternatives]
-        ordered = abs(values[0] - position.own.logprob) <= slack and all(
-            later <= earlier + slack for earlier, later in itertools.pairwise(values[1:])
+
+    def never_rise(values: Floats) -> Flags:
+        return np.logical_not((values[:, 1:] > values[:, :-1] + slack).any(axis=1))
+
+    for completion, table, several in with_alternatives(completions):
+        values, ranks = table.alternatives.logprobs, table.alternatives.ranks
+        ordered = (abs(values[:, 0] - table.own.logprobs) <= slack) & never_rise(values[:, 1:])
+        expect(completion).at_each(
+            "order of the alternatives",
+            ordered,
+            among=several,
+            expected=lambda index: f"{table.own.logprobs[index]:.5g} first, then best first",
+            observed=lambda index: [other.logprob for other in completion.positions[index].alternatives],
         )
-        expected = f"{position.own.logprob:.5g} first, then best first"
-        if check.that("order of the alternatives", ordered, expected=expected, observed=values):
-            ranked = sorted((other.rank, other.logprob) for other in position.alternatives if other.rank is not None)
-            agree = all(a[0] < b[0] and b[1] <= a[1] + slack for a, b in itertools.pairwise(ranked))
-            if ranked:
-                observed = [other.rank for other in position.alternatives]
-                check.that("ranks", agree and ranked[0][0] == 1, expected="from 1, by logprob", observed=observed)
+        ranked = ranks != MISSING
+        by_rank = np.take_along_axis(np.where(ranked, values, np.nan), ranks.argsort(), axis=1)
+        from_one = np.where(ranked, ranks, 2).min(axis=1) == 1
+        expect(completion).at_each(
+            "ranks",
+            from_one & (count_distinct(ranks) == ranked.sum(axis=1)) & never_rise(by_rank),
+            among=several & ordered & ranked.any(axis=1),
+            expected="from 1, by logprob",
+            observed=lambda index: [other.rank for other in completion.positions[index].alternatives],
+        )
 
 
 @clause("logprobs.alternative-mass", needs=["alternatives", "normalised_logprobs"])
 def test_mass_of_the_alternatives(completions: list[Completion], target: Target) -> None:
     """The alternatives' probabilities add up to at most 1, and to exactly 1 if they include every unmasked token."""
-    for _, position, check in each_position(completions):
-        values = position.best_first
-        if len(values) > 1 and values[0] <= ROUNDING:
-            check.at_most("probability mass", observed=mass(values), limit=1, slack=target.tolerance.slack)
-            if target.mode.processed and values[-1] <= MASKED:
-                check.at_least("probability mass", observed=mass(values), limit=1, slack=target.tolerance.slack)
+    slack = target.tolerance.slack
+    for completion, table, several in with_alternatives(completions):
+        check, mass, sound = expect(completion), table.mass, several & (table.best <= ROUNDING)
+        check.at_each("probability mass", mass <= 1 + slack, among=sound, expected="at most 1", observed=mass)
+        if target.mode.processed:
+            whole = sound & (table.worst <= MASKED)
+            check.at_each("probability mass", mass >= 1 - slack, among=whole, expected="at least 1", observed=mass)
 
 
 @clause("logprobs.greedy", needs=["alternatives"])
 def test_greedy_takes_a_best_token(completions: list[Completion], target: Target) -> None:
     """At temperature 0, no alternative scores higher than the token taken."""
     greedy = [each for each in with_known_scores(completions, target) if each.params["temperature"] == 0]
-    for _, position, check in each_position(greedy):
-        if len(position.alternatives) > 1:
-            best = position.best_first[0]
-            check.at_least(
-                "greedy token's score", observed=position.own.logprob, limit=best, slack=target.tolerance.slack
-            )
+    for completion, table, several in with_alternatives(greedy):
+        expect(completion).at_each(
+            "greedy token's score",
+            table.own.logprobs >= table.best - target.tolerance.slack,
+            among=several,
+            expected=lambda index: f"at least {table.best[index]:.5g}",
+            observed=table.own.logprobs,
+        )
 
 
 @clause("logprobs.prompt", needs=["prompt_logprobs"])
@@ -136,16 +162,21 @@ def test_prompt_logprobs(replies: list[Reply], target: Target) -> None:
             continue
         own_ids = [item[0].token_id if item else None for item in items or ()]
         expect(reply).equal("tokens of the prompt logprobs", observed=own_ids, expected=[None, *reply.prompt_ids[1:]])
-        for index, position in enumerate(reply.prompt_positions, start=1):
-            check, values = expect(reply, where=f"prompt position {index}"), position.best_first
-            # The prompt's own token is listed in addition only when it is not among the best.
-            extra = len(values) == asked + 1 and position.own.logprob <= values[-1] + target.tolerance.slack
-            check.that(
-                "prompt alternatives", extra or len(values) == asked, expected=f"the best {asked}", observed=values
-            )
-            check.that("prompt logprob", values[-1] > MASKED, expected=f"above {MASKED:g}", observed=values[-1])
-            if not target.mode.logits and check.at_most("prompt logprob", observed=values[0], limit=0, slack=ROUNDING):
-                check.at_most("prompt probability mass", observed=mass(values), limit=1, slack=target.tolerance.slack)
+        table, slack = reply.prompt_table, target.tolerance.slack
+        at_each = partial(expect(reply).at_each, place=lambda index: f"prompt position {index + 1}")
+        # The prompt's own token is listed in addition only when it is not among the best.
+        extra = (table.counts == asked + 1) & (table.own.logprobs <= table.worst + slack)
+        at_each(
+            "prompt alternatives",
+            extra | (table.counts == asked),
+            expected=f"the best {asked}",
+            observed=lambda index: reply.prompt_positions[index].best_first,
+        )
+        at_each("prompt logprob", table.worst > MASKED, expected=f"above {MASKED:g}", observed=table.worst)
+        if not target.mode.logits:
+            sound, mass = table.best <= ROUNDING, table.mass
+            at_each("prompt logprob", sound, expected="at most 0", observed=table.best)
+            at_each("prompt probability mass", mass <= 1 + slack, among=sound, expected="at most 1", observed=mass)
 
 
 @clause("logprobs.mode", cases=logprobs.one_text_a_route, tokens=60)

@@ -29,9 +29,9 @@ def test_ids_are_in_the_vocabulary(completions: list[Completion], target: Target
     """Every generated id, and every alternative's id, lies inside the model's vocabulary."""
     assert target.model
     for completion in completions:
-        listed = [other.token_id or 0 for position in completion.positions for other in position.alternatives]
-        if ids := completion.token_ids + listed:
-            expect(completion).at_most("highest token id", observed=max(ids), limit=target.model.vocab_size - 1)
+        if completion.token_ids:
+            highest = max(max(completion.token_ids), int(completion.table.alternatives.token_ids.max(initial=0)))
+            expect(completion).at_most("highest token id", observed=highest, limit=target.model.vocab_size - 1)
 
 
 @clause("shape.choices", uses_generate=False)

@@ -8,11 +8,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from vllm_conformance.results.report import KnownFault
 from vllm_conformance.wire.cases import AnyCase
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.own_lines import line_of
+from vllm_conformance.wire.table import Flags
 
 _SHOWN_CHARACTERS = 240
 _MOST_SHARE = 1e6  # JSON has no infinity.
@@ -167,6 +170,29 @@ class Expectation:
         holds = observed >= limit - slack
         return self.that(subject, holds, expected=holds or f"at least {shown(limit)}", observed=observed)
 
+    def at_each(
+        self,
+        subject: str,
+        holds: Flags,
+        *,
+        expected: Any,
+        observed: Any,
+        among: Flags | None = None,
+        place: Callable[[int], str] = "position {}".format,
+    ) -> None:
+        """One check for each position, or for each `among` them. The finding shows the first that fails, for which
+        `expected` and `observed` may be arrays by position, or functions of it."""
+        count = len(holds) if among is None else int(np.count_nonzero(among))
+        if not count:
+            return
+        _ledger.get().checks[self.about[0].request.label] += count - 1
+        holds = holds if among is None else holds | ~among
+        if holds[index := int(holds.argmin())]:
+            self.that(subject, True, expected=None, observed=None)
+        else:
+            there = replace(self, where=", ".join(filter(None, [place(index), self.where])))
+            there.that(subject, False, expected=_at(index, expected), observed=_at(index, observed))
+
     def _check(self, subject: str, holds: bool, expected: Any, observed: Any, add: Callable[[Violation], None]) -> bool:
         ledger = _ledger.get()
         ledger.checks[self.about[0].request.label] += 1
@@ -184,6 +210,12 @@ class Expectation:
         if isinstance(first, Completion):
             parts += [f"choice {first.index}", f"token_ids {shown(first.token_ids)}"]
         return ", ".join(filter(None, [*parts, self.where]))
+
+
+def _at(index: int, values: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        return values[index].tolist()
+    return values(index) if callable(values) else values
 
 
 def expect(*about: Reply | Completion, where: str = "", cause: str | None = None) -> Expectation:

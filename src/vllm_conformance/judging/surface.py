@@ -14,6 +14,7 @@ RECALLED_TRAFFIC = "traffic.recalled"
 
 _DESCRIBED = ("generate", "chat", "completions", "/tokenize", RENDER)
 _REPLIES_OF_A_KIND = 20
+_CHUNKS_AT_EACH_END = 32
 _DEEPEST = 12
 _OF_ONE_RUN = ("model", "cache_salt", "request_id")
 _TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
@@ -60,9 +61,10 @@ class SurfaceBuilder:
 
     def _describe_reply(self, reply: Reply) -> None:
         if reply.stream:
-            self._describe(reply.stream.chunks, f"{reply.request.label} stream: ", 0)
-        elif reply.document:
-            self._describe([reply.document], f"{reply.request.label} reply: ", 0)
+            first, rest = reply.stream.chunks[:_CHUNKS_AT_EACH_END], reply.stream.chunks[_CHUNKS_AT_EACH_END:]
+            self._describe(first + rest[-_CHUNKS_AT_EACH_END:], f"{reply.request.label} stream: ", 0)
+        elif document := reply.abridged or reply.document:
+            self._describe([document], f"{reply.request.label} reply: ", 0)
 
     def _describe(self, objects: list[Any], place: str, depth: int) -> None:
         for each in objects:

@@ -1,17 +1,20 @@
 """What a server answered, in one form for every route and release."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from vllm_conformance.wire.connection import describe, json_object
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.schemas import SchemaProblem
 from vllm_conformance.wire.stream import Stream
+from vllm_conformance.wire.table import Integers, Scores, Table, or_none
 
 MASKED = -9999.0
 """What vLLM writes for minus infinity, and for a logprob that it does not have."""
@@ -44,6 +47,28 @@ class Position(msgspec.Struct, frozen=True, gc=False):
         return scores if len(scores) == len(self.alternatives) else None
 
 
+def table_of(positions: list[Position]) -> Table:
+    def columns(scores: list[Score]) -> Scores:
+        ids, ranks = [each.token_id for each in scores], [each.rank for each in scores]
+        return Scores.of(ids, [each.logprob for each in scores], ranks)
+
+    own, listed = [each.own for each in positions], [other for each in positions for other in each.alternatives]
+    return Table.of(columns(own), columns(listed), [len(each.alternatives) for each in positions])
+
+
+def positions_in(table: Table, rows: Integers | slice = slice(None)) -> list[Position]:
+    def scores(columns: Scores, cells: Any) -> Iterator[Score]:
+        ids, logprobs, ranks = (each[rows][cells] for each in (columns.token_ids, columns.logprobs, columns.ranks))
+        return map(Score, or_none(ids), logprobs.tolist(), or_none(ranks))
+
+    counts = table.counts[rows]
+    listed = scores(table.alternatives, np.arange(table.alternatives.logprobs.shape[1]) < counts[:, None])
+    return [*map(Position, scores(table.own, ...), [tuple(islice(listed, count)) for count in counts.tolist()])]
+
+
+_NO_POSITIONS = table_of([])
+
+
 @dataclass(frozen=True)
 class Completion:
     """One choice of one reply."""
@@ -67,16 +92,46 @@ class Completion:
         """The request's sampling parameters."""
         return self.request.params
 
-    @property
+    @classmethod
+    def with_columns(cls, columns: Table | None, **fields: Any) -> Self:
+        """One whose `logprobs` are made when they are first read, since they take seven times the memory."""
+        completion = cls(logprobs=None, **fields)
+        if columns is not None:
+            del vars(completion)["logprobs"]
+            vars(completion)["columns"] = columns
+        return completion
+
+    @cached_property
+    def columns(self) -> Table | None:
+        """`logprobs` as arrays."""
+        return None if self.logprobs is None else table_of(self.logprobs)
+
+    @cached_property
     def labels_match(self) -> bool:
-        return self.logprobs is not None and [position.own.token_id for position in self.logprobs] == self.token_ids
+        return self.columns is not None and self.columns.own.token_ids.tolist() == self.token_ids
+
+    @cached_property
+    def table(self) -> Table:
+        """`positions` as arrays."""
+        if self.columns and self.labels_match and self.columns.own.logprobs.min() > MASKED:
+            return self.columns
+        return _NO_POSITIONS
 
     @cached_property
     def positions(self) -> list[Position]:
         """The logprobs, or none if they are missing, misaligned or filler: one clause each reports those."""
-        if self.logprobs and self.labels_match and all(position.own.logprob > MASKED for position in self.logprobs):
-            return self.logprobs
-        return []
+        return self.logprobs or [] if self.table else []
+
+    def listing(self, alternatives: int) -> list[tuple[int, Position]]:
+        """The `positions` that have at least so many alternatives, each after its index. It makes no others."""
+        rows = np.flatnonzero(self.table.counts >= alternatives)
+        return [*zip(rows.tolist(), positions_in(self.table, rows), strict=True)] if len(rows) else []
+
+
+# A field's default cannot be a property, so this one is attached afterwards. A value that was given hides it.
+_logprobs = cached_property(lambda completion: positions_in(completion.columns))
+_logprobs.__set_name__(Completion, "logprobs")
+Completion.logprobs = _logprobs  # type: ignore[assignment, misc]
 
 
 @dataclass(frozen=True)
@@ -105,6 +160,8 @@ class Reply:
     unknown_fields: frozenset[str] = frozenset()
     stream: Stream | None = None
     """If it was streamed. The fields above then hold its chunks, joined."""
+    abridged: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """Of a long body: `document` with each list cut to two items, which spares parsing it again for its shape."""
 
     @cached_property
     def document(self) -> dict[str, Any]:
@@ -137,11 +194,18 @@ class Reply:
         if self.prompt_logprobs is None or len(self.prompt_logprobs) != len(self.prompt_ids):
             return []
         for token_id, scores in zip(self.prompt_ids[1:], self.prompt_logprobs[1:], strict=True):
-            own = next((score for score in scores or () if score.token_id == token_id), None)
-            if own is None or scores is None:
+            for score in scores or ():
+                if score.token_id == token_id:
+                    positions.append(Position(score, scores or ()))
+                    break
+            else:
                 return []
-            positions.append(Position(own, scores))
         return positions
+
+    @cached_property
+    def prompt_table(self) -> Table:
+        """`prompt_positions` as arrays."""
+        return table_of(self.prompt_positions)
 
 
 def completions_of(replies: Iterable[Reply]) -> list[Completion]:

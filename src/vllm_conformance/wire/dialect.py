@@ -1,18 +1,21 @@
 """The ways in which releases differ on the wire, and the reading of a reply under one of them."""
 
-import re
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from vllm_conformance.wire import megatron, strict_json
-from vllm_conformance.wire.completion import Completion, Position, Reply, Score, Usage
+from vllm_conformance.wire.completion import Completion, Reply, Usage
 from vllm_conformance.wire.exchange import Exchange
+from vllm_conformance.wire.logprobs import read_logprobs, read_prompt_logprobs
 from vllm_conformance.wire.own_lines import LINE_HEADER
 from vllm_conformance.wire.request import PATHS, Request, Route
-from vllm_conformance.wire.schemas import SchemaProblem, check
+from vllm_conformance.wire.schemas import SchemaProblem, check_all
 from vllm_conformance.wire.stream import Stream
 
-_ID_LABEL = re.compile(r"token_id:([0-9]{1,12})")
+_LONG_BODY = 2**13
 
 
 @dataclass(frozen=True)
@@ -77,21 +80,22 @@ class Dialect:
             request = replace(request, params=self.defaults.get(request.route, {}) | request.params)
         if exchange.status != 200 or request.route == "other":
             return Reply(exchange, request)
+        with _collector_paused():
+            return self._parse(exchange, request, translated)
+
+    def _parse(self, exchange: Exchange, request: Request, translated: bool) -> Reply:
         try:
             stream = Stream.parse(exchange.response) if request.streams else None
             parts = stream.chunks if stream else [strict_json.loads(exchange.response)]
         except ValueError as error:
             return Reply(exchange, request, SchemaProblem("the body", "valid JSON", str(error)))
-        schema = self.schema(request.route, "chunk" if stream else "response")
-        unknown: frozenset[str] = frozenset()
-        for part in parts:
-            if isinstance(found := check(schema, part), SchemaProblem):
-                return Reply(exchange, request, found)
-            unknown |= found
+        found = check_all(self.schema(request.route, "chunk" if stream else "response"), parts)
+        if isinstance(found, SchemaProblem):
+            return Reply(exchange, request, found)
         document = stream.joined() if stream else parts[0]
-        return replace(
-            _reply(exchange, request, megatron.vllm_reply(document) if translated else document, unknown), stream=stream
-        )
+        abridged = _abridged(document) if not stream and len(exchange.response) > _LONG_BODY else None
+        reply = _reply(exchange, request, megatron.vllm_reply(document) if translated else document, found)
+        return replace(reply, stream=stream, abridged=abridged)
 
 
 def _reply(exchange: Exchange, request: Request, document: dict[str, Any], unknown: frozenset[str]) -> Reply:
@@ -113,60 +117,40 @@ def _reply(exchange: Exchange, request: Request, document: dict[str, Any], unkno
         usage=usage and Usage(usage["prompt_tokens"], usage.get("completion_tokens") or 0, usage["total_tokens"]),
         cached_tokens=((usage or {}).get("prompt_tokens_details") or {}).get("cached_tokens"),
         echoed_prompt=echoed,
-        prompt_logprobs=prompt_logprobs and [_prompt_scores(item) for item in prompt_logprobs],
+        prompt_logprobs=prompt_logprobs and read_prompt_logprobs(prompt_logprobs),
         unknown_fields=unknown,
     )
 
 
 def _completion(exchange: Exchange, request: Request, prompt_ids: list[int], choice: dict[str, Any]) -> Completion:
-    message = choice.get("message")
-    return Completion(
-        exchange,
-        request,
+    message, logprobs = choice.get("message"), choice.get("logprobs")
+    return Completion.with_columns(
+        None if logprobs is None else read_logprobs(request.route, logprobs),
+        exchange=exchange,
+        request=request,
         index=choice["index"],
         prompt_ids=prompt_ids,
         token_ids=choice["token_ids"],
         finish_reason=choice["finish_reason"],
         stop_reason=choice.get("stop_reason"),
-        logprobs=_positions(request.route, choice.get("logprobs")),
         text=(message.get("reasoning") or "") + (message.get("content") or "") if message else choice.get("text"),
         routed_experts=choice.get("routed_experts"),
     )
 
 
-def _positions(route: Route, logprobs: dict[str, Any] | None) -> list[Position] | None:
-    if logprobs is None:
-        return None
-    if route == "completions":
-        columns = (logprobs.get(name) or [] for name in ("tokens", "token_logprobs", "top_logprobs"))
-        return [
-            Position(
-                Score(_labelled_id(label), logprob),
-                tuple(Score(_labelled_id(other), value) for other, value in (top or {}).items()),
-            )
-            for label, logprob, top in zip(*columns, strict=False)
-            if logprob is not None
-        ]
-    return [
-        Position(_score(entry), tuple(map(_score, entry.get("top_logprobs") or ())))
-        for entry in logprobs.get("content") or ()
-    ]
+def _abridged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _abridged(member) for key, member in value.items()}
+    return [*map(_abridged, value[:2])] if isinstance(value, list) else value
 
 
-def _score(entry: dict[str, Any]) -> Score:
-    # A field that the dialect does not declare is not type-checked by its schema.
-    token_id, rank = entry.get("token_id"), entry.get("rank")
-    if isinstance(entry.get("token"), str):
-        token_id = _labelled_id(entry["token"])
-    return Score(token_id, entry["logprob"], rank if isinstance(rank, int) else None)
-
-
-def _labelled_id(label: str) -> int | None:
-    match = _ID_LABEL.fullmatch(label)
-    return int(match[1]) if match else None
-
-
-def _prompt_scores(item: dict[str, Any] | None) -> tuple[Score, ...] | None:
-    if item is None:
-        return None
-    return tuple(Score(int(token_id), entry["logprob"], entry.get("rank")) for token_id, entry in item.items())
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsed JSON has no cycles, and looking for them in a long reply takes as long as parsing it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

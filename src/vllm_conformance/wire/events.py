@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-_LINE_END = re.compile(r"\r\n|\r|\n")
+_LINE_END = re.compile(r"\r\n?")
+_USUAL_START = "data: "
 _BOM = "\ufeff"
 
 
@@ -16,15 +17,16 @@ class Events:
 
 
 def split_events(body: str) -> Events:
-    *lines, unfinished = _LINE_END.split(body.removeprefix(_BOM))
+    body = body.removeprefix(_BOM)
+    *blocks, rest = (_LINE_END.sub("\n", body) if "\r" in body else body).split("\n\n")
     events: list[str] = []
-    pending: list[str] = []
-    for line in lines:
-        if line:
-            pending += [] if line.startswith(":") else [line]
+    for block in blocks:
+        if block.startswith(_USUAL_START) and "\n" not in block:
+            events.append(block[len(_USUAL_START) :])
             continue
-        fields = [each.partition(":") for each in pending]
+        fields = [line.partition(":") for line in block.split("\n")]
         if data := [value.removeprefix(" ") for name, _, value in fields if name == "data"]:
             events.append("\n".join(data))
-        pending = []
+    *lines, unfinished = rest.split("\n")
+    pending = [line for line in lines if not line.startswith(":")]
     return Events(events, "\n".join(filter(None, [*pending, unfinished])))

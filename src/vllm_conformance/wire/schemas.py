@@ -2,12 +2,12 @@
 
 import json
 import math
-import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, Self
 
 import jsonschema_rs
 from jsonschema import Draft202012Validator, ValidationError, validators
@@ -16,11 +16,6 @@ from jsonschema.protocols import Validator
 from vllm_conformance.resources import SCHEMAS
 
 Schema = dict[str, Any]
-
-_MOST_OUTLINES = 2000
-_NESTING = (dict, list)
-_TOKEN_KEY = re.compile(r"(token_id:)?[0-9]+")
-_sound_outlines: dict[Hashable, frozenset[str]] = {}
 
 _TYPES = {
     "array": "a list",
@@ -62,36 +57,30 @@ def first_problem(name: str, document: Any) -> SchemaProblem | None:
 
 def unknown_fields(name: str, document: Any) -> set[str]:
     """The paths, without indexes, of the fields in `document` that the schema `name` does not list."""
-    return set(_unknown([load(name)], document, ""))
+    return _Survey.of(name, [document]).unknown
 
 
 def check(name: str, document: Any) -> SchemaProblem | frozenset[str]:
-    """The first problem or, if there is none, the unknown fields. `document` must be strict JSON.
-
-    The compiled validator is a hundred times faster, but takes 1.0 for an integer and says nothing of unknown fields.
-    Both depend only on where each type of value stands, so the slow one sees each such outline once.
-    """
-    mode = document.get("output_mode") if isinstance(document, dict) else None  # It picks a branch of the schema.
-    key = (name, repr(mode), _outline(document))
-    if (unknown := _sound_outlines.get(key)) is not None:
-        with suppress(ValueError):  # a lone surrogate
-            if _compiled(name).is_valid(document):
-                return unknown
-    if problem := first_problem(name, document):
-        return problem
-    if len(_sound_outlines) == _MOST_OUTLINES:
-        _sound_outlines.clear()
-    return _sound_outlines.setdefault(key, frozenset(unknown_fields(name, document)))
+    """The first problem or, if there is none, the unknown fields. `document` must be strict JSON."""
+    return check_all(name, [document])
 
 
-def _outline(value: Any) -> object:
-    if type(value) is list:
-        return list, frozenset([_outline(item) if type(item) in _NESTING else type(item) for item in value])
-    if type(value) is not dict:
-        return type(value)
-    members = [_outline(member) if type(member) in _NESTING else type(member) for member in value.values()]
-    keyed_by_token = value and not next(iter(value)).isidentifier() and all(map(_TOKEN_KEY.fullmatch, value))
-    return frozenset(members) if keyed_by_token else (*value, *members)
+def check_all(name: str, documents: list[Any]) -> SchemaProblem | frozenset[str]:
+    """The compiled validator is a hundred times faster, but takes 1.0 for an integer and says nothing of unknown
+    fields. A survey sees to both, so the slow one gets only a document that is in doubt."""
+    if (unknown := _plainly_sound(name, documents)) is not None:
+        return unknown
+    for document in documents:
+        if _plainly_sound(name, [document]) is None and (problem := first_problem(name, document)):
+            return problem
+    return frozenset(_Survey.of(name, documents).unknown)
+
+
+def _plainly_sound(name: str, documents: list[Any]) -> frozenset[str] | None:
+    with suppress(ValueError):  # a lone surrogate
+        if all(map(_compiled(name).is_valid, documents)) and not (survey := _Survey.of(name, documents)).in_doubt:
+            return frozenset(survey.unknown)
+    return None
 
 
 @cache
@@ -172,7 +161,7 @@ def _describe(error: ValidationError) -> SchemaProblem:
     if error.validator == "required":
         required: Any = error.validator_value
         present: Any = error.instance
-        missing = next(field for field in required if field not in present)
+        missing = next(name for name in required if name not in present)
         return SchemaProblem(_path([*steps, missing]), "present", "missing")
     expected = _expected(error)
     if "propertyNames" in error.absolute_schema_path:
@@ -207,21 +196,78 @@ def _show(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _unknown(schemas: list[Schema], value: Any, path: str) -> Iterator[str]:
-    schemas = applicable(schemas, value)
-    if isinstance(value, list):
-        items = [schema["items"] for schema in schemas if "items" in schema]
-        for item in value if items else ():
-            if isinstance(item, dict | list):
-                yield from _unknown(items, item, f"{path}[]")
-    elif isinstance(value, dict):
+@dataclass
+class _Survey:
+    """Goes through a schema with all the values that stand at one path at once, so its steps do not grow with them."""
+
+    unknown: set[str] = field(default_factory=set)
+    in_doubt: bool = False
+    """Whether a float stands where an integer is due."""
+
+    @classmethod
+    def of(cls, name: str, documents: list[Any]) -> Self:
+        (survey := cls())._visit([load(name)], documents, "")
+        return survey
+
+    def _visit(self, schemas: list[Schema], values: list[Any], path: str) -> None:
+        types = set(map(type, values))
+        if not schemas or types.isdisjoint((dict, list, float)):
+            return
+        for describing, alike in _by_branch([], schemas, values):
+            if float in types:
+                self.in_doubt |= any(map(_wants_an_integer, describing))
+            if list in types:
+                lists = alike if len(types) == 1 else [each for each in alike if type(each) is list]
+                items = [schema["items"] for schema in describing if "items" in schema]
+                self._visit(items, [*chain.from_iterable(lists)], f"{path}[]")
+            if dict in types:
+                objects = alike if len(types) == 1 else [each for each in alike if type(each) is dict]
+                self._visit_members(describing, objects, f"{path}." if path else "")
+
+    def _visit_members(self, schemas: list[Schema], objects: list[dict[str, Any]], prefix: str) -> None:
         listed = [schema["properties"] for schema in schemas if "properties" in schema]
         # An object whose keys are data, such as token ids, has one schema for all of its values.
         mapped = [rest for schema in schemas if isinstance(rest := schema.get("additionalProperties"), dict)]
-        prefix = f"{path}." if path else ""
-        for key, member in value.items():
+        if not listed:
+            self._visit(mapped, [*chain.from_iterable(map(dict.values, objects))], f"{prefix}*")
+            return
+        for key in set().union(*objects):
             known = [fields[key] for fields in listed if key in fields]
-            if listed and not known and not mapped:
-                yield prefix + key
-            elif isinstance(member, dict | list) and (known or mapped):
-                yield from _unknown(known or mapped, member, prefix + (key if known else "*"))
+            if known or mapped:
+                self._visit(known or mapped, [*map(dict.get, objects, repeat(key))], prefix + (key if known else "*"))
+            else:
+                self.unknown.add(prefix + key)
+
+
+def _by_branch(done: list[Schema], todo: list[Schema], values: list[Any]) -> Iterator[tuple[list[Schema], list[Any]]]:
+    """Groups the values by what is `applicable` to them."""
+    if not todo:
+        yield done, values
+        return
+    schema, *rest = todo
+    done, rest = [*done, schema], [*schema.get("allOf", ()), *schema.get("anyOf", ()), *rest]
+    if "if" not in schema:
+        yield from _by_branch(done, rest, values)
+        return
+    meets = [*map(_condition(json.dumps(schema["if"])), values)]
+    for met in set(meets):
+        alike = [value for value, its in zip(values, meets, strict=True) if its == met]
+        yield from _by_branch(done, [schema.get("then" if met else "else", {}), *rest], alike)
+
+
+@cache
+def _condition(schema: str) -> Callable[[Any], bool]:
+    compiled, careful = (kind(json.loads(schema)) for kind in (jsonschema_rs.Draft202012Validator, _StrictValidator))
+
+    def is_met(value: Any) -> bool:
+        try:
+            return bool(compiled.is_valid(value))
+        except ValueError:  # a lone surrogate
+            return bool(careful.is_valid(value))
+
+    return is_met
+
+
+def _wants_an_integer(schema: Schema) -> bool:
+    types = schema.get("type", ())
+    return "integer" in types and "number" not in types

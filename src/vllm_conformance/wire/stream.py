@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from vllm_conformance.wire import strict_json
@@ -27,18 +28,18 @@ class Stream:
     def parse(cls, body: str | bytes) -> "Stream":
         """Raises `ValueError` for an event that is not strict JSON."""
         split = split_events(as_text(body))
-        events = [DONE if data == DONE else strict_json.loads(data) for data in split.data]
-        return cls(events, split.leftover)
+        parsed = iter(strict_json.loads_each([data for data in split.data if data != DONE]))
+        return cls([DONE if data == DONE else next(parsed) for data in split.data], split.leftover)
 
-    @property
+    @cached_property
     def errors(self) -> list[Chunk]:
         return [event for event in self.events if _is_error(event)]
 
-    @property
+    @cached_property
     def chunks(self) -> list[Chunk]:
         return [event for event in self.events if event != DONE and not _is_error(event)]
 
-    @property
+    @cached_property
     def pieces(self) -> dict[int, list[Chunk]]:
         """What the chunks hold for each choice. They must fit their schema."""
         by_index = defaultdict(list)

@@ -1,10 +1,16 @@
 """A JSON parser that refuses what Python's accepts and other clients do not."""
 
+import gc
 import json
 import math
+import re
 from collections import Counter
-from itertools import chain
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import repeat
 from typing import Any, NoReturn
+
+import msgspec
 
 from vllm_conformance.wire.text import as_text
 
@@ -12,28 +18,40 @@ MAX_DEPTH = 64
 # Wide enough for a signed or an unsigned 64-bit field.
 _INTEGERS = range(-(2**63), 2**64)
 _INTEGER_CHARACTERS = 20
-_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789E", b"000000000e")
+_ESCAPED_COLON = re.compile(r"\\u003[aA]")
 
 
 def loads(raw: bytes | str) -> Any:
     """Parse one JSON document, or raise a `ValueError` that names what is wrong with it."""
-    text = as_text(raw)
+    return loads_each([as_text(raw)])[0]
+
+
+def loads_each(texts: Sequence[str]) -> list[Any]:
+    """msgspec is five times as fast, but keeps the last of duplicate keys and words its errors in its own way. So
+    Python's parser gets whatever is not plainly sound."""
+    with suppress(msgspec.MsgspecError, ValueError, RecursionError, OverflowError):
+        documents = [*map(msgspec.json.decode, texts)]
+        _check_depth(documents)
+        msgspec.msgpack.encode(documents)  # It takes the integers of `_INTEGERS`, and no others.
+        # A key that was dropped takes its colon with it. Only one that was written as an escape could make up for that.
+        same_colons = msgspec.json.encode(documents).count(b":") == sum(map(str.count, texts, repeat(":")))
+        if same_colons and not any(map(_ESCAPED_COLON.search, texts)):
+            return documents
+    return [*map(_loads_carefully, texts)]
+
+
+def _loads_carefully(text: str) -> Any:
     try:
-        document = (_CAREFUL if _may_overflow(text.encode()) else _FAST).decode(text)
+        text.encode()
+        document = _CAREFUL.decode(text)
     except UnicodeEncodeError as error:
         raise ValueError(f"invalid UTF-8 at byte {len(text[: error.start].encode())}") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"invalid JSON at character {error.pos}: {error.msg}") from None
     except RecursionError:
         raise _too_deep() from None
-    _check_depth(document)
+    _check_depth([document])
     return document
-
-
-def _may_overflow(body: bytes) -> bool:
-    """Only a number with 19 digits before its point, or 3 in its exponent, can. Few bodies hold anything like it."""
-    outline = body.translate(_DIGITS_AS_ZEROS).replace(b"." + b"0" * 16, b".")
-    return b"0" * 19 in outline or b"0e000" in outline or b"e+000" in outline or b".e000" in outline
 
 
 def _constant(literal: str) -> NoReturn:
@@ -61,15 +79,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _check_depth(document: Any) -> None:
+def _check_depth(level: list[Any]) -> None:
     # A fixed limit, because what just fits the parser's stack would overflow that of later code.
-    level = [document]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [value for value in level if type(value) in (dict, list)]
-        if not containers:
+    for _ in range(MAX_DEPTH):
+        if not (level := gc.get_referents(*level)):  # The members of all the lists and objects, with no loop.
             return
-        level = list(chain.from_iterable([value.values() if type(value) is dict else value for value in containers]))
-    raise _too_deep()
+    if not {dict, list}.isdisjoint(map(type, level)):
+        raise _too_deep()
 
 
 def _too_deep() -> ValueError:
@@ -80,5 +96,4 @@ def _clip(text: str) -> str:
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
-_FAST = json.JSONDecoder(parse_constant=_constant, object_pairs_hook=_object)
 _CAREFUL = json.JSONDecoder(parse_constant=_constant, parse_float=_float, parse_int=_integer, object_pairs_hook=_object)
