@@ -3,18 +3,14 @@
 usage: python benchmarks/diff_cost.py RUN RUN [diff's options]
 """
 
-import os
-import subprocess
 import sys
-import time
+
+from measuring import cost_of
 
 TARGET_SECONDS = 5
 TARGET_BYTES = 500e6
 
 if __name__ == "__main__":
-    started = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "vllm_conformance", "diff", *sys.argv[1:]])
-    peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024
-    seconds = time.monotonic() - started
-    print(f"Cost: {seconds:.1f} s ({seconds / TARGET_SECONDS:.2f} of the target), ", end="")
-    print(f"{peak / 1e6:.0f} MB ({peak / TARGET_BYTES:.2f})")
+    cost = cost_of("diff", *sys.argv[1:], shown=True)
+    print(f"Cost: {cost.seconds:.1f} s ({cost.seconds / TARGET_SECONDS:.2f} of the target), ", end="")
+    print(f"{cost.largest_process_bytes / 1e6:.0f} MB ({cost.largest_process_bytes / TARGET_BYTES:.2f})")

@@ -3,38 +3,15 @@
 usage: python benchmarks/run_cost.py --url URL [run's options]
 """
 
-import subprocess
 import sys
-import time
-from contextlib import suppress
 
-import psutil
+from measuring import cost_of
 
 TARGET_SECONDS = 180
 TARGET_BYTES = 1e9
 
-
-def own_memory(root: psutil.Process) -> int:
-    total = 0
-    with suppress(psutil.Error):
-        for process in (root, *root.children(recursive=True)):
-            if "vllm_conformance.reference.worker" not in process.cmdline():
-                total += process.memory_info().rss
-    return total
-
-
-def main(options: list[str]) -> int:
-    started, peak = time.monotonic(), 0
-    run = subprocess.Popen([sys.executable, "-m", "vllm_conformance", "run", *options])
-    root = psutil.Process(run.pid)
-    while run.poll() is None:
-        peak = max(peak, own_memory(root))
-        time.sleep(0.5)
-    seconds = time.monotonic() - started
-    time_share, memory_share = seconds / TARGET_SECONDS, peak / TARGET_BYTES
-    print(f"Cost:     {seconds:.0f} s ({time_share:.2f} of the target), {peak / 1e6:.0f} MB ({memory_share:.2f})")
-    return run.returncode
-
-
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    cost = cost_of("run", *sys.argv[1:], shown=True)
+    print(f"Cost:     {cost.seconds:.0f} s ({cost.seconds / TARGET_SECONDS:.2f} of the target), ", end="")
+    print(f"{cost.peak_bytes / 1e6:.0f} MB ({cost.peak_bytes / TARGET_BYTES:.2f})")
+    sys.exit(cost.status)
