@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 from referencing import Registry, Resource
 
 from vllm_conformance.resources import SCHEMAS
-from vllm_conformance.wire.schemas import SchemaProblem, check, first_problem, unknown_fields
+from vllm_conformance.wire.schemas import SchemaProblem, check, check_all, first_problem, unknown_fields
 
 RECORDED = json.loads(Path(__file__).with_name("replies-0.32.0.json").read_text())
 ABSENT = object()
@@ -157,11 +157,12 @@ def test_breaking_edit_is_found_where_it_was_made(name, path, value):
         ("generate", "request_id", "\ud800"),
     ],
 )
-def test_the_fast_path_agrees_once_it_has_seen_the_good_document(name, path, value):
+def test_the_fast_path_agrees_with_the_slow_one(name, path, value):
     schema, good = GOOD[name]
     assert check(schema, good) == frozenset()
     bad = edited(good, path, value)
-    assert check(schema, bad) == check(schema, bad) == (first_problem(schema, bad) or unknown_fields(schema, bad))
+    due = first_problem(schema, bad) or unknown_fields(schema, bad)
+    assert check(schema, bad) == check_all(schema, [good, bad, good]) == due
 
 
 @pytest.mark.parametrize(("old", "new"), [("old", "generate"), ("old-stream", "generate-stream")])

@@ -21,6 +21,11 @@ def test_valid_json_is_unchanged(document):
     assert repr(loads(text)) == repr(loads(text.encode())) == repr(document)
 
 
+@pytest.mark.parametrize("text", ['{"a:b": "\\u003A:"}', '"\\ud800"', "[-0, -0.0, 1e-999, 1.0, 0.1234567890123456789]"])
+def test_odd_but_valid_json_reads_as_in_python(text):
+    assert repr(loads(text)) == repr(json.loads(text))
+
+
 def test_deepest_allowed_nesting():
     assert loads("[" * MAX_DEPTH + "1" + "]" * MAX_DEPTH)
 
@@ -38,6 +43,8 @@ def test_deepest_allowed_nesting():
         (str(-(2**63) - 1), "does not fit in 64 bits"),
         pytest.param("9" * 5000, r"9\.\.\. does not fit", id="5000 digits"),
         ('[{"a": 1, "b": 2, "b": 2}]', 'duplicate key "b"'),
+        ('{"a": 1, "a": "\\u003a"}', 'duplicate key "a"'),
+        ('{"a": 1, "\\u0061": 1}', 'duplicate key "a"'),
         (b'"\xff"', "invalid UTF-8 at byte 1"),
         (b'"\xed\xa0\x80"', "invalid UTF-8"),
         ("{}".encode("utf-16-le"), "invalid JSON"),
