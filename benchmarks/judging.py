@@ -26,6 +26,7 @@ from stub_server import SENDER
 
 from vllm_conformance import NEUTRAL, Request
 from vllm_conformance.contract.clause import Phase
+from vllm_conformance.judging.judge import MOST_POOLED_REPLIES
 from vllm_conformance.judging.watch import VIEWS, arguments_of
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.folder import RunFolder
@@ -54,7 +55,9 @@ def judge_all(judge: LiveJudge, requests: list[Request]) -> None:
     judge.server(SENDER).feed(requests)
     judge.gathered = judge.watch.take()
     for clause, body in RULES.items():
-        given = {name: view(judge.recording()) for name, view in VIEWS.items()} | {"target": judge.target}
+        given = {name: view(judge.recording(MOST_POOLED_REPLIES)) for name, view in VIEWS.items()} | {
+            "target": judge.target
+        }
         judgement = judge.judge(clause, body, {name: given[name] for name in arguments_of(body)})
         if judgement.findings or judgement.cut_short:
             sys.exit(f"The stub's replies fail {clause.id}: {judgement.result.reason}")

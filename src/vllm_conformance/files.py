@@ -3,6 +3,8 @@
 import errno
 import json
 import time
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,13 +38,15 @@ def read_json(path: Path, kind: type[Content]) -> Content:
         raise ConformanceError(f"{path} is damaged ({error}).") from error
 
 
-def append_line(path: Path, line: str) -> None:
-    """All of it or, on a full disk, none: a part would spoil the line after it."""
+def append_line(path: Path, line: str | Iterable[str]) -> None:
+    """All of it or, on a full disk, none: a part would spoil the line after it. A long one may come in pieces."""
     with path.open("ab", buffering=0) as file:
-        end, content = file.tell(), line.encode("ascii") + b"\n"
+        end = file.tell()
         try:
-            while content:
-                content = content[file.write(content) :]
+            for piece in [line + "\n"] if isinstance(line, str) else chain(line, "\n"):
+                content = piece.encode("ascii")
+                while content:
+                    content = content[file.write(content) :]
         except BaseException:
             file.truncate(end)
             raise

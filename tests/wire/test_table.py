@@ -32,7 +32,7 @@ def test_positions_come_back_from_their_table(listed):
 
 def test_positions_are_made_on_first_use_and_may_be_replaced():
     completion, first, second = completion_listing(1, 2, 0), Score(10, -1.0, 1), Score(11, -2.0, 2)
-    assert completion.listing(2) == [(1, Position(first, (first, second)))]
+    assert [*completion.listing(2)] == [(1, Position(first, (first, second)))]
     assert "logprobs" not in vars(completion)
     assert completion.positions == [Position(first, (first,)), Position(first, (first, second)), Position(first, ())]
 

@@ -1,7 +1,6 @@
 """Holds replies to a clause, and turns its ledger into an outcome with findings. It needs no connection."""
 
 import json
-import math
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,13 +27,14 @@ from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.api_key import ApiKey
 from vllm_conformance.wire.completion import Reply
-from vllm_conformance.wire.exchange import Exchange, count_exchanges, read_exchanges
+from vllm_conformance.wire.exchange import Exchange, read_exchanges, sample_exchanges
 
 STOPPED_EARLY = "the run stopped early"
 
 MOST_POOLED_REPLIES = 20_000
 MOST_SCORED_REPLIES = 4_000
 """These keep the end of a long run within minutes, and the reference within memory."""
+_MOST_SAMPLED_BYTES_A_SENDER = 2**25
 _LONGEST_INLINE_BODY = 700
 
 
@@ -71,9 +71,10 @@ class Judge:
         self.watch = Watch(rules, self.target, self._running)
 
     def recording(self, most: int | None = None) -> Iterator[Reply]:
-        """The folder's replies so far, or an even sample of about `most`. No process may be sending."""
-        every = math.ceil(count_exchanges(self.folder.exchanges) / most) if most else 1
-        return map(self.target.dialect.read, read_exchanges(self.folder.exchanges, every=max(every, 1)))
+        """The folder's replies so far, or an even sample of up to about `most`. No process may be sending."""
+        folder = self.folder.exchanges
+        exchanges = sample_exchanges(folder, most, _MOST_SAMPLED_BYTES_A_SENDER) if most else read_exchanges(folder)
+        return map(self.target.dialect.read, exchanges)
 
     @property
     def replies(self) -> list[Reply]:

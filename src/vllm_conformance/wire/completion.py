@@ -14,7 +14,7 @@ from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.schemas import SchemaProblem
 from vllm_conformance.wire.stream import Stream
-from vllm_conformance.wire.table import Integers, Scores, Table, or_none
+from vllm_conformance.wire.table import Scores, Table, or_none
 
 MASKED = -9999.0
 """What vLLM writes for minus infinity, and for a logprob that it does not have."""
@@ -56,16 +56,15 @@ def table_of(positions: list[Position]) -> Table:
     return Table.of(columns(own), columns(listed), [len(each.alternatives) for each in positions])
 
 
-def positions_in(table: Table, rows: Integers | slice = slice(None)) -> list[Position]:
-    def scores(columns: Scores, cells: Any) -> Iterator[Score]:
-        ids, logprobs, ranks = (each[rows][cells] for each in (columns.token_ids, columns.logprobs, columns.ranks))
-        return map(Score, or_none(ids), logprobs.tolist(), or_none(ranks))
+def positions_in(table: Table) -> list[Position]:
+    def scores(columns: Scores) -> Iterator[Score]:
+        return map(Score, or_none(columns.token_ids), columns.logprobs.tolist(), or_none(columns.ranks))
 
-    counts = table.counts[rows]
-    listed = scores(table.alternatives, np.arange(table.alternatives.logprobs.shape[1]) < counts[:, None])
-    return [*map(Position, scores(table.own, ...), [tuple(islice(listed, count)) for count in counts.tolist()])]
+    listed = scores(table.listed)
+    return [*map(Position, scores(table.own), [tuple(islice(listed, count)) for count in table.counts.tolist()])]
 
 
+_POSITIONS_AT_A_TIME = 1024
 _NO_POSITIONS = table_of([])
 
 
@@ -122,10 +121,12 @@ class Completion:
         """The logprobs, or none if they are missing, misaligned or filler: one clause each reports those."""
         return self.logprobs or [] if self.table else []
 
-    def listing(self, alternatives: int) -> list[tuple[int, Position]]:
-        """The `positions` that have at least so many alternatives, each after its index. It makes no others."""
+    def listing(self, alternatives: int) -> Iterator[tuple[int, Position]]:
+        """The `positions` that have at least so many alternatives, each after its index. It keeps none of them."""
         rows = np.flatnonzero(self.table.counts >= alternatives)
-        return [*zip(rows.tolist(), positions_in(self.table, rows), strict=True)] if len(rows) else []
+        for first in range(0, len(rows), _POSITIONS_AT_A_TIME):
+            some = rows[first : first + _POSITIONS_AT_A_TIME]
+            yield from zip(some.tolist(), positions_in(self.table[some]), strict=True)
 
 
 # A field's default cannot be a property, so this one is attached afterwards. A value that was given hides it.

@@ -13,9 +13,11 @@ from vllm_conformance.wire.logprobs import read_logprobs, read_prompt_logprobs
 from vllm_conformance.wire.own_lines import LINE_HEADER
 from vllm_conformance.wire.request import PATHS, Request, Route
 from vllm_conformance.wire.schemas import SchemaProblem, check_all
+from vllm_conformance.wire.slices import abridged, read_in_slices
 from vllm_conformance.wire.stream import Stream
+from vllm_conformance.wire.table import Table
 
-_LONG_BODY = 2**13
+_LONG_BODY, _HUGE_BODY = 2**13, 2**21
 
 
 @dataclass(frozen=True)
@@ -84,18 +86,22 @@ class Dialect:
             return self._parse(exchange, request, translated)
 
     def _parse(self, exchange: Exchange, request: Request, translated: bool) -> Reply:
+        schema = self.schema(request.route, "chunk" if request.streams else "response")
+        in_slices = len(exchange.response) > _HUGE_BODY and not (request.streams or translated)
+        if in_slices and (sliced := read_in_slices(exchange.response, request.route, schema)):
+            return replace(_reply(exchange, request, sliced.document, sliced.unknown_fields), abridged=sliced.abridged)
         try:
             stream = Stream.parse(exchange.response) if request.streams else None
             parts = stream.chunks if stream else [strict_json.loads(exchange.response)]
         except ValueError as error:
             return Reply(exchange, request, SchemaProblem("the body", "valid JSON", str(error)))
-        found = check_all(self.schema(request.route, "chunk" if stream else "response"), parts)
+        found = check_all(schema, parts)
         if isinstance(found, SchemaProblem):
             return Reply(exchange, request, found)
         document = stream.joined() if stream else parts[0]
-        abridged = _abridged(document) if not stream and len(exchange.response) > _LONG_BODY else None
+        short = abridged(document) if not stream and len(exchange.response) > _LONG_BODY else None
         reply = _reply(exchange, request, megatron.vllm_reply(document) if translated else document, found)
-        return replace(reply, stream=stream, abridged=abridged)
+        return replace(reply, stream=stream, abridged=short)
 
 
 def _reply(exchange: Exchange, request: Request, document: dict[str, Any], unknown: frozenset[str]) -> Reply:
@@ -125,7 +131,7 @@ def _reply(exchange: Exchange, request: Request, document: dict[str, Any], unkno
 def _completion(exchange: Exchange, request: Request, prompt_ids: list[int], choice: dict[str, Any]) -> Completion:
     message, logprobs = choice.get("message"), choice.get("logprobs")
     return Completion.with_columns(
-        None if logprobs is None else read_logprobs(request.route, logprobs),
+        logprobs if logprobs is None or isinstance(logprobs, Table) else read_logprobs(request.route, logprobs),
         exchange=exchange,
         request=request,
         index=choice["index"],
@@ -136,12 +142,6 @@ def _completion(exchange: Exchange, request: Request, prompt_ids: list[int], cho
         text=(message.get("reasoning") or "") + (message.get("content") or "") if message else choice.get("text"),
         routed_experts=choice.get("routed_experts"),
     )
-
-
-def _abridged(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _abridged(member) for key, member in value.items()}
-    return [*map(_abridged, value[:2])] if isinstance(value, list) else value
 
 
 @contextmanager

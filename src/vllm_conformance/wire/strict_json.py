@@ -26,21 +26,21 @@ def loads(raw: bytes | str) -> Any:
     return loads_each([as_text(raw)])[0]
 
 
-def loads_each(texts: Sequence[str]) -> list[Any]:
+def loads_each(texts: Sequence[str], max_depth: int = MAX_DEPTH) -> list[Any]:
     """msgspec is five times as fast, but keeps the last of duplicate keys and words its errors in its own way. So
     Python's parser gets whatever is not plainly sound."""
     with suppress(msgspec.MsgspecError, ValueError, RecursionError, OverflowError):
         documents = [*map(msgspec.json.decode, texts)]
-        _check_depth(documents)
+        _check_depth(documents, max_depth)
         msgspec.msgpack.encode(documents)  # It takes the integers of `_INTEGERS`, and no others.
         # A key that was dropped takes its colon with it. Only one that was written as an escape could make up for that.
         same_colons = msgspec.json.encode(documents).count(b":") == sum(map(str.count, texts, repeat(":")))
         if same_colons and not any(map(_ESCAPED_COLON.search, texts)):
             return documents
-    return [*map(_loads_carefully, texts)]
+    return [_loads_carefully(text, max_depth) for text in texts]
 
 
-def _loads_carefully(text: str) -> Any:
+def _loads_carefully(text: str, max_depth: int) -> Any:
     try:
         text.encode()
         document = _CAREFUL.decode(text)
@@ -50,7 +50,7 @@ def _loads_carefully(text: str) -> Any:
         raise ValueError(f"invalid JSON at character {error.pos}: {error.msg}") from None
     except RecursionError:
         raise _too_deep() from None
-    _check_depth([document])
+    _check_depth([document], max_depth)
     return document
 
 
@@ -79,9 +79,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _check_depth(level: list[Any]) -> None:
+def _check_depth(level: list[Any], max_depth: int) -> None:
     # A fixed limit, because what just fits the parser's stack would overflow that of later code.
-    for _ in range(MAX_DEPTH):
+    for _ in range(max_depth):
         if not (level := gc.get_referents(*level)):  # The members of all the lists and objects, with no loop.
             return
     if not {dict, list}.isdisjoint(map(type, level)):

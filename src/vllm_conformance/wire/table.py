@@ -29,6 +29,14 @@ class Scores:
         given = _integers(ranks) if ranks else np.full(len(logprobs), MISSING)
         return cls(_integers(token_ids), np.array(logprobs, np.float64), given)
 
+    def __getitem__(self, cells: Any) -> "Scores":
+        return Scores(self.token_ids[cells], self.logprobs[cells], self.ranks[cells])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> Self:
+        columns = zip(*((each.token_ids, each.logprobs, each.ranks) for each in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -40,10 +48,9 @@ class Table:
     """How many alternatives each position lists."""
 
     @classmethod
-    def of(cls, own: Scores, listed: Scores, counts: Sequence[int]) -> Self:
-        """`listed` holds the alternatives of one position after those of the other."""
+    def of(cls, own: Scores, listed: Scores, counts: Sequence[int] | Integers) -> Self:
         lengths = np.array(counts, np.int64)
-        filled = np.arange(max(counts, default=0) or 1) < lengths[:, None]
+        filled = np.arange(lengths.max(initial=1)) < lengths[:, None]
 
         def rows(values: NDArray[Any], filler: float) -> NDArray[Any]:
             array = np.full(filled.shape, filler, values.dtype)
@@ -53,8 +60,21 @@ class Table:
         columns = rows(listed.token_ids, MISSING), rows(listed.logprobs, np.nan), rows(listed.ranks, MISSING)
         return cls(own, Scores(*columns), lengths)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Table"]) -> Self:
+        own, listed = Scores.joined([each.own for each in parts]), Scores.joined([each.listed for each in parts])
+        return cls.of(own, listed, np.concatenate([each.counts for each in parts]))
+
     def __len__(self) -> int:
         return len(self.counts)
+
+    def __getitem__(self, rows: Integers | Flags | slice) -> "Table":
+        return Table(self.own[rows], self.alternatives[rows], self.counts[rows])
+
+    @property
+    def listed(self) -> Scores:
+        """The alternatives of one position after those of the other."""
+        return self.alternatives[np.arange(self.alternatives.logprobs.shape[1]) < self.counts[:, None]]
 
     @property
     def labels(self) -> list[int | None]:

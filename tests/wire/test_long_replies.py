@@ -1,0 +1,84 @@
+"""A long reply is read and recorded in slices, and must come out as it would whole."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from made_up import TARGET, exchange
+
+from vllm_conformance.wire import dialect, slices
+from vllm_conformance.wire.exchange import Recorder, read_exchanges, sample_exchanges
+
+
+def choice(tokens):
+    scores = [{"token_id": nth, "logprob": -0.5 - nth, "rank": 1} for nth in range(tokens)]
+    content = [each | {"top_logprobs": scores[: nth % 3]} for nth, each in enumerate(scores)]
+    return {"token_ids": [*range(tokens)], "logprobs": {"content": content}}
+
+
+GROUP = exchange({"n": 3}, [choice(5), choice(0), choice(7)])
+LAST = '"logprob": -6.5'
+DEEP = "[" * 59 + "]" * 59
+
+
+@pytest.fixture
+def in_slices(monkeypatch):
+    def read(sent):
+        monkeypatch.setattr(dialect, "_HUGE_BODY", 0)
+        monkeypatch.setattr(slices, "_ENTRIES_A_SLICE", 2)
+        return TARGET.dialect.read(sent)
+
+    return read
+
+
+def test_slices_add_up_to_the_whole(in_slices):
+    sent = replace(GROUP, response=GROUP.response.replace(LAST, f'"new": 1, {LAST}'))
+    whole, sliced = TARGET.dialect.read(sent), in_slices(sent)
+
+    assert sliced == whole
+    assert sliced.unknown_fields == {"choices[].logprobs.content[].new"}
+    assert (whole.abridged, sliced.abridged) == (None, slices.abridged(whole.document))
+
+
+@pytest.mark.parametrize(
+    ("sound", "broken"),
+    [
+        (LAST, '"logprob": NaN'),
+        (LAST, '"logprob": "-6.5"'),
+        (LAST, f"{LAST}, {LAST}"),
+        (LAST, f'"new": {DEEP}, {LAST}'),
+        (LAST, f'"new": "\udcff", {LAST}'),
+        ('"token_id": 6', '"token_id": 6.0'),
+        ('"index": 2', '"index": -2'),
+        ('"index": 2', '"index": 2, "index": 2'),
+        ('{"content": []}', '{"content": [], "content": []}'),
+        ('{"content": []}', "{}"),
+        ('"request_id": "r"', '"choices": [], "request_id": "r"'),
+    ],
+)
+def test_a_fault_in_any_slice_is_named_as_in_the_whole(in_slices, sound, broken):
+    sent = replace(GROUP, response=GROUP.response.replace(sound, broken))
+    problem = TARGET.dialect.read(sent).problem
+    assert problem is not None
+    assert in_slices(sent).problem == problem
+
+
+def test_a_long_reply_is_recorded_exactly(tmp_path):
+    sent = [replace(GROUP, response=piece * 70_000) for piece in ('"\\\n😀é', "abc\udcff")]
+    for each in sent:
+        Recorder(tmp_path, "main").add(each)
+    assert list(read_exchanges(tmp_path)) == sent
+    assert json.loads((tmp_path / "main.jsonl").read_text("ascii").splitlines()[0])["response"] == sent[0].response
+
+
+def test_only_the_sender_of_long_replies_is_thinned_for_the_pooled_rules(tmp_path):
+    recorder = Recorder(tmp_path, "main")
+    for nth in range(12):
+        recorder.add(replace(GROUP, id=f"long-{nth}", sender="long", response="x" * 30_000))
+        recorder.add(replace(GROUP, id=f"short-{nth}", sender="short", response=""))
+
+    def taken(most):
+        return [each.id for each in sample_exchanges(tmp_path, most, most_bytes_a_sender=100_000)]
+
+    assert [each for each in taken(100) if "long" in each] == ["long-0", "long-4", "long-8"]
+    assert (len(taken(100)), len(taken(4))) == (15, 4)
