@@ -1,15 +1,18 @@
 """`finish.`: an output ends exactly when that is due, and says why."""
 
 from vllm_conformance import Case, Completion, Server, Target, clause, expect, expect_accepted
+from vllm_conformance.checks.conditions import send_counted
 from vllm_conformance.checks.endings import (
     could_have_stopped,
-    due_text,
+    expect_due_text,
     expect_ending,
     forced,
+    plain_reason,
     stop_ids,
     token_limit,
     tokens_to_a_stop_string,
 )
+from vllm_conformance.checks.streams import expect_no_error, expect_scored
 from vllm_conformance.families import finish
 from vllm_conformance.families.finish import stop_reasons_of
 from vllm_conformance.wire.completion import completions_of
@@ -20,10 +23,10 @@ def test_length_exactly_when_due(completions: list[Completion], target: Target) 
     """An output never exceeds `max_tokens`. With no cause to stop it reaches that length, and then, and only then, its
     finish reason is `length`."""
     for completion in completions:
+        count, limit, reason = len(completion.token_ids), token_limit(completion, target), plain_reason(completion)
         # A server may cap an omitted `max_tokens`; `finish.omitted-max-tokens` judges that.
-        if "max_tokens" not in completion.params:
+        if "max_tokens" not in completion.params and reason == "length" and count <= limit:
             continue
-        count, limit, reason = len(completion.token_ids), token_limit(completion, target), completion.finish_reason
         check = expect(completion, where=f"finish_reason {reason}")
         if reason == "length" or count > limit:
             check.equal("number of tokens", observed=count, expected=limit)
@@ -42,7 +45,7 @@ def test_stop_exactly_when_due(completions: list[Completion], target: Target) ->
         if first is None or first < completion.params.get("min_tokens", 0):
             continue
         if expect(completion).equal("number of tokens", observed=len(completion.token_ids), expected=first + 1):
-            expect(completion).equal("finish reason", observed=completion.finish_reason, expected="stop")
+            expect(completion).equal("finish reason", observed=plain_reason(completion), expected="stop")
 
 
 @clause("finish.stop-reason")
@@ -89,9 +92,19 @@ def test_stop_string_ends_the_output(server: Server, target: Target, case: Case)
             expect_ending(completion, tokens=count, reason="stop")
         else:
             expect_ending(completion, tokens=token_limit(completion, target), reason="length")
-        if completion.text is not None:
-            observed, expected = (repr(text.strip()) for text in (completion.text, due_text(completion, target)))
-            expect(completion).equal("text", observed=observed, expected=expected)
+        expect_due_text(completion, target)
+
+
+@clause("finish.inside-a-draft", cases=finish.stops_inside_drafts, tokens=100, needs=["speculation"], quiet=True)
+def test_nothing_follows_a_drafted_stop(server: Server, target: Target, case: Case) -> None:
+    """Where a stop string, stop id, EOS or `max_tokens` falls inside an accepted draft, the ids, the logprobs and the
+    text end there, whole or streamed."""
+    replies = send_counted(server, case, finish.ACCEPTED_TOKENS) or []
+    for completion in forced(completions_of(filter(expect_no_error, replies))):
+        tokens, reason = finish.due_after_drafts(completion, target)
+        expect_ending(completion, tokens, reason)
+        if len(completion.token_ids) == tokens and expect_scored(completion) and completion.request.stop_strings:
+            expect_due_text(completion, target)
 
 
 @clause("finish.immediate-stop", cases=finish.immediate_stops, tokens=30)

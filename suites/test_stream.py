@@ -1,7 +1,8 @@
 """`stream.`: a streamed answer is the same answer, in pieces."""
 
-from vllm_conformance import Case, Server, Target, Usage, clause, expect, not_applicable
-from vllm_conformance.checks.streams import expect_no_error, expect_scored
+from vllm_conformance import Case, Reply, Server, Target, Usage, clause, expect, not_applicable
+from vllm_conformance.checks.endings import expect_ok
+from vllm_conformance.checks.streams import asks_for_usage, expect_no_error, expect_scored
 from vllm_conformance.families.stream import (
     endings,
     endings_and_free_text,
@@ -15,6 +16,9 @@ from vllm_conformance.families.stream import (
     spelling,
     two_token_characters,
 )
+from vllm_conformance.families.stream_echo import echoes, expect_echoes
+from vllm_conformance.families.stream_tokens import alternating_words, expect_every_token
+from vllm_conformance.wire.own_lines import is_refused_line
 from vllm_conformance.wire.stream import DONE
 
 
@@ -22,6 +26,38 @@ from vllm_conformance.wire.stream import DONE
 def test_chunks_add_up_to_the_whole(server: Server, target: Target, case: Case) -> None:
     """The chunks, joined, have the tokens, logprobs, text and finish reason of the answer that is not streamed."""
     expect_joined_equals_whole(send_both_ways(server, case), target)
+
+
+@clause("stream.every-token", cases=alternating_words, tokens=300, needs=["streams"])
+def test_no_token_is_lost_repeated_or_moved(server: Server, target: Target, case: Case) -> None:
+    """A stream has each token once and in order, in its ids, its logprobs and its text: on every route, with or without
+    ids and usage, and when a chunk holds several tokens."""
+    for reply in server.send(case):
+        indexes = list(range(reply.request.params.get("n", 1)))
+        is_sound = reply.stream and expect_no_error(reply)
+        if is_sound and expect(reply).equal("streamed choices", observed=reply.indexes, expected=indexes):
+            for completion in reply.completions:
+                expect_every_token(reply, completion, target)
+
+
+@clause("stream.unbroken", needs=["streams"])
+def test_streams_run_to_their_end(exchanges: list[Reply]) -> None:
+    """Each of the run's streams that asks for usage reaches `[DONE]` without an error event. Every reply rule then
+    judges its chunks, joined."""
+    for reply in exchanges:
+        is_due = asks_for_usage(reply) and reply.exchange.purpose != "private" and not is_refused_line(reply)
+        if reply.stream and is_due and expect_no_error(reply):
+            expect(reply).equal("last event", observed=reply.stream.events[-1:], expected=[DONE])
+
+
+@clause("stream.echo", cases=echoes, tokens=20, needs=["completions", "stop_strings", "prompt_logprobs"], private=True)
+def test_echo_puts_the_prompt_first(server: Server, target: Target, case: Case) -> None:
+    """With `echo`, the text and logprobs of completions begin with the prompt, whole or streamed, even at `max_tokens`
+    0. Only the first token has no logprob, the values are generate's, and `text_offset` is where each token begins."""
+    control, *replies = server.send(case)
+    if expect_ok(control):
+        sound = [each for each in replies if expect_ok(each) and each.readable and expect_no_error(each)]
+        expect_echoes(control, sound, target)
 
 
 @clause("stream.one-finish", cases=endings, tokens=20, needs=["streams"])

@@ -19,6 +19,12 @@ def token_limit(completion: Completion, target: Target) -> int:
     return limit
 
 
+def plain_reason(completion: Completion) -> str:
+    """Chat says `tool_calls` for `stop` where the output calls one of the request's tools."""
+    calls_a_tool = completion.finish_reason == "tool_calls" and "tools" in completion.params
+    return "stop" if calls_a_tool else completion.finish_reason
+
+
 def could_have_stopped(completion: Completion, target: Target) -> bool:
     """Whether its last token may have been a reason to stop, as far as the ids can tell."""
     if not completion.token_ids:
@@ -67,6 +73,12 @@ def due_text(completion: Completion, target: Target) -> str:
     """For an output of one repeated word."""
     text = "".join(word.text for token_id in completion.token_ids for word in target.words if word.id == token_id)
     return text[: min((text.find(stop) for stop in completion.request.stop_strings if stop in text), default=None)]
+
+
+def expect_due_text(completion: Completion, target: Target) -> None:
+    if completion.text is not None:
+        observed, expected = (repr(text.strip()) for text in (completion.text, due_text(completion, target)))
+        expect(completion).equal("text", observed=observed, expected=expected)
 
 
 def expect_accepted(reply: Reply) -> bool:

@@ -1,21 +1,24 @@
 """`finish.`: requests whose tokens are forced, so that where they must end is known exactly."""
 
+from dataclasses import replace
 from typing import Any
 
 from hypothesis import strategies as st
 
-from vllm_conformance.checks.endings import (
-    stop_ids,
-)
+from vllm_conformance.checks.endings import stop_ids, token_limit, tokens_to_a_stop_string
 from vllm_conformance.contract.expect import Violation
 from vllm_conformance.contract.symptom import symptom
 from vllm_conformance.contract.target import OVERWHELMING_BIAS, Target, Word
 from vllm_conformance.strategies.parameters import GREEDY
+from vllm_conformance.strategies.streaming import can_stream
 from vllm_conformance.strategies.tokens import words
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.request import Request, Route
 
+ACCEPTED_TOKENS = "vllm:spec_decode_num_accepted_tokens_total"
+
 _OLD_DEFAULT_MAX_TOKENS = 16
+_REPEATS = 10
 
 
 def _forcing(target: Target, route: Route, opener: Word, token_id: int, **params: Any) -> Request:
@@ -101,6 +104,35 @@ def forced_stop_strings(draw: st.DrawFn, target: Target) -> list[Request]:
         *batch,
         *(_forcing(target, route, opener, word.id, stop=[opener.text], max_tokens=2) for route in target.routes),
     ]
+
+
+@st.composite
+def stops_inside_drafts(draw: st.DrawFn, target: Target) -> list[Request]:
+    """Outputs that go on as their prompts do, so that drafts are accepted. Of two ends one token apart, at most one is
+    a step's last token, however long the drafts are."""
+    word, stop = draw(words(target, 2))
+    first, batch = draw(st.integers(2, 5)), []
+    for route in target.routes:
+        # A chat's prompt ends with its template, so its output has to begin before there is anything to look up.
+        ends = [first + nth + (5 if route == "chat" else 0) for nth in range(2)]
+        repeating = target.saying(route, [word] * _REPEATS).with_params(**_forcing(target, route, word, word.id).params)
+        batch += [repeating.with_params(max_tokens=end) for end in ends]
+        if target.has("stop_strings"):
+            batch += [repeating.with_params(max_tokens=end + 8, stop=[_spanning(word, end, cut=1)]) for end in ends]
+    for stop_id in [stop.id, *target.eos_ids] if target.has("stop_strings") else ():
+        # `min_tokens` leaves only the word at first, and then `bad_words` only the stop, as the draft has it.
+        params = target.confining([word.id, stop_id]) | {"min_tokens": 1, "bad_words": [word.text * 2]}
+        params |= {"stop_token_ids": None if stop_id in target.eos_ids else [stop_id], "max_tokens": 8}
+        batch.append(replace(batch[0], prompt=[word.id, stop_id] * _REPEATS).with_params(**params))
+    return batch + [each.streamed(usage=True) for each in batch if can_stream(each, target)]
+
+
+def due_after_drafts(completion: Completion, target: Target) -> tuple[int, str]:
+    """The length and finish reason that are due, given the tokens that came."""
+    stops = stop_ids(completion, target)
+    count = next((nth for nth, each in enumerate(completion.token_ids, 1) if each in stops), None)
+    count = count or tokens_to_a_stop_string(completion, target)
+    return (count, "stop") if count else (token_limit(completion, target), "length")
 
 
 @st.composite

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from vllm_conformance.checks.streams import stands_for_a_whole_reply
 from vllm_conformance.contract.clause import Clause, Phase
 from vllm_conformance.contract.expect import Ledger
 from vllm_conformance.contract.target import Target
@@ -35,7 +36,7 @@ def new_ledger(target: Target) -> Ledger:
 
 
 def for_the_reply_rules(reply: Reply) -> bool:
-    whole = reply.readable and reply.stream is None
+    whole = reply.readable and (reply.stream is None or stands_for_a_whole_reply(reply))
     return whole and reply.exchange.purpose != "private" and reply.request.route != "other"
 
 
