@@ -1,18 +1,21 @@
 """The options of a run: one object, which is passed down."""
 
 import argparse
+import os
 import secrets
 import shlex
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from vllm_conformance.contract.clause import names_in
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.command import masked
 from vllm_conformance.servers.spec import Spec
+from vllm_conformance.wire import strict_json
 from vllm_conformance.wire.address import base_url
+from vllm_conformance.yaml_document import read_text
 
 PROFILES = {"quick": 1, "deep": 1, "nightly": 20}
 """A profile is a token budget: how many times its quick share each scenario may spend."""
@@ -49,6 +52,8 @@ class RunOptions:
     command: str = field(default_factory=lambda: _command_line())
     suites: list[Path] = field(default_factory=list)
     max_kl: float | None = None
+    prompts: Path | None = None
+    sampling: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.vllm is not None:
@@ -104,7 +109,32 @@ class RunOptions:
             strict=strict,
             suites=getattr(arguments, "suites", None) or [],
             server_flags=server_flags,
+            prompts=_prompts_path(getattr(arguments, "prompts", None)),
+            sampling=_sampling(getattr(arguments, "sampling", None)),
         )
+
+
+def _prompts_path(given: str | None) -> Path | None:
+    if given is not None and not given.strip():
+        raise ConformanceError("--prompts is empty.")
+    return None if given is None else Path(given).expanduser().absolute()
+
+
+def _sampling(given: str | None) -> dict[str, Any] | None:
+    """A JSON object, or the name of a file that holds one."""
+    if given is None:
+        return None
+    path = Path(given.removeprefix("@")).expanduser() if not given.lstrip().startswith("{") else None
+    example = """as in --sampling '{"temperature": 0.7, "max_tokens": 1024}'"""
+    if path and not (given.strip() and os.path.exists(path)):
+        raise ConformanceError(f"--sampling takes a JSON object or a file that holds one, {example}.")
+    try:
+        settings = strict_json.loads(read_text(path) if path else given)
+    except ValueError as error:
+        raise ConformanceError(f"--sampling is not valid JSON ({error}). Write it {example}.") from error
+    if not isinstance(settings, dict):
+        raise ConformanceError(f"{path} must hold one JSON object, {example}.")
+    return settings
 
 
 def _command_line() -> str:

@@ -9,6 +9,8 @@ from typing import Any
 from vllm_conformance.options import PROFILES
 from vllm_conformance.reference.launch import DEVICES, is_device
 
+_PROFILE_HELP = "quick (default); deep adds long rollouts, large groups and crowds; nightly is deep with far more cases"
+
 
 def add_run_options(add: Callable[..., Any]) -> None:
     """`--strict` is left to the caller, since pytest has a flag of that name."""
@@ -33,6 +35,11 @@ def add_suite_option(add: Callable[..., Any]) -> None:
     add("--suite", dest="suites", metavar="PATH", type=_suite, action="append", default=[], help=summary)
 
 
+def add_own_traffic_options(add: Callable[..., Any]) -> None:
+    add("--prompts", metavar="FILE", help="your own prompts to send too: JSON Lines of token_ids, prompt or messages")
+    add("--sampling", metavar="JSON", help="your sampling settings for them: a JSON object, or a file that holds one")
+
+
 def add_check_options(add: Callable[..., Any]) -> None:
     """Those that do not say which server."""
     add_model_options(add)
@@ -44,8 +51,9 @@ def add_clause_options(add: Callable[..., Any]) -> None:
     """Those that say neither which server nor which model."""
     add_client_option(add)
     add_suite_option(add)
+    add_own_traffic_options(add)
     add("--waivers", metavar="FILE", type=Path, help="findings that your team accepts")
-    add("--profile", type=str.lower, choices=list(PROFILES), default="quick", help="token budget (default: quick)")
+    add("--profile", type=str.lower, choices=list(PROFILES), default="quick", help=_PROFILE_HELP)
     add("--seed", metavar="N", type=int, help="seed of the drawn cases (default: a fresh one)")
     add("--only", metavar="CLAUSE|FAMILY", action="append", help="run only these; may be repeated")
     add("--budget", metavar="MINUTES", type=_positive, help="send only fixed cases after this long; nightly fills it")

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from vllm_conformance.contract.clause import Clause, names_in, select
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.families.own_traffic import CLAUSE as OWN_TRAFFIC
 from vllm_conformance.judging.clients.contract import (
     Contract,
     client_clause,
@@ -18,6 +20,8 @@ from vllm_conformance.judging.stored_run import Contracts, StoredRun
 from vllm_conformance.judging.waivers import read_waivers, require_waivable
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.report import Waiver, client_id
+from vllm_conformance.runner.own_traffic import OwnTraffic
+from vllm_conformance.runner.recall import has_own_traffic
 from vllm_conformance.runner.suites import Suite, all_clauses, load_suites
 from vllm_conformance.servers.catalog import load_catalog
 
@@ -32,9 +36,15 @@ class Inputs:
     replayed: StoredRun | None = None
     suites: list[Suite] = field(default_factory=list)
     client_files: dict[Path, Contract] = field(default_factory=dict)
+    own_traffic: OwnTraffic | None = None
+    wants_every_rule: bool = False
+    """The user's own traffic was asked for, and so every rule judges it, selected or not."""
 
     @classmethod
     def read(cls, options: RunOptions) -> Self:
+        """For commands whose runs will each read the files again."""
+        if options.prompts and options.prompts.exists() and not options.prompts.is_file():
+            raise ConformanceError(f"--prompts must be a regular file here, since every run reads {options.prompts}.")
         (inputs := cls.read_unchecked(options)).require_known(options)
         return inputs
 
@@ -55,14 +65,19 @@ class Inputs:
             replayed,
             suites,
             client_files,
+            own_traffic := OwnTraffic.read(options),
+            wants_every_rule=(own_traffic is not None or has_own_traffic(replayed))
+            and (not only or not only.isdisjoint([OWN_TRAFFIC, "rollout"])),
         )
         return replace(inputs, only=sorted(only | inputs.relied_on)) if only else inputs
 
     @property
     def relied_on(self) -> set[str]:
-        """The clauses that run for the named clients' sake. A replay takes only those that broke the client."""
+        """The clauses that run for the sake of the named clients, or of the user's own traffic. A replay takes only
+        those that broke the client."""
         named = [] if self.replayed else self.contracts.named
-        return {reliance.clause for contract in named for reliance in contract.relies_on}
+        for_clients = {reliance.clause for contract in named for reliance in contract.relies_on}
+        return for_clients | ({OWN_TRAFFIC} if self.own_traffic else set())
 
     def require_known(self, options: RunOptions, collected: Iterable[Clause] = ()) -> None:
         """Every clause that a contract or a waiver names must exist."""

@@ -9,6 +9,7 @@ from typing import Any
 from vllm_conformance.contract.clause import Case, Clause, Phase
 from vllm_conformance.contract.target import Feature, Target
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.families.own_traffic import CLAUSE as OWN_TRAFFIC
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.surface import RECALLED_TRAFFIC
 from vllm_conformance.judging.tally import Tally
@@ -49,10 +50,15 @@ class Recall:
         for sender, case in cases:
             if reason := self._misfit(sender, requests_in(case), source):
                 self.refused.setdefault(sender, reason)
-            elif (key := hash((sender, case_text(case)))) not in self._seen:
-                self._seen.add(key)
-                self.taken.add(sender)
-                add_case(self.folder.recalled, sender, case)
+            else:
+                self.lay_out(sender, case)
+
+    def lay_out(self, sender: str, case: AnyCase) -> None:
+        """For a case that is known to fit."""
+        if (key := hash((sender, case_text(case)))) not in self._seen:
+            self._seen.add(key)
+            self.taken.add(sender)
+            add_case(self.folder.recalled, sender, case)
 
     @property
     def count(self) -> int:
@@ -81,7 +87,7 @@ class Recall:
         return next(filter(None, (self._unsupported(request, source) for request in case)), None)
 
     def _is_long(self, request: Request, source: Target) -> bool:
-        prompt = len(request.prompt) or len(json.dumps(request.messages)) // 3
+        prompt = len(request.prompt) or len(json.dumps(request.extra.get("prompt", request.messages))) // 3
         wanted = [request.params.get(name) for name in ("max_tokens", "min_tokens")]
         output = max((each for each in wanted if isinstance(each, int)), default=0)
         return prompt + output > min(source.context_length, self.target.context_length) // 2
@@ -114,6 +120,10 @@ def every_case(run: StoredRun, prefix: str = "") -> Iterator[Sent]:
         yield from ((path.stem, case) for case in read_cases(run.folder.cases, path.stem))
 
 
+def has_own_traffic(run: StoredRun | None) -> bool:
+    return run is not None and (run.folder.cases / f"{OWN_TRAFFIC}.jsonl").exists()
+
+
 def failing_cases(run: StoredRun, findings: Sequence[Finding]) -> Iterator[Sent]:
     """A scenario's is its smallest case. A reply rule's is the requests that were under way with its evidence."""
     findings = [finding for finding in findings if not is_client(finding.clause)]
@@ -134,8 +144,8 @@ def failing_cases(run: StoredRun, findings: Sequence[Finding]) -> Iterator[Sent]
 
 def recall_baseline(recall: Recall, baseline: StoredRun, same_cases: bool) -> None:
     recall.add(failing_cases(baseline, baseline.report.findings), baseline.target)
-    if same_cases:
-        recall.add(every_case(baseline), baseline.target)
+    if same_cases:  # The user's own lines come from their file again.
+        recall.add((each for each in every_case(baseline) if each[0] != OWN_TRAFFIC), baseline.target)
 
 
 def recall_for_replay(
@@ -200,6 +210,7 @@ def _other_cases(run: StoredRun, clause: Clause, has_own_finding: bool) -> Itera
     elif clause.cases is None and _takes_all_traffic(run, clause):
         yield from failing_cases(run, [finding for finding in run.report.findings_of(clause.id) if not finding.case])
         yield from every_case(run, "traffic.")
+        yield from ((RECALLED_TRAFFIC, case) for case in read_cases(run.folder.cases, OWN_TRAFFIC))
 
 
 def _may_be_resent(exchange: Exchange) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from vllm_conformance.contract.clause import Clause, Phase, in_listing_order
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.families.own_traffic import CLAUSE as OWN_TRAFFIC
 from vllm_conformance.files import is_full_disk
 from vllm_conformance.judging.compare import require_same_model
 from vllm_conformance.judging.conclude import conclude
@@ -17,6 +18,7 @@ from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.tally import Tally
 from vllm_conformance.options import RunOptions
 from vllm_conformance.probe import identify, probe
+from vllm_conformance.probe.defaults import probe_defaults
 from vllm_conformance.probe.megatron import UNVERIFIED
 from vllm_conformance.probe.openapi import request_fields
 from vllm_conformance.reference.reference import absent_features
@@ -28,7 +30,7 @@ from vllm_conformance.runner.death import add_death
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.kept_failures import failures_folder, keep_failures, recall_failures
 from vllm_conformance.runner.live_judge import LiveJudge
-from vllm_conformance.runner.recall import Recall, recall_baseline, recall_for_replay
+from vllm_conformance.runner.recall import Recall, has_own_traffic, recall_baseline, recall_for_replay
 from vllm_conformance.runner.serving import Serving
 from vllm_conformance.wire.address import is_this_machine
 from vllm_conformance.wire.connection import Connection
@@ -85,19 +87,29 @@ class Run:
             found = identify(connection, serving.setup)
             target = probe(connection, serving.model, serving.setup, self._open_recorder, self._say, found)
             self._request_fields = request_fields(connection)
+            target = replace(target, dialect=replace(target.dialect, defaults=probe_defaults(connection, target)))
         if target.dialect.is_megatron:
             self.tally.notes.append(UNVERIFIED)
         absent = target.absent | absent_features(serving.model, options.reference)
         if not options.deep:
             absent["deep"] = "rollouts of a trainer's size take minutes; give --profile deep"
+        if not (self.inputs.own_traffic or has_own_traffic(self.inputs.replayed)):
+            absent["own_traffic"] = "it sends your own traffic; give --prompts FILE or --sampling JSON"
         return replace(target, seed=options.seed, nightly=options.nightly, max_kl=options.max_kl, absent=absent)
 
     def _recall(self, folder: RunFolder, target: Target) -> list[str]:
         """Lays out the earlier runs' cases, and returns the senders that send no others."""
         options, inputs = self.options, self.inputs
-        if inputs.replayed:
-            return recall_for_replay(folder, target, inputs.replayed, self.tally.clauses, inputs.suites, self.tally)
         recall = Recall(folder, target)
+        if inputs.own_traffic:
+            with closing(Connection(target.url, self._serving.api_key)) as connection:
+                for case in inputs.own_traffic.cases(target, connection):
+                    recall.lay_out(OWN_TRAFFIC, case)
+            for line in inputs.own_traffic.misfits():
+                self._say(line)
+        if inputs.replayed:
+            stored = [each for each in self.tally.clauses if not (inputs.own_traffic and each.id == OWN_TRAFFIC)]
+            return recall_for_replay(folder, target, inputs.replayed, stored, inputs.suites, self.tally)
         if options.nightly:
             self.tally.notes += recall_failures(failures_folder(options.failures, target), recall)
         if inputs.baseline:
@@ -200,6 +212,10 @@ class Run:
         coverage = judge.gathered.coverage
         report.coverage, report.drift = coverage.to_json(judge.target), sorted(coverage.drift)
         report.reference = judge.reference.summary if judge.reference else {}
+        if own_traffic := self.inputs.own_traffic:
+            report.settings |= {"prompts": self.options.prompts and str(self.options.prompts)}
+            report.settings |= {"sampling": self.options.sampling}
+            own_traffic.account(report, judge)
         surface = replace(
             judge.gathered.surface_builder.surface,
             request_fields=self._request_fields,

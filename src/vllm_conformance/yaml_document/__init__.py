@@ -27,7 +27,7 @@ class Document:
         self.path = path
         self.lines: dict[Location, int] = {}
         self.nodes: dict[Location, Node] = {}
-        self.text = text = _read_text(path)
+        self.text = text = read_text(path)
         try:
             with warnings.catch_warnings(action="ignore", category=YAMLWarning):  # It frowns on `1e-3`.
                 self.content = self._parse(text)
@@ -128,7 +128,7 @@ def dotted(location: Location) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(".")
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))

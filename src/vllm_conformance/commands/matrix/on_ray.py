@@ -26,7 +26,7 @@ from vllm_conformance.wire.address import without_passwords
 from vllm_conformance.wire.connection import CONNECT_SECONDS
 
 _CORES_OF_A_CPU_CELL = 8
-_FILE_OPTIONS = ("models", "waivers", "baseline")
+_FILE_OPTIONS = ("models", "waivers", "baseline", "prompts")
 
 
 class NoClusterError(ConformanceError):
@@ -155,6 +155,10 @@ def _bring_back(archive: bytes, scratch: str, options: RunOptions) -> None:
     if folder.finished:
         report = folder.load()
         report.settings["suites"] = list(map(str, options.suites))
+        if options.prompts:
+            on_the_node, report.settings["prompts"] = report.settings.get("prompts"), str(options.prompts)
+            for texts in (report.notes, report.problems) if on_the_node else ():
+                texts[:] = [text.replace(on_the_node, str(options.prompts)) for text in texts]
         report.settings["baseline"] = options.baseline and str(options.baseline)
         for finding in report.findings:
             finding.exchanges = [

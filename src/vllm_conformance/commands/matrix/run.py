@@ -1,5 +1,7 @@
 """`matrix`, from its plan to its verdict."""
 
+import hashlib
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -126,6 +128,11 @@ def _state(options: RunOptions, inputs: Inputs, resumed: State | None, seed_give
         settings["suite"] = cache_key([file.read_bytes() for suite in inputs.suites for file in suite.files])
     if options.max_kl is not None:
         settings["max_kl"] = cache_key(options.max_kl)
+    if options.prompts:
+        with options.prompts.open("rb") as file:
+            settings["prompts"] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    if options.sampling is not None:
+        settings["sampling"] = cache_key(json.dumps(options.sampling, sort_keys=True))
     if resumed is None:
         return State(options.seed, settings)
     # Earlier versions had one digest for all contracts, the shipped ones too, and those have changed since.

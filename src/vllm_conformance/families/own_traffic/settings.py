@@ -1,0 +1,60 @@
+"""The object of `--sampling`. vLLM ignores a key that it does not know, so each is checked here."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.strategies.parameters import PARAMETERS
+from vllm_conformance.wire.schemas import first_problem, load
+
+CHAT_ONLY = ("chat_template_kwargs", "tools", "tool_choice", "add_generation_prompt", "continue_final_message")
+
+_JUDGED = PARAMETERS | {"stream", *CHAT_ONLY}
+_SPELLINGS = {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs"}
+"""Chat's names for generate's."""
+_OF_TRANSFORMERS = {"max_new_tokens": "max_tokens", "num_return_sequences": "n", "eos_token_id": "stop_token_ids"}
+
+
+def checked_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Under generate's names. A null counts as omitted."""
+    settings = {name: value for name, value in given.items() if value is not None}
+    if isinstance(switch := settings.get("logprobs"), bool):  # Judging needs them in any case.
+        del settings["logprobs"]
+        settings |= {"top_logprobs": 0} if switch and "top_logprobs" not in settings else {}
+    for theirs, ours in _SPELLINGS.items():
+        if theirs in settings and settings.setdefault(ours, settings[theirs]) != settings.pop(theirs):
+            raise ConformanceError(f"--sampling has both {ours} and {theirs}. Keep one.")
+    if unknown := [_unknown(name) for name in settings if name not in _JUDGED]:
+        raise ConformanceError("\n".join(unknown))
+    _require_valid(settings)
+    return settings
+
+
+def _unknown(name: str) -> str:
+    generate = load("generate-request")["properties"]
+    if name in {*generate, *generate["sampling_params"]["properties"], *load("chat-request")["properties"]}:
+        return f"--sampling cannot take {name!r}: it is no sampling setting under which replies can be judged."
+    matches = [_OF_TRANSFORMERS[name]] if name in _OF_TRANSFORMERS else get_close_matches(name.lower(), _JUDGED, n=1)
+    hint = "".join(f" Did you mean {match}?" for match in matches)
+    return f"--sampling has {name!r}, which vLLM does not know and would ignore.{hint}"
+
+
+def _require_valid(settings: dict[str, Any]) -> None:
+    if settings.get("temperature") == 0 and settings.get("n", 1) != 1:
+        raise ConformanceError("--sampling: at temperature 0, n must be 1.")
+    of_chat = {name: value for name, value in settings.items() if name in ("stream", *CHAT_ONLY)}
+    for schema, body in (
+        ("generate-request", {"token_ids": [0], "sampling_params": settings}),
+        ("chat-request", {"messages": [{"role": "user"}], **of_chat}),
+    ):
+        if problem := first_problem(schema, body):
+            name = problem.path.removeprefix("sampling_params.")
+            raise ConformanceError(f"--sampling: {name} must be {problem.expected}, not {problem.observed}.")
+    for name in ("logprobs", "prompt_logprobs"):
+        if settings.get(name, 0) < 0:
+            raise ConformanceError(f"--sampling: {name} must be at least 0. A whole vocabulary cannot be judged.")
+    if settings.get("min_tokens", 0) > settings.get("max_tokens", float("inf")):
+        raise ConformanceError("--sampling: min_tokens must be at most max_tokens.")
+    if settings.get("stream") and "prompt_logprobs" in settings:
+        raise ConformanceError("--sampling: a stream has no prompt_logprobs. Keep one of the two.")
