@@ -126,7 +126,7 @@ def _sampling(given: str | None) -> dict[str, Any] | None:
         return None
     path = Path(given.removeprefix("@")).expanduser() if not given.lstrip().startswith("{") else None
     example = """as in --sampling '{"temperature": 0.7, "max_tokens": 1024}'"""
-    if path and not (given.strip() and os.path.exists(path)):
+    if path and not (given.strip() and os.access(path, os.F_OK)):
         raise ConformanceError(f"--sampling takes a JSON object or a file that holds one, {example}.")
     try:
         settings = strict_json.loads(read_text(path) if path else given)

@@ -15,7 +15,9 @@ def probe_defaults(connection: Connection, target: Target) -> dict[str, dict[str
     # Generate takes none of those in any release so far, and `sampling.defaults` allows that a later one may.
     if target.frontend == "python" and target.is_at_least("0.21") and not target.is_at_least("0.36"):
         defaults["generate"] = dict(NEUTRAL)
-    asked: dict[str, tuple[str, dict[str, Any]]] = {"completions": (COMPLETIONS_RENDER, {"prompt": target.text_ids[:1]})}
+    asked: dict[str, tuple[str, dict[str, Any]]] = {
+        "completions": (COMPLETIONS_RENDER, {"prompt": target.text_ids[:1]})
+    }
     if target.has("chat"):
         asked["chat"] = RENDER, {"messages": target.chat("Go").messages}
     for route, (path, body) in asked.items() if target.has("render") else ():

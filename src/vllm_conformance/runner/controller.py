@@ -107,7 +107,7 @@ class Controller:
         require_runnable(self._config, collected)
         self.inputs.require_known(self._run.options, bodies(collected))
         self._run.tally.filtered_out = {each.id for each in bodies(collected)} - {each.id for each in bodies(asked_for)}
-        return plan(collected, asked_for, self.inputs.only, self.inputs.relied_on)
+        return plan(collected, asked_for, self.inputs.only, self.inputs.relied_on, self.inputs.wants_every_rule)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:

@@ -101,9 +101,16 @@ def require_runnable(config: pytest.Config, items: Sequence[pytest.Item]) -> Non
 
 
 def plan(
-    collected: Sequence[pytest.Item], kept: Sequence[pytest.Item], only: Sequence[str], relied_on: Collection[str] = ()
+    collected: Sequence[pytest.Item],
+    kept: Sequence[pytest.Item],
+    only: Sequence[str],
+    relied_on: Collection[str] = (),
+    every_rule: bool = False,
 ) -> list[pytest.Item]:
-    """`kept` is what pytest's own filters left. The guards come back in, and the traffic if a reply rule needs it."""
+    """`kept` is what pytest's own filters left. The guards come back in, and the traffic if a reply rule needs it.
+
+    With `every_rule`, all the reply rules are guards.
+    """
     clauses = {item: clause for item in collected if (clause := clause_of(item))}
     selected = select([clause for clause in clauses.values() if clause.judges], only)
     items = [item for item in kept if clauses.get(item) in selected]
@@ -114,7 +121,8 @@ def plan(
     if any(clauses[item].cases is None for item in items):
         wanted = {None, *(clauses[item].id for item in items)}
         items = [item for item, clause in clauses.items() if not clause.judges and clause.only_for in wanted] + items
-    items += [item for item, clause in clauses.items() if clause.id in GUARDS and item not in items]
+    guards = {*GUARDS, *(clause.id for clause in clauses.values() if every_rule and clause.cases is None)}
+    items += [item for item, clause in clauses.items() if clause.id in guards and item not in items]
     return sorted(items, key=lambda item: _place(clauses[item]))
 
 

@@ -25,6 +25,8 @@ from vllm_conformance.wire.exchange import read_exchanges
 from vllm_conformance.wire.own_lines import LINE_HEADER, is_refused_line, line_of
 from vllm_conformance.wire.request import Request
 
+REFERENCE = "reference.sampled"
+
 _MOST_REASONS = 10
 _COMPLETIONS_DEFAULT = "Lines with `prompt` went to completions, whose default max_tokens is 16; --sampling can set it."
 
@@ -102,7 +104,7 @@ class OwnTraffic:
         if counts["not_reached"]:
             yield f"The run or its --budget ended before {counts['not_reached']} lines were sent."
         if prompts.ignored_keys:
-            yield f"These keys of the lines were ignored: {', '.join(sorted(key[:40] for key in prompts.ignored_keys))}."
+            yield f"The lines' other keys were ignored: {', '.join(sorted(key[:40] for key in prompts.ignored_keys))}."
         if "completions" in self._routes and "max_tokens" not in self.settings:
             yield _COMPLETIONS_DEFAULT
 
@@ -132,6 +134,6 @@ def _rules(judge: Judge) -> str:
 
 def _why_not_scored(report: Report, judge: Judge) -> str:
     if judge.reference:
-        return "reference.sampled says what it left out"
-    listed = (clause.reason for clause in report.clauses if clause.id == "reference.sampled")
-    return (next(listed, None) or "--only leaves it out").removesuffix(".")
+        return f"{REFERENCE} says what it left out"
+    listed = (clause.reason for clause in report.clauses if clause.id == REFERENCE)
+    return (judge.target.absent.get("reference") or next(listed, None) or "--only leaves it out").removesuffix(".")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 
-from vllm_conformance.contract.clause import Clause, Phase, in_listing_order
+from vllm_conformance.contract.clause import Clause, Phase, in_listing_order, names_in
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.families.own_traffic import CLAUSE as OWN_TRAFFIC
@@ -30,6 +30,7 @@ from vllm_conformance.runner.death import add_death
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.kept_failures import failures_folder, keep_failures, recall_failures
 from vllm_conformance.runner.live_judge import LiveJudge
+from vllm_conformance.runner.own_traffic import REFERENCE
 from vllm_conformance.runner.recall import Recall, has_own_traffic, recall_baseline, recall_for_replay
 from vllm_conformance.runner.serving import Serving
 from vllm_conformance.wire.address import is_this_machine
@@ -108,7 +109,8 @@ class Run:
             for line in inputs.own_traffic.misfits():
                 self._say(line)
         if inputs.replayed:
-            stored = [each for each in self.tally.clauses if not (inputs.own_traffic and each.id == OWN_TRAFFIC)]
+            named = not names_in(options.only).isdisjoint([OWN_TRAFFIC, "rollout"])
+            stored = [each for each in self.tally.clauses if each.id != OWN_TRAFFIC or named]
             return recall_for_replay(folder, target, inputs.replayed, stored, inputs.suites, self.tally)
         if options.nightly:
             self.tally.notes += recall_failures(failures_folder(options.failures, target), recall)
@@ -150,6 +152,9 @@ class Run:
         return "cpu" if self.options.reference == "auto" and beside_a_live_server else self.options.reference
 
     def add(self, clause: Clause, judgement: Judgement) -> None:
+        is_news = clause.id == REFERENCE and judgement.result.outcome != "not-applicable"
+        if is_news and self.inputs.wants_every_rule and clause not in self.tally.clauses:
+            self.tally.clauses.append(clause)  # The other rules that were not selected are listed only if they fail.
         if not self.tally.add(clause, judgement):
             return
         if judgement.result.reason != STOPPED_EARLY:

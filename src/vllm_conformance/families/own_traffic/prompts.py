@@ -48,7 +48,9 @@ class Prompts:
     def built_in(cls) -> Self:
         """For `--sampling` alone."""
         chats = ({"messages": [{"role": "user", "content": text}]} for text in prose())
-        return cls("the built-in prompts", [Line(nth, _encoded(each)) for nth, each in enumerate(chats, 1)], len(prose()))
+        return cls(
+            "the built-in prompts", [Line(nth, _encoded(each)) for nth, each in enumerate(chats, 1)], len(prose())
+        )
 
     @classmethod
     def read(cls, path: Path, seed: int) -> Self:
@@ -160,7 +162,9 @@ def _chat(messages: str | list[Any], others: dict[str, Any]) -> dict[str, Any]:
         content = message.get("content")
         if content is None and message["role"] != "assistant":
             raise ValueError(f"message {nth} has no content")
-        if not (content is None or isinstance(content, str) or (isinstance(content, list) and all(map(_is_text, content)))):
+        if not (
+            content is None or isinstance(content, str) or (isinstance(content, list) and all(map(_is_text, content)))
+        ):
             raise ValueError(f"the content of message {nth} is not text. Images and other media cannot be judged")
     for name, kind in zip(CHAT_KEYS, (list, dict), strict=True):
         if not isinstance(others.get(name, kind()), kind):
