@@ -5,6 +5,7 @@ healthy traffic, which the fault has edited. A request that the fault changes is
 """
 
 import copy
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,7 +14,7 @@ from functools import cache
 from itertools import count
 from unittest.mock import patch
 
-from proxy import Call, Raw, proxy
+from proxy import Call, Raw, edited_stream, proxy
 
 from vllm_conformance.contract.clause import Phase
 from vllm_conformance.judging.judge import Judge
@@ -26,8 +27,10 @@ from vllm_conformance.reference.jobs import Orders
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.live_judge import LiveJudge
+from vllm_conformance.runner.own_traffic import OwnTraffic
 from vllm_conformance.runner.suites import our_suite
 from vllm_conformance.servers.model_facts import load_model_facts, model_location
+from vllm_conformance.wire.cases import add_case
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.exchange import Recorder, read_exchanges
 from vllm_conformance.wire.text import as_bytes, as_text
@@ -64,7 +67,13 @@ class Prover:
         with proxy(self._url, fault.edit, fault.every_path) as url:
             if fault.probed:
                 target = self._probe(url, needs_the_model(fault), key, url if "--render-url" in fault.flags else None)
-            return self._run(replace(target, url=url), [declared], next(self._folders), key)[0]
+            target, folder = replace(target, url=url), next(self._folders)
+            if "--sampling" in fault.flags:
+                settings = json.loads(fault.flags[fault.flags.index("--sampling") + 1].format())
+                with closing(Connection(url, key)) as connection:
+                    for case in OwnTraffic.read(RunOptions(sampling=settings)).cases(target, connection):
+                        add_case(folder.recalled, fault.clause, case)
+            return self._run(target, [declared], folder, key)[0]
 
     def _probe_healthy(self, with_model):
         with self._under():
@@ -120,6 +129,12 @@ class _RecordedCall(Call):
     def fetch(self):
         unchanged = json.dumps(self.body) == json.dumps(self._exchange.request)
         return Raw(self._exchange.status, as_bytes(self._exchange.response)) if unchanged else super().fetch()
+
+    def answer(self):
+        if not self.streams:
+            return super().answer()
+        raw = self.fetch()
+        return Raw(200, edited_stream(self, io.BytesIO(raw.body))) if raw.status == 200 else raw
 
     def under(self, edit):
         with self.cleanup:

@@ -116,6 +116,11 @@ def _encoded(event):
     )
 
 
+def edited_stream(call, response):
+    """All of it at once."""
+    return b"".join(map(_encoded, call.edit_events(_events(response))))
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

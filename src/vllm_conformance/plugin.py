@@ -15,7 +15,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import client_clause
 from vllm_conformance.judging.judge import MOST_POOLED_REPLIES
 from vllm_conformance.judging.stored_run import Contracts
-from vllm_conformance.judging.watch import VIEWS, arguments_of
+from vllm_conformance.judging.watch import VIEWS, arguments_of, shown_to
 from vllm_conformance.options import RunOptions
 from vllm_conformance.reference.reference import Reference
 from vllm_conformance.resources import SUITES
@@ -172,28 +172,29 @@ def case() -> None:
     """For scenarios: holds the place of the argument that gets each case in turn."""
 
 
-def _recorded(request: pytest.FixtureRequest) -> Iterable[Reply]:
+def _recorded(request: pytest.FixtureRequest, name: str) -> Iterable[Any]:
     """A rule that judges each reply by itself has been given them already, as they came."""
-    judge = request.config.stash[JUDGE]
-    return () if clause_of(request.node) in judge.watch.rules else judge.recording(MOST_POOLED_REPLIES)
+    judge, clause = request.config.stash[JUDGE], clause_of(request.node)
+    view = VIEWS[name](() if clause in judge.watch.rules else judge.recording(MOST_POOLED_REPLIES))
+    return shown_to(clause, name, view) if clause else view
 
 
 @pytest.fixture
 def exchanges(request: pytest.FixtureRequest) -> Iterable[Reply]:
     """For the guards: every answer of the run, refusals and unreadable ones included."""
-    return VIEWS["exchanges"](_recorded(request))
+    return _recorded(request, "exchanges")
 
 
 @pytest.fixture
 def replies(request: pytest.FixtureRequest) -> Iterable[Reply]:
     """For reply rules: every reply of the run that fits its schema. A pooled rule can go through them only once."""
-    return VIEWS["replies"](_recorded(request))
+    return _recorded(request, "replies")
 
 
 @pytest.fixture
 def completions(request: pytest.FixtureRequest) -> Iterable[Completion]:
     """For reply rules: every choice of those replies."""
-    return VIEWS["completions"](_recorded(request))
+    return _recorded(request, "completions")
 
 
 @pytest.fixture

@@ -17,7 +17,16 @@ from vllm_conformance.contract.expect import Ledger, Symptom, recording_into, sh
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.files import is_full_disk
-from vllm_conformance.judging.watch import VIEWS, Body, Harvest, Watch, arguments_of, for_the_reply_rules, new_ledger
+from vllm_conformance.judging.watch import (
+    VIEWS,
+    Body,
+    Harvest,
+    Watch,
+    arguments_of,
+    for_the_reply_rules,
+    new_ledger,
+    shown_to,
+)
 from vllm_conformance.reference.reference import Reference, reference_pass
 from vllm_conformance.results.curl import curl_line
 from vllm_conformance.results.folder import DISK_FULL, RunFolder
@@ -95,12 +104,12 @@ class Judge:
         self.watch.add_all(replies())
         self.gathered = self.watch.take()
 
-        def arguments(body: Body) -> dict[str, Any]:
-            given: dict[str, Any] = {name: view(replies()) for name, view in VIEWS.items()}
+        def arguments(clause: Clause, body: Body) -> dict[str, Any]:
+            given: dict[str, Any] = {name: shown_to(clause, name, view(replies())) for name, view in VIEWS.items()}
             given |= {"target": self.target, "reference": self.reference}
             return {name: given[name] for name in arguments_of(body) if name in given}
 
-        return [self.judge(clause, body, arguments(body)) for clause, body in rules.items()]
+        return [self.judge(clause, body, arguments(clause, body)) for clause, body in rules.items()]
 
     def judge(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:
         if absent := [self.target.absent[need] for need in clause.all_needs if not self.target.has(need)]:

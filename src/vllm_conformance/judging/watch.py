@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from vllm_conformance.checks.streams import stands_for_a_whole_reply
-from vllm_conformance.contract.clause import Clause, Phase
+from vllm_conformance.contract.clause import FAMILIES, Clause, Phase
 from vllm_conformance.contract.expect import Ledger
 from vllm_conformance.contract.target import Target
 from vllm_conformance.judging import known_faults
@@ -48,6 +48,13 @@ VIEWS: dict[str, Callable[[Iterable[Reply]], Iterable[Any]]] = {
     "exchanges": lambda replies: (reply for reply in replies if reply.exchange.status is not None),
 }
 """What a reply rule gets of the run's replies, by the name of its argument."""
+
+
+def shown_to(clause: Clause, name: str, view: Iterable[Any]) -> Iterable[Any]:
+    """A rule of the user's own may read a reply's body as one JSON object, so it gets streams only as `exchanges`."""
+    if clause.family in FAMILIES or name == "exchanges":
+        return view
+    return (each for each in view if not each.request.streams)
 
 
 @dataclass
@@ -118,7 +125,8 @@ class Watch:
             ledger = self._harvest.ledgers.setdefault(clause.id, new_ledger(self._target))
             if not ledger.cut_short:
                 with self._running(ledger):
-                    body(**{name: [*views[name]] if name in views else self._target for name in names})
+                    given = {name: [*shown_to(clause, name, views[name])] for name in names & views.keys()}
+                    body(**{name: given.get(name, self._target) for name in names})
         self._harvest.coverage.add(pending, self._target)
         for reply in pending:
             self._harvest.surface_builder.add(reply)
