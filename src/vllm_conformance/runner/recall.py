@@ -81,7 +81,8 @@ class Recall:
         if source.context_length != target.context_length and any(self._is_long(each, source) for each in case):
             return f"the context length was {source.context_length}"
         if sender.startswith("errors."):
-            same = (source.max_logprobs, source.model) == (target.max_logprobs, target.model)
+            models = [each.model and replace(each.model, context_length=None) for each in (source, target)]
+            same = source.max_logprobs == target.max_logprobs and models[0] == models[1]
             lenient = target.has("tokenize") or not source.has("tokenize")
             return None if same and lenient else "what is invalid depends on limits that differ"
         return next(filter(None, (self._unsupported(request, source) for request in case)), None)
@@ -103,10 +104,7 @@ class Recall:
             return target.absent[lacking[0]]
         if "allowed_token_ids" in params and target.leaks_masks > source.leaks_masks and not self.one_at_a_time:
             return "before 0.31, allowed_token_ids can spoil other requests"
-        if (
-            _most(params, "n") > target.max_choices
-            or _most(params, "logprobs", "prompt_logprobs") > target.max_logprobs
-        ):
+        if _most(params, "n") > target.largest_n or _most(params, "logprobs", "prompt_logprobs") > target.max_logprobs:
             return "the server allows fewer choices or alternatives"
         return None
 
