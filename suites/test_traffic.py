@@ -8,17 +8,18 @@ from vllm_conformance import Case, Server, Target, traffic
 from vllm_conformance.checks.distribution import ENOUGH_INFORMATION, pools
 from vllm_conformance.families import traffic as batches
 from vllm_conformance.strategies.forced_chats import counted
+from vllm_conformance.strategies.streaming import half_streamed
 
 MOST_TOP_UPS = 20
 
 
-@traffic("long-sequences", cases=batches.long_sequences, tokens=100)
+@traffic("long-sequences", cases=half_streamed(batches.long_sequences), tokens=100)
 def test_long_sequences(server: Server, case: Case) -> None:
     """A long output, and one that ends the context."""
     server.send(case)
 
 
-@traffic("plain-samples", cases=batches.plain_samples, tokens=100, only_for="sampling.distribution")
+@traffic("plain-samples", cases=half_streamed(batches.plain_samples), tokens=100, only_for="sampling.distribution")
 def test_plain_samples(server: Server, target: Target, case: Case) -> None:
     """Unfiltered samples, until they would show a temperature that is wrong by a fifth."""
     top_up = [request.with_params(n=None) for request in case if request.route == "generate"]
@@ -30,19 +31,19 @@ def test_plain_samples(server: Server, target: Target, case: Case) -> None:
         samples += server.complete(top_up)
 
 
-@traffic("mixed", cases=batches.mixed, tokens=300)
+@traffic("mixed", cases=half_streamed(batches.mixed), tokens=300)
 def test_mixed(server: Server, case: Case) -> None:
     """Every kind of prompt, with valid combinations of every sampling parameter."""
     server.send(case)
 
 
-@traffic("filtered", cases=batches.filtered, tokens=150)
+@traffic("filtered", cases=half_streamed(batches.filtered), tokens=150)
 def test_filtered(server: Server, case: Case) -> None:
     """Hot sampling under each filter, with many alternatives."""
     server.send(case)
 
 
-@traffic("only-filtered", cases=batches.only_filtered, tokens=150, quiet=True)
+@traffic("only-filtered", cases=half_streamed(batches.only_filtered), tokens=150, quiet=True)
 def test_only_filtered(server: Server, case: Case) -> None:
     """A batch for each of top-k, top-p and both. With no seeded or greedy request beside them, a GPU has a sampler for
     each."""
@@ -50,7 +51,7 @@ def test_only_filtered(server: Server, case: Case) -> None:
         server.send(list(batch))
 
 
-@traffic("choices", cases=batches.ragged_choices, tokens=50)
+@traffic("choices", cases=half_streamed(batches.ragged_choices), tokens=50)
 def test_choices(server: Server, case: Case) -> None:
     """Several choices that end at different steps."""
     server.send(case)
@@ -82,7 +83,7 @@ def test_fixed_texts(server: Server, case: Case) -> None:
     server.send(case)
 
 
-@traffic("shaped-samples", cases=batches.shaped_samples, tokens=100, only_for="sampling.distribution")
+@traffic("shaped-samples", cases=half_streamed(batches.shaped_samples), tokens=100, only_for="sampling.distribution")
 def test_shaped_samples(server: Server, case: Case) -> None:
     """Samples under a low temperature and wide filters."""
     server.send(case)
