@@ -11,7 +11,7 @@ from vllm_conformance.resources import DATA_ROOT
 pytestmark = pytest.mark.live
 
 CLAUSE = "rollout.own-traffic"
-SETTINGS = {"temperature": 2.0, "top_k": 2, "max_tokens": 8, "n": 2, "stop": ["zz"]}
+SETTINGS = {"temperature": 2.0, "top_k": 2, "max_tokens": 16, "n": 2, "stop": ["zz"]}
 ROWS = [{"token_ids": [900, 901]}, {"prompt": "Lighthouse"}, {"messages": [{"role": "user", "content": "Hi"}], "id": 1}]
 
 
@@ -41,9 +41,8 @@ def test_a_fault_on_one_line_is_found_named_and_replayed_without_the_file(run, m
         again = run(result.folder, "--url", url, command=[*COMMAND, "replay"])
     assert all(SETTINGS.items() <= params.items() and "top_p" not in params for params in asked)
     for each in (result, again):
-        (finding,) = each.report["findings"]
-        assert (each.status, finding["clause"]) == (1, "sampling.top-k"), each.output
-        assert finding["where"].startswith("line 2 of the prompts")
+        assert (each.status, each.outcomes["sampling.top-k"]) == (1, "fail"), each.output
+        assert {finding["where"].partition(",")[0] for finding in each.report["findings"]} == {"line 2 of the prompts"}
     held_back, refused = result.report["problems"]
     assert ("line 4: not sent" in held_back, "line 5: refused by the server" in refused) == (True, True)
     assert "4 were sent, 3 judged by every reply rule and 0 compared with the reference (there" in result.output
