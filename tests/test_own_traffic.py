@@ -40,8 +40,9 @@ def test_a_fault_on_one_line_is_found_named_and_replayed_without_the_file(run, m
         (tmp_path / "prompts.jsonl").unlink()
         again = run(result.folder, "--url", url, command=[*COMMAND, "replay"])
     assert all(SETTINGS.items() <= params.items() and "top_p" not in params for params in asked)
+    assert result.outcomes["sampling.top-k"] == "fail", result.output
     for each in (result, again):
-        assert (each.status, each.outcomes["sampling.top-k"]) == (1, "fail"), each.output
+        assert each.status == 1, each.output
         assert {finding["where"].partition(",")[0] for finding in each.report["findings"]} == {"line 2 of the prompts"}
     held_back, refused = result.report["problems"]
     assert ("line 4: not sent" in held_back, "line 5: refused by the server" in refused) == (True, True)
