@@ -42,7 +42,7 @@ def echoes(draw: st.DrawFn, target: Target) -> list[Request]:
 def expect_echoes(control: Reply, replies: Sequence[Reply], target: Target) -> None:
     if not (control.only and set(control.only.token_ids) == set(control.request.favoured_ids)):
         return  # The `sampling.` clauses report an output that was not forced.
-    comparisons = []
+    comparisons: list[Comparison] = []
     for reply in replies:
         if not expect(reply).equal("choice indexes", observed=reply.indexes, expected=[0]):
             continue

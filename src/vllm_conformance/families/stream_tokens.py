@@ -88,7 +88,7 @@ def _asking(form: Form, request: Request, target: Target) -> Request:
 
 def expect_every_token(reply: Reply, completion: Completion, target: Target) -> None:
     texts = {word.id: word.text.strip() for word in target.words}
-    favoured = [texts.get(token_id) for token_id in completion.request.favoured_ids]
+    favoured = [texts.get(token_id, "") for token_id in completion.request.favoured_ids]
     check, count = expect(completion), completion.params["max_tokens"]
     accounts = dict(_as_words(completion, texts))
     # The `sampling.` clauses report an output that escapes its bias. Its text cannot even be counted.
@@ -116,7 +116,7 @@ def _as_words(completion: Completion, texts: dict[int, str]) -> Iterator[tuple[s
         yield _TEXT, (completion.text or "").split()
 
 
-def _expect_in_turn(check: Expectation, name: str, tokens: list[str], favoured: list[Any]) -> bool:
+def _expect_in_turn(check: Expectation, name: str, tokens: list[str], favoured: list[str]) -> bool:
     # `bad_words` misses a word that the tokenizer splits when no space precedes it.
     due = list(islice(cycle(favoured[:1] if len(set(tokens)) == 1 else favoured), len(tokens)))
     place = next((nth for nth, pair in enumerate(zip(tokens, due, strict=True)) if pair[0] != pair[1]), 0)

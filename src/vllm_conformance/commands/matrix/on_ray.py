@@ -156,8 +156,8 @@ def _bring_back(archive: bytes, scratch: str, options: RunOptions) -> None:
         report = folder.load()
         report.settings["suites"] = list(map(str, options.suites))
         if options.prompts:
-            on_the_node, report.settings["prompts"] = report.settings.get("prompts"), str(options.prompts)
-            for texts in (report.notes, report.problems) if on_the_node else ():
+            on_the_node, report.settings["prompts"] = report.settings["prompts"], str(options.prompts)
+            for texts in (report.notes, report.problems):
                 texts[:] = [text.replace(on_the_node, str(options.prompts)) for text in texts]
         report.settings["baseline"] = options.baseline and str(options.baseline)
         for finding in report.findings:
