@@ -1,5 +1,17 @@
 """Edits that several faults share."""
 
+from proxy import pieces_of
+
+
+def each_piece(call, edit):
+    def edited(events):
+        for event in events:
+            for piece in pieces_of(event):
+                edit(piece)
+            yield event
+
+    call.edit_events = edited
+
 
 def set_logprob(entry, value):
     entry["logprob"] = value
@@ -9,9 +21,15 @@ def set_logprob(entry, value):
 
 def map_outputs(call, change):
     """Changes every output logprob alike, so that each reply still agrees with itself."""
-    for entry in call.entries:
-        for each in (entry, *entry["top_logprobs"]):
-            each["logprob"] = max(change(each["logprob"]), -9999.0)
+
+    def edit(choice):
+        for entry in (choice.get("logprobs") or {}).get("content", ()):
+            for each in (entry, *entry["top_logprobs"]):
+                each["logprob"] = max(change(each["logprob"]), -9999.0)
+
+    each_piece(call, edit)
+    for choice in call.choices:
+        edit(choice)
 
 
 def map_prompts(call, change):

@@ -5,8 +5,8 @@ from itertools import count
 
 from proxy import pieces_of
 
+from faults.edits import each_piece
 from faults.registry import breaks
-from faults.streams import each_piece
 
 ONE_IN = 25
 

@@ -2,18 +2,8 @@
 
 from proxy import Raw, pieces_of
 
-from faults.edits import map_outputs
+from faults.edits import each_piece, map_outputs
 from faults.registry import breaks
-
-
-def each_piece(call, edit):
-    def edited(events):
-        for event in events:
-            for piece in pieces_of(event):
-                edit(piece)
-            yield event
-
-    call.edit_events = edited
 
 
 def without(call, unwanted):
