@@ -1,30 +1,24 @@
 """`reference.`: the logprobs are the model's. A server that is consistently wrong also agrees with itself."""
 
-from collections.abc import Callable
+import numpy as np
 
 from vllm_conformance import Reference, Target, clause, expect, note
-from vllm_conformance.checks.closeness import Comparison, expect_close
-from vllm_conformance.reference.causes import likely_cause
+from vllm_conformance.checks.closeness import Comparison
+from vllm_conformance.checks.rows import Rows
+from vllm_conformance.reference.compared import Compared
 from vllm_conformance.reference.figures import unexplained_kl
+from vllm_conformance.reference.left_out import note_left_out
 from vllm_conformance.reference.scored import Scored
-
-
-def expect_like_the_reference(
-    subject: str, sequences: list[Scored], compare: Callable[[Scored], Comparison], reference: Reference
-) -> None:
-    def diagnose(failing: list[int]) -> str | None:
-        return likely_cause([sequences[index] for index in failing], sequences)
-
-    expect_close(f"{subject} against the reference", list(map(compare, sequences)), reference.tolerance, diagnose)
 
 
 @clause("reference.sampled", needs=["reference"])
 def test_sampled_logprobs(reference: Reference, target: Target) -> None:
     """Each generated token's logprob is the one that transformers gives it, in the server's logprobs mode. With
     `--max-kl`, the rollouts' KL from the reference is at most that."""
-    expect_like_the_reference("logprobs", reference.outputs, Scored.of_tokens, reference)
+    note_left_out(reference.summary)
+    reference.of_outputs.expect("logprobs against the reference")
     if target.max_kl is not None and (rollouts := reference.summary["rollouts"]):
-        worst = max(reference.outputs, key=lambda each: sum(each.of_tokens().sizes))
+        worst = max(reference.outputs, key=lambda each: each.of_tokens().track.sizes.sum())
         expect(worst.source, where=f"{rollouts['tokens']} tokens pooled; the limit is --max-kl").at_most(
             "KL from the reference", observed=unexplained_kl(reference.scored), limit=target.max_kl
         )
@@ -44,17 +38,18 @@ def test_alternatives(reference: Reference) -> None:
 
     def of_the_best(scored: Scored) -> Comparison:
         # No list holds a token better than the best, so only what exceeds a near-tie is a difference.
-        tie = reference.tolerance.token / 2
-        listing = zip(scored.scores.values, scored.scores.best, strict=True)
-        return scored.comparison([[max(best - max(row) - tie, 0)] if len(row) > 2 else [] for row, best in listing])
+        listed = Rows.of(scored.scores.values)
+        missed = np.array(scored.scores.best) - listed.reduced(np.maximum) - reference.tolerance.token / 2
+        return scored.comparison(listed.heads().holding(missed.clip(min=0)).only(listed.lengths > 2))
 
-    expect_like_the_reference("alternatives", reference.scored, Scored.of_alternatives, reference)
-    raw = [each for each in reference.scored if not each.job.sampler]
+    reference.of_alternatives.expect("alternatives against the reference")
+    raw = [each for each in reference.of_alternatives.sequences if not each.job.sampler]
     ranked = [each for each in raw if "logprob_token_ids" not in each.source.request.params]
-    expect_like_the_reference("best listed token", ranked, of_the_best, reference)
+    best = Compared(ranked, list(map(of_the_best, ranked)), reference.tolerance)
+    best.expect("best listed token against the reference")
 
 
 @clause("reference.prompt", needs=["reference", "prompt_logprobs"])
 def test_prompt_logprobs(reference: Reference) -> None:
     """Each prompt token's logprob is the one that transformers gives it."""
-    expect_like_the_reference("prompt logprobs", reference.prompts, Scored.of_tokens, reference)
+    reference.of_prompts.expect("prompt logprobs against the reference")

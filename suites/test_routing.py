@@ -7,16 +7,14 @@ from itertools import islice
 import numpy as np
 
 from vllm_conformance import GREEDY, Case, Completion, Reference, Request, Server, Target, clause, cold, expect
-from vllm_conformance.checks.closeness import expect_close
 from vllm_conformance.checks.conditions import send_warm
 from vllm_conformance.checks.routing import decoded, dense_layers, due_shape, misfit, shaped
 from vllm_conformance.families.routing import expect_same_routing, routed_choices, two_turns
-from vllm_conformance.reference.jobs import NEAR_TIE
+from vllm_conformance.reference.jobs import GROSS_SHORTFALL
 from vllm_conformance.strategies import prefixes
 from vllm_conformance.wire.routing import decode_routing
 
 MOST_UNFAIR_SHARE = 0.05
-GROSS_SHORTFALL = 3 * NEAR_TIE
 MOST_OUTPUTS, MOST_ROWS = 400, 64
 
 
@@ -141,5 +139,4 @@ def test_experts_are_the_routers_choice(reference: Reference, target: Target) ->
 @clause("routing.replay", needs=["routed_experts", "reference", "routing_replay"])
 def test_replay_reproduces_the_logprobs(reference: Reference) -> None:
     """With the server's experts forced in the reference, every logprob agrees as closely as a dense model's."""
-    comparisons = [each.of_tokens(replayed=True) for each in reference.outputs]
-    expect_close("logprobs against the replay", comparisons, reference.replay_tolerance)
+    reference.of_replay.expect("logprobs against the replay", diagnosed=False)

@@ -18,7 +18,7 @@ from proxy import Call, Raw, edited_stream, proxy
 
 from vllm_conformance.contract.clause import Phase
 from vllm_conformance.judging.judge import Judge
-from vllm_conformance.judging.watch import arguments_of, for_the_reply_rules
+from vllm_conformance.judging.watch import arguments_of
 from vllm_conformance.options import RunOptions
 from vllm_conformance.probe import Setup, probe
 from vllm_conformance.probe.vocabulary import texts_to_encode
@@ -114,8 +114,7 @@ class Prover:
         judge = Judge(target, next(self._folders))
         if clause.phase == Phase.REFERENCE:
             with patch.object(reference, "run_worker", _score_here):
-                scorable = filter(for_the_reply_rules, replies)
-                judge.reference = reference.reference_pass(scorable, target, self._entry, "cpu", "float32", print)
+                judge.reference = reference.reference_pass(replies, target, self._entry, "cpu", "float32", print)
         return judge.judge_replies({clause: declared.body}, lambda: replies)[0]
 
 

@@ -37,13 +37,13 @@ class Comparison:
 
     source: Reply | Completion
     other: Reply | Completion | None
-    rows: list[list[float]]
+    rows: Sequence[Sequence[float]]
     """At each position: one difference, those of several alternatives, or none."""
     repeats: int = 0
     """How many of the first positions follow a context that another comparison has: the same rounding again."""
     allowance: list[float] | None = None
     """At each position, how much rounding was seen to explain."""
-    healthy: list[list[float]] | None = None
+    healthy: Sequence[Sequence[float]] | None = None
     """The rows of a server that only rounds and has noise. The limits are fitted to them."""
 
     @cached_property
@@ -185,11 +185,22 @@ def pooled_rulings(comparisons: Sequence[Comparison], tolerance: Tolerance) -> I
             yield replace(ruling, observed=ruling.observed + name), worst_first
 
 
+Ruled = tuple[dict[int, Ruling], list[tuple[Ruling, list[int]]]]
+
+
+def rule_on(comparisons: Sequence[Comparison], tolerance: Tolerance) -> Ruled:
+    return sequence_rulings(comparisons, tolerance), list(pooled_rulings(comparisons, tolerance))
+
+
 def expect_close(
-    subject: str, comparisons: Sequence[Comparison], tolerance: Tolerance, diagnose: Diagnosis = lambda failing: None
+    subject: str,
+    comparisons: Sequence[Comparison],
+    tolerance: Tolerance,
+    diagnose: Diagnosis = lambda failing: None,
+    ruled: Ruled | None = None,
 ) -> bool:
     """Judges each token where that is fair, each sequence, and then the signed and absolute means of the pools."""
-    rulings, pooled = sequence_rulings(comparisons, tolerance), list(pooled_rulings(comparisons, tolerance))
+    rulings, pooled = ruled or rule_on(comparisons, tolerance)
     failing = [index for index, ruling in rulings.items() if not ruling.holds]
     # A pool shows the pattern of a small fault better than the few sequences that it tips over their limit.
     first_pool = islice((members for ruling, members in pooled if not ruling.holds), 1)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from itertools import chain
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from vllm_conformance.checks.rows import Rows
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -57,18 +58,11 @@ class Track:
         return self.explained[~np.isnan(self.explained)]
 
 
-def _flat(rows: Sequence[Sequence[float]]) -> tuple[Floats, Integers]:
-    """All the values, and each row's length."""
-    return np.fromiter(chain.from_iterable(rows), float), np.fromiter(map(len, rows), np.int64, len(rows))
-
-
 def _summed_up(rows: Sequence[Sequence[float]]) -> tuple[Integers, Floats, Floats]:
     """The index, size and mean of each row that is not empty."""
-    values, lengths = _flat(rows)
-    places = np.flatnonzero(lengths)
-    if len(values) == len(places):
-        return places, np.abs(values), values
-    starts, counts, sizes = (np.cumsum(lengths) - lengths)[places], lengths[places], np.abs(values)
+    values = Rows.of(rows)
+    if len(values.flat) == len(values.filled):
+        return values.filled, np.abs(values.flat), values.flat
+    sizes = values.holding(np.abs(values.flat))
     # Errors of opposite sign must not cancel, nor one large error vanish among twenty alternatives.
-    size = np.maximum(np.add.reduceat(sizes, starts) / counts, np.maximum.reduceat(sizes, starts) / 3)
-    return places, size, np.add.reduceat(values, starts) / counts
+    return values.filled, np.maximum(sizes.means, sizes.reduced(np.maximum) / 3), values.means

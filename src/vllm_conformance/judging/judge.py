@@ -28,6 +28,7 @@ from vllm_conformance.judging.watch import (
     shown_to,
 )
 from vllm_conformance.reference.reference import Reference, reference_pass
+from vllm_conformance.reference.sample import MOST_SCORED_REPLIES as MOST_SCORED_REPLIES
 from vllm_conformance.results.curl import curl_line
 from vllm_conformance.results.folder import DISK_FULL, RunFolder
 from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Outcome
@@ -41,9 +42,8 @@ from vllm_conformance.wire.exchange import Exchange, read_exchanges, sample_exch
 STOPPED_EARLY = "the run stopped early"
 
 MOST_POOLED_REPLIES = 20_000
-MOST_SCORED_REPLIES = 4_000
-"""These keep the end of a long run within minutes, and the reference within memory."""
 _MOST_SAMPLED_BYTES_A_SENDER = 2**25
+"""These keep the end of a long run within minutes."""
 _LONGEST_INLINE_BODY = 700
 
 
@@ -95,8 +95,7 @@ class Judge:
         return list(filter(for_the_reply_rules, self.recording()))
 
     def score(self, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]) -> None:
-        replies = filter(for_the_reply_rules, self.recording(MOST_SCORED_REPLIES))
-        self.reference = reference_pass(replies, self.target, entry, device, dtype, say)
+        self.reference = reference_pass(self.recording(), self.target, entry, device, dtype, say)
 
     def judge_replies(self, rules: Mapping[Clause, Body], replies: Callable[[], Iterable[Reply]]) -> list[Judgement]:
         """For replies that are all there already. Each pooled rule reads them once more."""

@@ -1,7 +1,7 @@
 """Where freely sampled tokens lie in the model's distribution, which shows a filter that nobody asked for."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,10 +10,16 @@ from numpy.typing import NDArray
 
 from vllm_conformance.checks.filters import LOWEST_TEMPERATURE
 from vllm_conformance.reference.jobs import LADDERS, Job, Scores
+from vllm_conformance.reference.left_out import Source
+from vllm_conformance.reference.questions import has_grammar
 from vllm_conformance.wire.completion import Completion
 
 MOST_DRAWS = 30_000
 """Each takes a sort of the vocabulary. This many show a cut that removes a thousandth of the mass."""
+WIDE_TOP_K = 1000
+"""From here on, a request's own `top_k` leaves enough of the tail to look at. The figures take no account of it."""
+_LONGEST_UNSCORED = 2048
+"""Without logprobs, only the draws would pay for the pass."""
 
 
 class Cut(NamedTuple):
@@ -55,12 +61,13 @@ class Draws:
         return self.removed[:, CUTS.index(cut)]
 
 
-def free_samples(completions: Iterable[Completion]) -> Iterator[Completion]:
-    """Those drawn from the whole distribution, and independently: a seed that recurs would draw alike."""
+def _free_samples(completions: Iterable[Completion]) -> Iterator[Completion]:
+    """Those drawn from nearly the whole distribution, and independently: a seed that recurs would draw alike."""
     seeds = set()
     for each in completions:
         params = each.params
-        unfiltered = params.get("top_k") in (0, -1) and params.get("top_p") == 1 and params.get("min_p") == 0
+        wide = isinstance(top_k := params.get("top_k"), int) and not 0 < top_k < WIDE_TOP_K
+        unfiltered = wide and params.get("top_p") == 1 and params.get("min_p") == 0 and not has_grammar(params)
         if not (unfiltered and params.get("temperature") and each.request.leaves_scores_alone):
             continue
         if (seed := params.get("seed")) is not None:
@@ -70,26 +77,32 @@ def free_samples(completions: Iterable[Completion]) -> Iterator[Completion]:
         yield each
 
 
-def draw_jobs(samples: Sequence[Completion]) -> list[Job]:
+def draw_jobs(sources: Iterable[Source]) -> list[tuple[Completion, Job]]:
     """Long outputs are thinned evenly, until all fit `MOST_DRAWS`."""
-    lengths = np.array([len(each.token_ids) for each in samples])
+    samples = [
+        (each, each.token_ids if each.table else each.token_ids[: _LONGEST_UNSCORED - len(each.prompt_ids)])
+        for each in _free_samples(each for each in sources if isinstance(each, Completion))
+        if each.table or len(each.prompt_ids) < _LONGEST_UNSCORED
+    ]
+    lengths = np.array([len(tokens) for _, tokens in samples])
     most = int(lengths.max(initial=1))
     while most > 1 and np.minimum(lengths, most).sum() > MOST_DRAWS:
         most = int(0.9 * most)
-    return [
-        Job(
-            each.prompt_ids + each.token_ids[:-1],
-            len(each.prompt_ids) - 1,
-            ids=[],
-            served=[],
-            temperature=max(each.params["temperature"], LOWEST_TEMPERATURE),
-            drawn=list(enumerate(each.token_ids))[:: math.ceil(len(each.token_ids) / most)],
-        )
-        for each in samples
-    ]
+    return [(each, _job(each, tokens, math.ceil(len(tokens) / most))) for each, tokens in samples]
+
+
+def _job(sample: Completion, tokens: list[int], every: int) -> Job:
+    return Job(
+        sample.prompt_ids + tokens[:-1],
+        len(sample.prompt_ids) - 1,
+        ids=[],
+        served=[],
+        temperature=max(sample.params["temperature"], LOWEST_TEMPERATURE),
+        drawn=[(place, tokens[place]) for place in range(0, len(tokens), every)],
+    )
 
 
 def draws_of(sample: Completion, job: Job, scores: Scores) -> Draws:
     found = np.array(scores.drawn, dtype=np.float64)
     rank, probability, likelier, ratio = found[:, :4].T
-    return Draws(sample, np.array(job.drawn)[:, 0], rank, probability, likelier, ratio, found[:, 4:])
+    return Draws(sample, np.array(job.drawn)[: len(found), 0], rank, probability, likelier, ratio, found[:, 4:])

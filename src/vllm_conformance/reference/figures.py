@@ -1,12 +1,13 @@
 """The mismatch figures that RL frameworks watch, beside their published thresholds. Only --max-kl judges one."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_conformance.checks.rows import Rows
+from vllm_conformance.checks.track import Track
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.wire.completion import Completion
 
@@ -40,10 +41,8 @@ def figures(scored: Sequence[Scored]) -> dict[str, Any]:
 
 def unexplained_kl(scored: Sequence[Scored]) -> float:
     """`kl_k3`, less the reference's own wobble. It grows exponentially, so one token on an edge would decide it."""
-    unexplained = []
-    for tokens in (each.of_tokens() for each in _rollouts(scored)):
-        unexplained += np.copysign(tokens.sizes, [-row[0] for row in tokens.rows if row]).tolist()
-    return _kl(np.array(unexplained))
+    tokens = Track.joined([each.of_tokens().track for each in _rollouts(scored)])
+    return _kl(np.copysign(tokens.sizes, -tokens.signed))
 
 
 def _kl(d: NDArray[np.float64]) -> float:
@@ -55,48 +54,40 @@ def _rollouts(scored: Sequence[Scored]) -> list[Scored]:
     return [each for each in scored if isinstance(each.source, Completion) and not each.source.request.favoured_ids]
 
 
-def _pairs(rollouts: Sequence[Scored], replayed: bool) -> list[tuple[float, float]]:
-    return [
-        (position.own.logprob, -row[0])
-        for each in rollouts
-        for position, row in zip(each.positions, each.differences(replayed), strict=False)
-        if row
-    ]
+def _pairs(rollouts: Sequence[Scored], replayed: bool) -> NDArray[np.float64]:
+    """Two rows: the server's logprobs, and the reference's minus those."""
+    compared = [each for each in rollouts if (each.scores.replayed if replayed else each.scores.values)]
+    served = Rows.joined([Rows.of(each.job.served) for each in compared])
+    differences = Rows.joined([Rows.of(each.of_tokens(replayed).rows) for each in compared])
+    return np.stack([served.firsts[differences.filled], -differences.flat])
 
 
 def _sample(rollouts: Sequence[Scored]) -> list[list[float]]:
     """[server, reference] for the tokens that differ most, which thinning must not hide, and evenly of the rest."""
-    pairs = sorted(_pairs(rollouts, replayed=False), key=lambda pair: -abs(pair[1]))
-    worst, rest = pairs[:WORST_POINTS], pairs[WORST_POINTS:]
-    kept = worst + rest[:: len(rest) // (MOST_POINTS - WORST_POINTS) + 1]
-    return [np.clip([served, served + d], -1e4, 1e4).round(3).tolist() for served, d in kept]
+    served, d = _pairs(rollouts, replayed=False)
+    worst, rest = np.split(np.argsort(-np.abs(d), kind="stable"), [WORST_POINTS])
+    kept = np.concatenate([worst, rest[:: len(rest) // (MOST_POINTS - WORST_POINTS) + 1]])
+    return list(np.column_stack([served, served + d])[kept].clip(-1e4, 1e4).round(3).tolist())
 
 
 def _by_position(scored: Sequence[Scored]) -> list[dict[str, float]]:
     """|d| by a token's place in its sequence. Prompts count too: they are what reaches the far positions."""
-    errors = [
-        (place, min(abs(row[0]), 1e4))
-        for each in scored
-        for place, row in enumerate(each.differences(), each.job.first_row + 1)
-        if row
-    ]
-    width = max((place for place, _ in errors), default=0) // MOST_BINS + 1
-    bins: dict[int, list[float]] = defaultdict(list)
-    for place, error in errors:
-        bins[place - place % width].append(error)
+    tokens = Track.joined([each.of_tokens().track for each in scored])
+    width = int(tokens.positions.max(initial=0)) // MOST_BINS + 1
+    errors, bins = np.abs(tokens.signed).clip(max=1e4), tokens.positions // width
     return [
-        {"first": first, "last": first + width - 1, "tokens": len(found)}
-        | {"mean": round(sum(found) / len(found), 6), "largest": round(max(found), 6)}
-        for first, found in sorted(bins.items())
+        {"first": nth * width, "last": (nth + 1) * width - 1, "tokens": len(found)}
+        | {"mean": round(float(found.mean()), 6), "largest": round(float(found.max()), 6)}
+        for nth in range(MOST_BINS)
+        if len(found := errors[bins == nth])
     ]
 
 
 def _mismatch(rollouts: Sequence[Scored], replayed: bool) -> dict[str, float] | None:
-    pairs = _pairs(rollouts, replayed)
-    if not pairs:
-        return None
     # d is the trainer's logprob minus the server's. The clip keeps a gross fault's exponentials finite.
-    served, d = np.array(pairs).clip(-1e4, 1e4).T
+    served, d = _pairs(rollouts, replayed).clip(-1e4, 1e4)
+    if not len(d):
+        return None
     bounded = d.clip(-50, 50)
     values = {
         "mean_abs_diff": np.abs(d).mean(),
@@ -107,4 +98,4 @@ def _mismatch(rollouts: Sequence[Scored], replayed: bool) -> dict[str, float] | 
         "signed_bias": d.mean(),
         "mean_abs_probability_diff": np.abs(np.exp(served.clip(max=0)) * np.expm1(bounded)).mean(),
     }
-    return {"tokens": len(pairs)} | {name: round(float(value), 6) for name, value in values.items()}
+    return {"tokens": len(d)} | {name: round(float(value), 6) for name, value in values.items()}

@@ -1,8 +1,13 @@
 """What the run asks of the reference process, and what it gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_conformance.wire.request import NO_PENALTIES
 
 REPLAYABLE = ("qwen3_moe", "granitemoe")
 """The model types whose routers can be forced."""
@@ -12,6 +17,7 @@ QUANTISED = {"8 bits": 0.04, "4 bits": 0.1}
 
 NEAR_TIE = 0.5
 """An expert is a fair pick if its router logit is this close to the k-th best, in standard deviations of its row."""
+GROSS_SHORTFALL = 3 * NEAR_TIE
 
 LADDERS = {
     "top_k": (5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000),
@@ -19,6 +25,7 @@ LADDERS = {
     "min_p": (0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001, 1e-4, 1e-5),
 }
 """The filters that drawn tokens are held against."""
+DRAW_FIGURES = 4 + sum(map(len, LADDERS.values()))
 
 
 @dataclass(frozen=True)
@@ -27,9 +34,9 @@ class Job:
 
     tokens: list[int]
     first_row: int
-    ids: list[list[int]]
-    served: list[list[float]]
-    """The server's scores for those ids. They only pick the sequences whose wobble is measured."""
+    ids: Sequence[list[int]]
+    served: Sequence[list[float]]
+    """The server's scores for those ids."""
     logits: bool = False
     sampler: dict[str, Any] | None = None
     """The request's parameters, when the scores come after them; filters aside, which only rescale."""
@@ -37,6 +44,31 @@ class Job:
     routing: str | None = None
     drawn: Sequence[tuple[int, int]] = ()
     """Places in the output, with the tokens drawn there, whose ranks are wanted."""
+
+    @property
+    def is_filtered(self) -> bool:
+        params = self.sampler
+        return bool(
+            params and params["temperature"] and (params["top_k"] > 0 or params["top_p"] < 1 or params["min_p"])
+        )
+
+    @property
+    def is_penalised(self) -> bool:
+        return any((self.sampler or {}).get(name, neutral) != neutral for name, neutral in NO_PENALTIES.items())
+
+    def up_to(self, length: int) -> Self:
+        """The part that a pass over so many tokens scores."""
+        if len(self.tokens) <= length:
+            return self
+        rows = max(length - self.first_row, 0)
+        return replace(
+            self,
+            tokens=self.tokens[:length],
+            ids=self.ids[:rows],
+            served=self.served[:rows],
+            routing=self.routing if rows else None,
+            drawn=[each for each in self.drawn if each[0] < rows],
+        )
 
 
 @dataclass(frozen=True)
@@ -53,21 +85,21 @@ class RouterCheck:
 
 @dataclass(frozen=True)
 class Scores:
-    values: list[list[float]]
+    values: Sequence[list[float]]
     best: list[float]
     untempered: list[float]
     """The model's own logprob of each token that came."""
     tempered: list[float]
     """The same after the request's temperature."""
-    replayed: list[list[float]] | None = None
+    replayed: Sequence[list[float]] | None = None
     router: RouterCheck | None = None
     wobble: list[float] | None = None
     """For each position, how far rounding noise moved the reference's own scores, if that was measured."""
     replayed_wobble: list[float] | None = None
-    rounded: list[list[float]] | None = None
+    rounded: Sequence[list[float]] | None = None
     """`values` again, in the server's precision."""
-    replayed_rounded: list[list[float]] | None = None
-    drawn: list[list[float]] = field(default_factory=list)
+    replayed_rounded: Sequence[list[float]] | None = None
+    drawn: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, DRAW_FIGURES), np.float32), compare=False)
     """For each drawn token: its rank, its probability, the likelier tokens' mass, its ratio to the best, and then the
     mass that each filter of `LADDERS` would remove."""
 
@@ -81,3 +113,5 @@ class Orders:
     trust_remote_code: bool
     precision: str = "bfloat16"
     """The server's: a dtype, or a key of `QUANTISED`."""
+    longest: int = 0
+    """The tokens of the longest sequence, whose cache needs room too."""

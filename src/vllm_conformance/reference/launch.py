@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.reference.jobs import Job, Orders, RouterCheck, Scores
+from vllm_conformance.reference.jobs import Job, Orders, Scores
 from vllm_conformance.reference.placement import arrange
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.driver import cuda_of_torch, too_old_for
@@ -52,15 +53,17 @@ def run_worker(
     say: Callable[[str], None],
     precision: str = "bfloat16",
 ) -> tuple[dict[str, Any], list[Scores]]:
-    """Returns what the process says about itself, and each job's scores."""
+    """Returns what the process says about itself, and the scores of each job `up_to` the length that `fits`."""
     if not is_installed():
         raise ConformanceError(NOT_INSTALLED)
     location = _fetch(entry, device, dtype, say) if entry.on_hub else model_location(entry)
-    orders = Orders(location, device, dtype, vocab_size, "--trust-remote-code" in entry.flags, precision)
+    longest = max((len(job.tokens) for job in jobs), default=0)
+    orders = Orders(location, device, dtype, vocab_size, "--trust-remote-code" in entry.flags, precision, longest)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "orders.json").write_text(json.dumps(asdict(orders)))
-        (folder / "jobs.jsonl").write_text("".join(json.dumps(vars(job)) + "\n" for job in jobs))
+        with (folder / "jobs.pickle").open("wb") as file:
+            pickle.dump(list(jobs), file)
         # Threads that spin while they wait slow each other to a crawl when something else needs a core.
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, **gpu_numbering()}
         worker = ProcessGroup(
@@ -73,8 +76,8 @@ def run_worker(
         summary = json.loads((folder / "summary.json").read_bytes())
         if "error" in summary:
             raise ConformanceError(summary["error"])
-        with (folder / "scores.jsonl").open() as file:
-            return summary, [_scores(json.loads(line)) for line in file]
+        with (folder / "scores.pickle").open("rb") as scores:
+            return summary, pickle.load(scores)
 
 
 def _fetch(entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]) -> str:
@@ -89,8 +92,3 @@ def _usable_gpus() -> int:
     if too_old_for(cuda_of_torch(map(Path, sys.path))):
         return 0
     return gpu_count() or len(list(Path("/dev").glob("nvidia[0-9]*")))  # A container may lack nvidia-smi.
-
-
-def _scores(data: dict[str, Any]) -> Scores:
-    router = data.pop("router")
-    return Scores(**data, router=router and RouterCheck(**router))

@@ -15,7 +15,12 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.jobs import Orders
 from vllm_conformance.reference.placement import Placement, arrange
 from vllm_conformance.reference.placement import place as place
+from vllm_conformance.servers.room import GIB, free_memory
 from vllm_conformance.servers.weight_sizes import count_parameters
+
+_FOR_ONE_CHUNK = GIB
+_ALWAYS_FITS = 2048
+"""In the headroom that the weights were placed with."""
 
 
 def load_model(orders: Orders) -> Any:
@@ -24,7 +29,10 @@ def load_model(orders: Orders) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=orders.trust_remote_code)
     if (size := config.get_text_config().vocab_size) != orders.vocab_size:
         raise ConformanceError(f"{folder} has a vocabulary of {size}, but the served model's is {orders.vocab_size}.")
-    placement = _placement(parameters, orders.device, orders.dtype)
+    try:
+        placement = _placement(parameters + orders.longest * _cached_per_token(config), orders.device, orders.dtype)
+    except ConformanceError:  # The longest sequences are then cut short.
+        placement = _placement(parameters, orders.device, orders.dtype)
     takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     loader: Any = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
     # Mapped into memory, the files would stay resident beside the weights until loading ends.
@@ -42,6 +50,23 @@ def load_model(orders: Orders) -> Any:
         if missing := sorted(loading["missing_keys"]):
             raise ConformanceError(f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}.")
     return model.eval()
+
+
+def longest_that_fits(model: Any) -> int:
+    """The tokens whose cache has room beside the weights. Running out would end the pass, or a server beside it."""
+    gpus = {each.device for each in model.parameters() if each.is_cuda}
+    free = len(gpus) * min(torch.cuda.mem_get_info(each)[0] for each in gpus) if gpus else free_memory()
+    return max((free - _FOR_ONE_CHUNK) // (_cached_per_token(model.config) * int(model.dtype.itemsize)), _ALWAYS_FITS)
+
+
+def _cached_per_token(config: Any) -> int:
+    """Keys and values in the layers that keep them all, and the copies that attention makes of one layer's."""
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", 0) or 1
+    size = getattr(text, "head_dim", None) or getattr(text, "hidden_size", 1) // heads
+    kinds = getattr(text, "layer_types", None) or ["full_attention"] * getattr(text, "num_hidden_layers", 1)
+    layers = sum(kind == "full_attention" for kind in kinds)
+    return int(2 * size * ((layers + 1) * (getattr(text, "num_key_value_heads", None) or heads) + heads))
 
 
 def _placement(parameters: int, device: str, dtype: str) -> Placement:

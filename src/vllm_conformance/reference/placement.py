@@ -13,7 +13,7 @@ from vllm_conformance.servers.room import GIB, free_memory, gib
 
 _HEADROOM = 2 * GIB
 _WEIGHTS_SHARE = 0.75
-"""Of a GPU. In float32, attention may build whole score matrices: 2 GiB each for 32 heads at 4,096 tokens."""
+"""Of a GPU. In float32, attention may build whole score matrices: half a GiB each for 32 heads and one chunk."""
 _BYTES = {"float32": 4, "bfloat16": 2}
 
 

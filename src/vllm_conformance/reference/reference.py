@@ -1,22 +1,26 @@
 """The reference pass over a run's recording."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
-from vllm_conformance.checks.closeness import Comparison, pooled_rulings, sequence_rulings
+from vllm_conformance.checks.track import Track
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
-from vllm_conformance.reference.draws import Draws, draw_jobs, draws_of, free_samples
+from vllm_conformance.reference.compared import Compared, most_used
+from vllm_conformance.reference.draws import Draws, draw_jobs, draws_of
 from vllm_conformance.reference.figures import figures
 from vllm_conformance.reference.jobs import REPLAYABLE
 from vllm_conformance.reference.launch import NOT_INSTALLED, is_installed, run_worker
-from vllm_conformance.reference.scored import Scored, questions, with_scores
+from vllm_conformance.reference.left_out import LeftOut
+from vllm_conformance.reference.questions import ask, with_known_context
+from vllm_conformance.reference.sample import sample
+from vllm_conformance.reference.scored import Scored, with_scores
 from vllm_conformance.servers.catalog import ModelEntry
-from vllm_conformance.wire.completion import Completion, Reply, completions_of
+from vllm_conformance.wire.completion import Completion, Reply
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,29 @@ class Reference:
         """The sequences whose source is a `Reply` with prompt logprobs."""
         return [each for each in self.scored if isinstance(each.source, Reply)]
 
+    def compare(self, sequences: Sequence[Scored]) -> Compared:
+        """The tokens that came in those sequences. `.expect(subject)` holds them to `tolerance`."""
+        sequences = [each for each in sequences if each.rows]
+        return Compared(sequences, [each.of_tokens() for each in sequences], self.tolerance)
+
+    @cached_property
+    def of_outputs(self) -> Compared:
+        return self.compare(self.outputs)
+
+    @cached_property
+    def of_prompts(self) -> Compared:
+        return self.compare(self.prompts)
+
+    @cached_property
+    def of_alternatives(self) -> Compared:
+        listing = [each for each in self.scored if len(each.rows.flat) > len(each.rows.filled)]
+        return Compared(listing, [each.of_alternatives() for each in listing], self.tolerance)
+
+    @cached_property
+    def of_replay(self) -> Compared:
+        replayed = [each for each in self.outputs if each.scores.replayed]
+        return Compared(replayed, [each.of_tokens(replayed=True) for each in replayed], self.replay_tolerance)
+
 
 def absent_features(model: ModelFacts | None, device: str) -> dict[str, str]:
     if model is None:
@@ -61,46 +88,53 @@ def absent_features(model: ModelFacts | None, device: str) -> dict[str, str]:
 def reference_pass(
     replies: Iterable[Reply], target: Target, entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]
 ) -> Reference:
+    """`replies` may be a whole recording: it takes what it can, and counts the rest."""
     assert target.model
-    started = time.monotonic()
-    replies = list(replies)
-    asked = list(questions(replies, target))
-    tokens = sum(len(each.positions) for each in asked)
-    say(f"Scoring {tokens} tokens with transformers")
-    known = (each for each in completions_of(replies) if each.prompt_ids and each.token_ids)
-    samples = list(
-        free_samples(each for each in known if max(each.prompt_ids + each.token_ids) < target.model.vocab_size)
-    )
-    jobs = [*(each.job for each in asked), *draw_jobs(samples)]
+    started, left_out = time.monotonic(), LeftOut()
+    sources = list(with_known_context(sample(replies, left_out), target, left_out))
+    asked, drawn = list(ask(sources, target, left_out)), draw_jobs(sources)
+    say(f"Scoring {sum(len(each.positions) for each in asked)} tokens with transformers")
+    jobs = [*(each.job for each in asked), *(job for _, job in drawn)]
     size, precision, noise = target.model.vocab_size, str(target.precision), target.tolerance.noise
     summary, scores = run_worker(entry, jobs, device=device, dtype=dtype, vocab_size=size, say=say, precision=precision)
-    scored = list(with_scores(asked, scores[: len(asked)], noise))
-    draws = list(map(draws_of, samples, jobs[len(asked) :], scores[len(asked) :]))
+
+    fits = summary.pop("fits")
+    fitting = [each.up_to(fits) for each in asked]
+    for whole, part in zip(asked, fitting, strict=True):
+        if cut_off := len(whole.positions) - len(part.positions):
+            left_out.add("memory", whole.source, cut_off)
+    scored = list(with_scores(fitting, scores[: len(asked)], noise))
+    draws = [
+        draws_of(*each, found) for each, found in zip(drawn, scores[len(asked) :], strict=True) if len(found.drawn)
+    ]
+
     outputs = [each for each in scored if isinstance(each.source, Completion)]
-    tokens_of = {routing: [each.of_tokens(routing) for each in outputs] for routing in (False, True)}
-    explained = {routing: [size for each in found for size in each.explained] for routing, found in tokens_of.items()}
-    own, replayed = (
-        Tolerance.for_reference(noise, summary["dtype"], moe, entry.tolerance).fitted(explained[routing])
-        for moe, routing in ((target.model.moe, False), (False, True))
-    )
-    prompts = [each.of_tokens() for each in scored if isinstance(each.source, Reply)]
-    summary |= {"tokens": tokens, "seconds": round(time.monotonic() - started, 1), "tolerance": asdict(own)}
-    summary["rounding"]["mean_abs_diff"] = round(statistics.fmean(explained[False] or [0.0]), 6)
+    explained = Track.joined([each.of_tokens().track for each in outputs]).healthy_sizes
+    in_replay = Track.joined([each.of_tokens(True).track for each in outputs if each.scores.replayed]).healthy_sizes
+    own = Tolerance.for_reference(noise, summary["dtype"], target.model.moe, entry.tolerance).fitted(explained)
+    replayed = Tolerance.for_reference(noise, summary["dtype"], False, entry.tolerance).fitted(in_replay)
+    reference = Reference(scored, own, replayed, summary, draws)
+
+    summary["rounding"]["mean_abs_diff"] = round(float(explained.mean()), 6) if len(explained) else 0.0
     summary["tolerance_used"] = {
-        "own_routing": _most_used([tokens_of[False], prompts, [each.of_alternatives() for each in scored]], own),
-        "replayed": _most_used([tokens_of[True]], replayed),
+        "own_routing": most_used(reference.of_outputs, reference.of_prompts, reference.of_alternatives),
+        "replayed": most_used(reference.of_replay),
     }
-    return Reference(scored, own, replayed, summary | figures(scored), draws)
+    summary |= _extent(scored, left_out) | figures(scored)
+    summary |= {"tolerance": asdict(own), "seconds": round(time.monotonic() - started, 1)}
+    return reference
 
 
-def _most_used(kinds: Sequence[Sequence[Comparison]], tolerance: Tolerance) -> dict[str, float]:
-    """How near the run came to each limit, as a share of it."""
-    used = dict.fromkeys(("token", "sequence", "mean", "bias"), 0.0)
-    for kind in kinds:
-        pooled = (ruling for ruling, _ in pooled_rulings(kind, tolerance))
-        for ruling in (*sequence_rulings(kind, tolerance).values(), *pooled):
-            used[ruling.limit] = max(used[ruling.limit], ruling.share)
-    differences = (abs(difference) for kind in kinds for each in kind for row in each.rows for difference in row)
+def _extent(scored: Sequence[Scored], left_out: LeftOut) -> dict[str, Any]:
+    compared = []
+    for each in scored:
+        if tokens := len(each.rows.filled):
+            compared.append((tokens, len(each.job.tokens) + 1))
+        if alone := len(each.rows) - tokens:
+            left_out.add("lone_survivor", each.source, alone)
     return {
-        name: round(share, 3) for name, share in (used | {"largest_difference": max(differences, default=0)}).items()
+        "tokens": sum(tokens for tokens, _ in compared),
+        "sequences": len(compared),
+        "longest_sequence": max((length for _, length in compared), default=0),
+        "left_out": left_out.counts,
     }

@@ -1,6 +1,7 @@
 """Rollout routing replay: forces the server's experts in the forward pass, as a trainer does."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,15 +24,17 @@ class Replay:
         # Padded rows repeat the last one, so that they too hold distinct experts.
         padded = [torch.from_numpy(each)[torch.arange(max(self._rows)).clamp(max=len(each) - 1)] for each in routings]
         self._forced = torch.cat(padded)
-        self._shortfalls: dict[int, Tensor] = {}
+        self._shortfalls: dict[int, list[Tensor]] = defaultdict(list)
+        """Of each layer, chunk by chunk. A batch of several sequences is one chunk."""
 
     def route(self, layer: int, router: Any, inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """A forward hook. Releases of transformers order a router's three results differently, so go by shape."""
         logits = max(output, key=lambda each: each.shape[-1]).float()
-        forced = self._forced[:, layer].to(logits.device)
+        done = sum(map(len, self._shortfalls[layer]))
+        forced = self._forced[done : done + len(logits), layer].to(logits.device)
         picked = logits.gather(1, forced)
         kth_best = logits.topk(forced.shape[1]).values[:, -1:]
-        self._shortfalls[layer] = ((kth_best - picked) / logits.std(dim=1, keepdim=True)).cpu()
+        self._shortfalls[layer].append(((kth_best - picked) / logits.std(dim=1, keepdim=True)).cpu())
         weights = picked.softmax(1) if self._renormalise else logits.softmax(1).gather(1, forced)
         return tuple(
             each if each.shape != forced.shape else (weights if each.is_floating_point() else forced).to(each.dtype)
@@ -45,7 +48,8 @@ class Replay:
     def shortfalls(self, index: int) -> Tensor:
         """For one sequence of the batch, by row, MoE layer and slot."""
         first = index * max(self._rows)
-        return torch.stack([self._shortfalls[layer][first : first + self._rows[index]] for layer in self.layers], 1)
+        whole = (torch.cat(self._shortfalls[layer]) for layer in self.layers)
+        return torch.stack([each[first : first + self._rows[index]] for each in whole], 1)
 
 
 def router_check(layers: list[int], shortfalls: Tensor, replicas: Sequence[Tensor] = ()) -> RouterCheck:

@@ -1,13 +1,12 @@
-"""Measures what the server's precision can explain: the same sequences again, in that precision."""
+"""Makes the model compute as the server's precision does, which measures what that precision can explain."""
 
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from vllm_conformance.reference.jobs import QUANTISED, Job, Scores
-from vllm_conformance.reference.passes import plain_scores
+from vllm_conformance.reference.jobs import QUANTISED
 from vllm_conformance.reference.wobble import rounding_noise
 
 _ROUNDS_ANEW = 2**-9
@@ -20,21 +19,24 @@ def is_estimated(model: Any, precision: str) -> bool:
     return model.dtype != torch.float32 or precision in QUANTISED or offloaded
 
 
-def with_rounding(model: Any, jobs: list[Job], scores: list[Scores], precision: str) -> list[Scores]:
-    """This comes last, since it lowers the precision of the model's weights in place."""
-    noise: AbstractContextManager[None] = nullcontext()
-    if precision in QUANTISED:  # The norms and the residual stream keep their precision.
-        noise = rounding_noise(model, QUANTISED[precision], also=("Experts",))
-    elif is_estimated(model, precision):
-        noise = rounding_noise(model, _ROUNDS_ANEW)
-    else:
-        # Buffers keep float32, as when transformers loads in that dtype: rotary frequencies need it.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(getattr(torch, precision))
+@contextmanager
+def in_precision(model: Any, precision: str) -> Iterator[None]:
+    """There is no room for a copy, so the weights stay rounded afterwards, as the server's are."""
     torch.manual_seed(0)
-    with noise:
-        again = plain_scores(model, [job if job.ids else replace(job, routing=None, drawn=()) for job in jobs])
-    return [
-        replace(first, rounded=second.values, replayed_rounded=second.replayed)
-        for first, second in zip(scores, again, strict=True)
-    ]
+    if precision in QUANTISED:  # The norms and the residual stream keep their precision.
+        with rounding_noise(model, QUANTISED[precision], also=("Experts",)):
+            yield
+    elif is_estimated(model, precision):
+        with rounding_noise(model, _ROUNDS_ANEW):
+            yield
+    else:
+        _cast(model, getattr(torch, precision))
+        yield
+        _cast(model, torch.float32)
+
+
+def _cast(model: Any, dtype: torch.dtype) -> None:
+    """Buffers keep float32, as when transformers loads in that dtype: rotary frequencies need it."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    torch.cuda.empty_cache()

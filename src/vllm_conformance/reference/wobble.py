@@ -5,48 +5,119 @@ grows to several nats. A sequence that disagrees is therefore run again with rou
 each of its positions is allowed what the reference itself then moves.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_conformance.reference.jobs import Job
+from vllm_conformance.checks.closeness import rule_on_sequence, rule_on_stretches
+from vllm_conformance.checks.rows import Rows
+from vllm_conformance.checks.track import Track
+from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.reference.jobs import GROSS_SHORTFALL, Job, RouterCheck
 
 _RELATIVE_NOISE = 2**-8
 _WORTH_A_LOOK = 0.5
 _MEAN_WEIGHT = 4  # A sequence is judged by its mean too, against a lower limit.
-_SHORT, _LONGEST = 200, 1100
+_SHORT, _LONG = 200, 1100
+_NEAR_THE_LIMIT = 0.8
+_TOKENS_AN_OUTLIER = 512
+_MOST_UNEXPLAINED = 2
+
+Values = Sequence[Sequence[float]]
+
+
+class Suspect:
+    """One sequence's disagreement with the server, and what its replicas explain of it."""
+
+    def __init__(
+        self, job: Job, values: Values, rounded: Values, router: RouterCheck | None = None, moe: bool = False
+    ) -> None:
+        """`moe` says that the experts were the reference's own, so that no single token is judged."""
+        self.job, self.router = job, router
+        self._values, self._rounded, self._moe = values, rounded, moe
+        self.wobble = np.zeros(len(values))
+
+    def add(self, replicas: Sequence[Values]) -> None:
+        self.wobble = np.array(spread(self._values, replicas))
+
+    @property
+    def disagreement(self) -> float:
+        return max(disagreement(self.job, self._values), self.router.worst[2] if self.router else 0.0)
+
+    @property
+    def share_of_limits(self) -> float:
+        """For a long one. Among thousands of tokens some always differ much, and the rules allow for that."""
+        shares = [0.0]
+        if check := self.router:
+            shares += [check.worst[2] / GROSS_SHORTFALL, max(check.unfair_by_row) / (1 + len(check.layers) / 10)]
+        served, healthy = (_differences(self.job, each, self._values) for each in (self.job.served, self._rounded))
+        for part in (Rows.heads, Rows.tails):
+            track = Track.of(part(served), 0, allowance=self.wobble.tolist(), healthy=part(healthy))
+            if len(track):
+                # The limits that will judge it are wider by the server's noise, for which these floors stand.
+                limits = Tolerance.for_reference(0.0, "float32", self._moe, {}).fitted(track.healthy_sizes)
+                token, mean = max(limits.token, _WORTH_A_LOOK), max(limits.sequence, _WORTH_A_LOOK / _MEAN_WEIGHT)
+                limits = replace(limits, token=token, sequence=mean)
+                outliers_above = float(np.sort(track.sizes)[-1 - len(track) // _TOKENS_AN_OUTLIER])
+                rulings = rule_on_sequence(track.sizes, limits, outliers_above), rule_on_stretches(track, limits)
+                shares += [each.share for each in rulings if each]
+        return max(shares)
+
+
+def measure(suspects: Sequence[Suspect], shake: Callable[[Suspect], None]) -> Iterator[int]:
+    """Has `shake` add replicas to those that are worth it, and yields their indexes."""
+    for index in worth_measuring([each.job for each in suspects], [each.disagreement for each in suspects]):
+        shake(suspects[index])
+        yield index
+    # A long one costs much, so it must be about to fail. If two stay so, the server is at fault: stop.
+    long = {index: each.share_of_limits for index, each in enumerate(suspects) if len(each.job.tokens) > _LONG}
+    unexplained = 0
+    for index in sorted(long, key=lambda each: -long[each])[: 4 + len(long) // 4]:
+        if long[index] <= _NEAR_THE_LIMIT or unexplained == _MOST_UNEXPLAINED:
+            return
+        shake(suspects[index])
+        unexplained += suspects[index].share_of_limits > 1
+        yield index
 
 
 def replicas(job: Job) -> int:
     return 8 if len(job.tokens) <= _SHORT else 2
 
 
-def disagreement(job: Job, values: Sequence[Sequence[float]]) -> float:
-    rows = (torch.tensor(served) - torch.tensor(row) for served, row in zip(job.served, values, strict=True))
-    # Filters rescale processed scores, which only shifts them.
-    sizes = [(row - row.mean() if job.sampler else row).abs() for row in rows]
-    if not sizes:
+def disagreement(job: Job, values: Values) -> float:
+    if not values:
         return 0.0
-    return max(float(torch.cat(sizes).max()), _MEAN_WEIGHT * float(torch.cat(sizes).mean()))
+    sizes = np.abs(_differences(job, job.served, values).flat)
+    return max(float(sizes.max()), _MEAN_WEIGHT * float(sizes.mean()))
+
+
+def _differences(job: Job, scores: Values, values: Values) -> Rows:
+    rows = Rows.of(values)
+    if not rows:
+        return rows
+    rows = rows.holding(Rows.of(scores).flat - rows.flat)
+    # Filters rescale processed scores, which only shifts them.
+    return rows.holding(rows.flat - rows.spread(rows.means)) if job.is_filtered else rows
 
 
 def worth_measuring(jobs: Sequence[Job], disagreements: Sequence[float]) -> list[int]:
-    """Edges are rare, so only the worst few: on a server that is wrong everywhere, more would only take time."""
+    """Of the short ones. Edges are rare, so only the worst few: on a faulty server more would only take time."""
     suspects = [
-        index for index, job in enumerate(jobs) if disagreements[index] > _WORTH_A_LOOK and len(job.tokens) <= _LONGEST
+        index for index, job in enumerate(jobs) if disagreements[index] > _WORTH_A_LOOK and len(job.tokens) <= _LONG
     ]
     return sorted(suspects, key=lambda index: -disagreements[index])[: 16 + len(jobs) // 25]
 
 
-def spread(values: Sequence[Sequence[float]], shaken: Sequence[Sequence[Sequence[float]]]) -> list[float]:
+def spread(values: Values, shaken: Sequence[Values]) -> list[float]:
     """For each position, the most that any of its scores moved."""
-    return [
-        max(abs(moved - value) for replica in shaken for moved, value in zip(replica[index], row, strict=True))
-        for index, row in enumerate(values)
-    ]
+    rows = Rows.of(values)
+    moved = np.abs([Rows.of(replica).flat - rows.flat for replica in shaken]).max(0)
+    return list(rows.holding(moved).reduced(np.maximum).tolist())
 
 
 @contextmanager
