@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from vllm_conformance.reference.attention import unmasked_attention
-from vllm_conformance.reference.forward import BATCH_TOKENS, decode
+from vllm_conformance.reference.forward import BATCH_TOKENS, decode, input_device
 
 CHUNK_TOKENS = 2048
 _MOST_CELLS = 2**26
@@ -58,7 +58,7 @@ class Decoder:
         self._tokens = () if self.is_stretched(len(tokens)) else tokens
 
     def _continue(self, tokens: list[int]) -> Any:
-        input_ids = torch.tensor([tokens], device=self.model.device)
+        input_ids = torch.tensor([tokens], device=input_device(self.model))
         with unmasked_attention():
             decoded = self.model.base_model(input_ids=input_ids, use_cache=True, **self._cache)
         self._cache = {name: decoded[name] for name in decoded if name in _CACHE_NAMES}

@@ -27,11 +27,16 @@ def batches(lengths: Sequence[int]) -> Iterator[list[int]]:
         yield batch
 
 
+def input_device(model: Any) -> Any:
+    """Offloaded weights have no device of their own, and their hooks fetch the input."""
+    return "cpu" if model.device.type == "meta" else model.device
+
+
 def decode(model: Any, sequences: Sequence[list[int]]) -> Any:
     """The decoder's output. Padding is on the right, where no causal position can see it."""
     width = max(map(len, sequences))
     input_ids = np.array([sequence + sequence[-1:] * (width - len(sequence)) for sequence in sequences], np.int64)
-    return model.base_model(input_ids=torch.from_numpy(input_ids).to(model.device), use_cache=False)
+    return model.base_model(input_ids=torch.from_numpy(input_ids).to(input_device(model)), use_cache=False)
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ GAPS = {
     "unknown_ids": "with ids that are missing or beyond the vocabulary",
     "bad_logprobs": "whose logprobs are missing or misaligned",
 }
-"""Reasons that leave logprobs unchecked. The others are `no_logprobs`, `repeat` and `private`."""
+"""Reasons that leave logprobs unchecked. The others are `no_logprobs`, `repeat`, `private` and `unreadable`."""
 
 
 def scored_length(source: Source) -> int:

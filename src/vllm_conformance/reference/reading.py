@@ -110,5 +110,5 @@ class Reader:
 def _logits(model: Any, decoded: Any, hidden: Tensor) -> Tensor:
     """Runs the model's own head on these states, since some models scale or cap what their `lm_head` gives."""
     with patch.object(model.base_model, "forward", lambda *_, **__: type(decoded)(last_hidden_state=hidden[None])):
-        logits: Tensor = model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=model.device)).logits
+        logits: Tensor = model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=hidden.device)).logits
     return logits[0].float()

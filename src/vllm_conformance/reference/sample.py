@@ -55,6 +55,9 @@ def sample(replies: Iterable[Reply], left_out: LeftOut) -> list[Source]:
     longest, rollouts, others = _Best(LONGEST_KEPT), _Best(MOST_ROLLOUT_TOKENS), _Best(MOST_SCORED_REPLIES)
     chance = random.Random(0)
     for nth, reply in enumerate(replies):
+        if reply.problem or (reply.indexes and not reply.completions):
+            tokens = reply.usage.completion_tokens if reply.usage else 0
+            left_out.add("private" if reply.exchange.purpose == "private" else "unreadable", reply, tokens)
         if not (sources := sources_of(reply)):
             continue
         if reply.exchange.purpose == "private":
