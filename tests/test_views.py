@@ -11,12 +11,14 @@ from dataclasses import fields, replace
 from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+from made_up import TARGET, exchange
 from markdown_it import MarkdownIt
 
 from vllm_conformance.reference import figures
+from vllm_conformance.reference.jobs import Job, Scores
+from vllm_conformance.reference.scored import Scored
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.changes import Change, Changes, Drift
 from vllm_conformance.results.html import changes_html, matrix_html, report_html
@@ -272,16 +274,10 @@ def test_the_matrix_links_each_cell_that_ran_and_only_relatively():
     assert in_order(page.sections["matrix"], *grid)
 
 
-def test_plot_data_is_bounded_and_keeps_the_worst_token(monkeypatch):
-    monkeypatch.setattr(figures, "Completion", SimpleNamespace)
-    rows = [[2.0 if index == 4321 else 0.01] for index in range(8000)]
-    scored = SimpleNamespace(
-        source=SimpleNamespace(request=SimpleNamespace(favoured_ids=[])),
-        positions=[SimpleNamespace(own=SimpleNamespace(logprob=-1.0))] * len(rows),
-        differences=lambda replayed=False: rows,
-        job=SimpleNamespace(first_row=99),
-        scores=SimpleNamespace(router=None),
-    )
+def test_plot_data_is_bounded_and_keeps_the_worst_token():
+    rows = [[-3.0 if index == 4321 else -1.01] for index in range(8000)]
+    source = TARGET.dialect.read(exchange({}, [{"token_ids": [5] * len(rows)}], prompt=[7] * 100)).only
+    scored = Scored(source, [], Job([], 99, [[5]] * len(rows), [[-1.0]] * len(rows)), Scores(rows, [], [], []))
     found = figures.figures([scored])
     pairs, bins = found["logprob_pairs"], found["error_by_position"]
     assert 500 < len(pairs) <= 600 and [-1.0, -3.0] in pairs
