@@ -55,10 +55,8 @@ def judge_all(judge: LiveJudge, requests: list[Request]) -> None:
     judge.server(SENDER).feed(requests)
     judge.gathered = judge.watch.take()
     for clause, body in RULES.items():
-        given = {name: view(judge.recording(MOST_POOLED_REPLIES)) for name, view in VIEWS.items()} | {
-            "target": judge.target
-        }
-        judgement = judge.judge(clause, body, {name: given[name] for name in arguments_of(body)})
+        given = {name: view(judge.recording(MOST_POOLED_REPLIES)) for name, view in VIEWS.items()}
+        judgement = judge.judge(clause, body, {name: given.get(name, judge.target) for name in arguments_of(body)})
         if judgement.findings or judgement.cut_short:
             sys.exit(f"The stub's replies fail {clause.id}: {judgement.result.reason}")
     if judge.gathered.ledgers["logprobs.range"].checks.total() != 2 * TOKENS * len(requests):
