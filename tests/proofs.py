@@ -55,9 +55,9 @@ class Prover:
         self._recording = cache(self._record)
 
     def judge(self, fault):
-        declared, target = DECLARED[fault.clause], self._healthy_target(needs_the_model(fault))
+        declared, target = DECLARED[fault.clause], self._target_for(DECLARED[fault.clause], needs_the_model(fault))
         if declared.clause.cases is None:
-            self._healthy_target(True)
+            self._target_for(declared, True)
         with self._under(fault.in_engine):
             judge = self._judge_recording if declared.clause.cases is None else self._judge_scenario
             return judge(declared, fault, target)
@@ -75,14 +75,18 @@ class Prover:
                         add_case(folder.recalled, fault.clause, case)
             return self._run(target, [declared], folder, key)[0]
 
-    def _probe_healthy(self, with_model):
-        with self._under():
-            return self._probe(self._url, with_model)
+    def _target_for(self, declared, with_model):
+        return self._healthy_target(with_model, "deep" in declared.clause.needs)
 
-    def _probe(self, url, with_model, key=None, render_url=None):
+    def _probe_healthy(self, with_model, deep):
+        with self._under():
+            return self._probe(self._url, with_model, deep=deep)
+
+    def _probe(self, url, with_model, key=None, render_url=None, deep=False):
         entry = self._entry if with_model else None
         model = entry and load_model_facts(entry, texts_to_encode())
         setup = Setup(entry, bool(key), disruptive=True, render_url=render_url, worker_urls=self._worker_urls)
+        setup = replace(setup, sizes_rollouts=deep)
         with closing(Connection(url, key)) as connection:
             target = probe(connection, model, setup, lambda: Recorder(next(self._folders).exchanges, "probe"))
         return target.lacking(reference.absent_features(model, "cpu"))
@@ -99,7 +103,7 @@ class Prover:
     def _record(self, sender, engine_fault):
         """`engine_fault` is in force already. It only keeps the recordings apart."""
         folder = next(self._folders)
-        assert not self._run(self._healthy_target(True), [DECLARED[sender]], folder)[0].cut_short
+        assert not self._run(self._target_for(DECLARED[sender], True), [DECLARED[sender]], folder)[0].cut_short
         return sorted(read_exchanges(folder.exchanges), key=lambda exchange: exchange.started)
 
     def _judge_recording(self, declared, fault, target):

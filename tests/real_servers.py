@@ -28,6 +28,7 @@ SERVERS = {
     "ngram": ("mini-qwen3", "ngram", []),
     "fp8-cache": ("mini-qwen3", None, ["--kv-cache-dtype", "fp8"]),
     "moe": ("mini-qwen3-moe", None, []),
+    "long": ("mini-qwen3-long", None, []),
     "vlm": (miniature_vlm, None, ["--max-model-len", "512"]),
     "smolvlm": ("smolvlm", None, []),
     "rust": ("mini-qwen3", "rust", []),
@@ -36,7 +37,7 @@ SERVERS = {
 }
 """The model, or what builds it, with the variant and further flags."""
 
-EXTENDED = {"smolvlm", "rust", "render-server"}
+EXTENDED = {"long", "smolvlm", "rust", "render-server"}
 """Their tests run only with `-m extended`, which keeps the test command short."""
 
 

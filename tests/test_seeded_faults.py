@@ -1,5 +1,6 @@
 """Every clause fails on a real vLLM that a proxy or a plugin has broken, with and without noise on its logits."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -43,6 +44,10 @@ def test_the_clause_catches_its_fault(servers, fault, noise):
     assert judgement.result.outcome == "fail", judgement
     if fault.cause:
         assert fault.cause in judgement.findings[0].likely_cause
+    if fault.parts_at:
+        context = 8192 if fault.server == "long" else 512
+        position = int(re.search(r"part from position (\d+)", judgement.findings[0].where)[1])
+        assert -0.08 < position / context - fault.parts_at < 0.08
 
 
 @pytest.mark.live

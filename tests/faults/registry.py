@@ -22,6 +22,7 @@ class Fault:
     in_engine: str | None
     extended: bool
     senders: tuple[str, ...]
+    parts_at: float | None
 
     @property
     def name(self):
@@ -43,6 +44,7 @@ def breaks(
     in_engine=None,
     extended=False,
     senders=(),
+    parts_at=None,
 ):
     """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`.
 
@@ -50,11 +52,12 @@ def breaks(
     `{url}` is the proxy's. A `probed` fault changes what the probes find, so its quick proof probes through it too.
     `in_engine` names a fault of `engine_plugin/`. An `extended` one takes too long for the test command.
     The quick proof of a reply rule takes the replies of `senders`, or else of all the traffic.
+    The finding must say that the logprobs part near `parts_at`, a share of the context.
     """
 
     def register(edit):
         details = server, rare, cause, with_model, every_path, tuple(flags), environment, probed
-        SEEDED.append(Fault(edit, clause, kind, *details, in_engine, extended, tuple(senders)))
+        SEEDED.append(Fault(edit, clause, kind, *details, in_engine, extended, tuple(senders), parts_at))
         return edit
 
     return register

@@ -83,6 +83,8 @@ class Clause:
     site: Site | None = field(default=None, compare=False)
     evidence: tuple[Feature, ...] = ()
     """Without these it runs and can fail, but cannot pass."""
+    fed_by: tuple[str, ...] = ()
+    """The scenarios whose replies this rule judges. They run with it, and are reported if they fail."""
 
     @property
     def all_needs(self) -> tuple[Feature, ...]:
@@ -146,12 +148,13 @@ def clause(
     uses_generate: bool = True,
     pooled: bool = False,
     evidence: Sequence[Feature] = (),
+    fed_by: Sequence[str] = (),
 ) -> Callable[[Body], Body]:
     """Marks a function as a clause. Its docstring is the rule, and its id has the form `family.name`.
 
     Without `cases` it is a reply rule, which sends nothing. It takes `completions`, `replies` or `exchanges` (refusals
     and streams too), and is called many times, on a few replies each. A `pooled` one is called once, with an iterator
-    over the whole run.
+    over the whole run. The scenarios that it is `fed_by` run whenever it does.
 
     With `cases`, a function from the target to a Hypothesis strategy, it is a scenario. It takes `server` and one
     `case` at a time: the strategy's simplest first, then drawn ones until they have cost `tokens`. A `quiet` one has
@@ -181,6 +184,7 @@ def clause(
             uses_generate=uses_generate,
             pooled=pooled,
             evidence=tuple(evidence),
+            fed_by=tuple(fed_by),
         ),
     )
 

@@ -21,8 +21,6 @@ class Depth:
     """The tokens of KV cache that rollouts may hold at once."""
     seconds: float = 0.0
     """An estimate for all of them."""
-    seconds_per_step: float = 0.0
-    """Of decoding, at the furthest position."""
     whole_rescoring: bool = True
     """Whether the server can safely be asked for the prompt logprobs of a long sequence."""
 

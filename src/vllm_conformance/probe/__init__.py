@@ -8,6 +8,7 @@ from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.chat import probe_chat
 from vllm_conformance.probe.control import WEIGHTS_KEPT, probe_control
+from vllm_conformance.probe.depth import probe_depth
 from vllm_conformance.probe.engine import no_prompt_logprobs
 from vllm_conformance.probe.frontend import probe_frontend
 from vllm_conformance.probe.megatron import Megatron, megatron_target, recognise_megatron
@@ -41,6 +42,9 @@ class Setup:
     worker_urls: Sequence[str] = ()
     keeps_weights: bool = False
     """The weights in its memory may be a trainer's latest, and the user has not asked to have them reloaded."""
+    sizes_rollouts: bool = False
+    rollout_seconds: float | None = None
+    """The part of the user's budget that they may take."""
 
     @property
     def seconds(self) -> float:
@@ -89,6 +93,8 @@ def probe(
         target = probe_frontend(server, target).lacking(
             {"weight_reload": WEIGHTS_KEPT if setup.keeps_weights else None}
         )
+        if setup.sizes_rollouts:
+            target = probe_depth(server, found, target, setup.rollout_seconds, setup.timeout)
     return probe_chat(server, probe_rendering(server, target, setup.server_flags))
 
 

@@ -33,7 +33,8 @@ class Budget:
             return self
         applicable = [clause for clause in planned if clause.applies_to(target)]
         lanes = 1 if target.masks_alone else max(workers, 1)
-        return replace(self, shares=time_shares(applicable, time.time(), self.ends, lanes))
+        before_rollouts = self.ends - target.depth.seconds
+        return replace(self, shares=time_shares(applicable, time.time(), before_rollouts, lanes))
 
     def of(self, scenario: Clause) -> Self:
         """For one that begins now."""

@@ -118,6 +118,8 @@ def plan(
     items += [item for item, each in clauses.items() if each.id in for_clients and item not in items]
     for item in items:
         item.stash[SELECTED] = True
+    feeding = {name for item in items for name in clauses[item].fed_by}
+    items += [item for item, clause in clauses.items() if clause.id in feeding and item not in items]
     if any(clauses[item].cases is None for item in items):
         wanted = {None, *(clauses[item].id for item in items)}
         items = [item for item, clause in clauses.items() if not clause.judges and clause.only_for in wanted] + items
@@ -127,5 +129,6 @@ def plan(
 
 
 def _place(clause: Clause) -> tuple[int, int]:
-    """The dearest parallel scenarios start first, so that no worker is left alone with one at the end."""
-    return clause.phase, -clause.tokens if clause.phase == Phase.PARALLEL else 0
+    """The dearest parallel scenarios start first, so that no worker is left alone with one at the end. Rollouts
+    take minutes, so they end their phase."""
+    return clause.phase, -clause.tokens if clause.phase == Phase.PARALLEL else int("deep" in clause.needs)

@@ -25,6 +25,9 @@ from vllm_conformance.servers.offered_flags import listing_flags
 from vllm_conformance.servers.process import Say
 from vllm_conformance.wire.address import api_key_from_environment, base_url
 
+_SHARE_FOR_ROLLOUTS = {False: 0.8, True: 0.5}
+"""Of `--budget`, by whether the run is a nightly one."""
+
 
 class Serving:
     def __init__(self, options: RunOptions, say: Say) -> None:
@@ -87,6 +90,7 @@ class Serving:
     @property
     def setup(self) -> Setup:
         options, companions = self._options, self.managed or self._options
+        families = {name.partition(".")[0] for name in names_in(options.only)}
         return Setup(
             entry=self.entry,
             has_key=self.api_key is not None,
@@ -96,6 +100,8 @@ class Serving:
             render_url=companions.render_url,
             worker_urls=companions.worker_urls,
             keeps_weights=options.url is not None and RELOAD not in names_in(options.only),
+            sizes_rollouts=options.deep and (not families or "rollout" in families),
+            rollout_seconds=options.budget and 60 * options.budget * _SHARE_FOR_ROLLOUTS[options.nightly],
         )
 
     @property

@@ -1,0 +1,95 @@
+"""Sends a crowd with evidence that the engine ran it together, and holds each request to its own settings."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from vllm_conformance.contract.clause import Case
+from vllm_conformance.contract.depth import AIMS
+from vllm_conformance.contract.expect import expect, left_unjudged, note
+from vllm_conformance.contract.target import Target
+from vllm_conformance.families.rollout.groups import NEVER_BY_CHANCE, log_chances
+from vllm_conformance.wire import metrics
+from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.connection import Connection
+from vllm_conformance.wire.server import Server
+
+_POLL_SECONDS = 0.1
+_STRETCHES = (1, 4, 16)
+
+
+def send_together(server: Server, target: Target, case: Case) -> list[Reply]:
+    """A fast engine ends the first requests before the last arrive, so the outputs grow until it runs them all."""
+    depth, peak, replies = target.depth, 0, []
+    due = min(len(case), depth.admitted, max(depth.room // target.block_size, 1))
+    for stretch in _STRETCHES:
+        requests = [each.with_params(max_tokens=stretch * each.params["max_tokens"]) for each in case]
+        longest = max(len(each.prompt) + each.params["max_tokens"] for each in requests)
+        if replies and longest > min(target.context_length, depth.room // due):
+            break
+        with _watching(server.connection) as running:
+            replies = server.send(requests)
+        earlier, peak = peak, max(peak, *running)
+        if peak >= due or peak <= earlier or target.frontend == "router":  # A router shows one worker's share.
+            break
+    if target.has("metrics"):
+        _say_how_many(peak, due, len(case), target)
+    return replies
+
+
+def _say_how_many(peak: int, due: int, sent: int, target: Target) -> None:
+    if 4 * peak < due:
+        left_unjudged("the engine's batch")
+    if peak < AIMS.crowd:
+        limit = f"it admits {target.depth.admitted}" if target.depth.admitted <= peak else None
+        limit = limit or ("time or the KV cache allowed no more" if peak >= due else "/metrics showed no more")
+        note(f"Of {sent} requests in flight, the engine ran {peak} at once, not {AIMS.crowd}: {limit}.")
+
+
+@contextmanager
+def _watching(connection: Connection) -> Iterator[list[int]]:
+    """Yields a list that fills with how many requests the engine is running."""
+    seen, done = [0], threading.Event()
+
+    def watch() -> None:
+        with closing(Connection(connection.url, connection.key.value)) as own:
+            while not done.wait(_POLL_SECONDS):
+                seen.append(int(metrics.counter(own.ask("/metrics").text, metrics.RUNNING) or 0))
+
+    with ThreadPoolExecutor(1) as pool:
+        watcher = pool.submit(watch)
+        try:
+            yield seen
+        finally:
+            done.set()
+        watcher.result()
+
+
+def is_plain(output: Completion) -> bool:
+    """Whether even its processed logprobs are the model's own."""
+    return output.params["temperature"] in (0, 1) and not output.request.favoured_ids
+
+
+def expect_own_settings(output: Completion, target: Target) -> None:
+    params, table, check = output.params, output.table, expect(output)
+    if forced := output.request.favoured_ids:
+        check.equal("tokens of a forced request", observed=sorted(set(output.token_ids)), expected=forced)
+        return
+    better = (table.alternatives.logprobs > table.own.logprobs[:, None] + target.tolerance.slack).sum(axis=1)
+    if best := params["top_k"] if params["temperature"] else 1:
+        observed = f"one with {better.max()} or more better ones at position {np.argmax(better)}"
+        check.that(
+            "tokens under its own settings", better.max() < best, expected=f"of the best {best}", observed=observed
+        )
+    elif table.counts.min() > 1 and -_log_chance_of_the_best(output, target) > NEVER_BY_CHANCE:
+        check.that("tokens under its own settings", better.any(), expected="samples", observed="always the best")
+
+
+def _log_chance_of_the_best(output: Completion, target: Target) -> float:
+    """Of drawing a best token every time. Where two tie for that place, the draw is not counted."""
+    table = output.table
+    tied = (table.alternatives.logprobs >= table.best[:, None] - target.tolerance.slack).sum(axis=1) > 1
+    return float(log_chances(output, target)[~tied].sum())

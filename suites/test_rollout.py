@@ -1,0 +1,93 @@
+"""`rollout.`: the contract still holds at a trainer's sizes, where kernels, positions, blocks and slots go wrong."""
+
+from dataclasses import replace
+
+from vllm_conformance import Case, Completion, Reference, Server, Target, clause, cold, expect_same_answers
+from vllm_conformance.checks.closeness import expect_close
+from vllm_conformance.families.rollout import cache, cases, crowd, groups, length
+from vllm_conformance.families.rollout.rescoring import expect_rescored, growth, whole_outputs
+from vllm_conformance.reference.causes import likely_cause
+
+SCENARIOS = [
+    f"rollout.{name}" for name in ("long-outputs", "groups", "seeded-groups", "crowd", "turns", "long-prompts")
+]
+
+
+@clause("rollout.long-outputs", cases=cases.long_outputs, needs=["deep"], quiet=True)
+def test_long_outputs(server: Server, target: Target, case: Case) -> None:
+    """An output runs to the end of the context, or to 32,768 tokens, whole or streamed and with or without
+    `max_tokens`. At every position it has the logprobs that re-scoring gives."""
+    length.note_length(target, case)
+    outputs = whole_outputs(length.send_as_they_fit(server, target, case), target)
+    expect_rescored(server, target, [[each] for each in outputs])
+
+
+def sound_members(server: Server, target: Target, group: Case) -> list[Completion]:
+    """In order. There are none if they break the rule, so that one fault is reported once."""
+    length.note_groups(target)
+    members = groups.members_of(server, target, group)
+    if not expect_rescored(server, target, [[each] for each in members]):
+        return []
+    return members if groups.expect_independent(members, target) else []
+
+
+@clause("rollout.groups", cases=cases.groups, needs=["deep", "sampling"], quiet=True)
+def test_groups(server: Server, target: Target, case: Case) -> None:
+    """Up to 64 samples of one prompt, as `n` choices or as separate requests, are all there and are independent draws.
+    Each has the logprobs of its own tokens."""
+    all(sound_members(server, target, group) for group in groups.in_groups(case))
+
+
+@clause("rollout.seeded-groups", cases=cases.seeded_groups, needs=["deep", "sampling"], quiet=True)
+def test_seeded_groups(server: Server, target: Target, case: Case) -> None:
+    """The same holds with a seed for the `n` choices, or one for each request. Sent again, the group gives the same
+    tokens, as far as noise allows."""
+    for group in groups.in_groups(case):
+        if not (members := sound_members(server, target, group)):
+            return
+        groups.expect_repeated(members, groups.members_of(server, target, group), target)
+
+
+@clause("rollout.crowd", cases=cases.crowd, needs=["deep"], evidence=["metrics"], quiet=True)
+def test_crowd(server: Server, target: Target, case: Case) -> None:
+    """Of 256 unlike requests that run at once, or all that the server admits, each follows its own sampling
+    parameters and has the logprobs of its own prompt and tokens."""
+    outputs = whole_outputs(crowd.send_together(server, target, case), target)
+    for output in outputs:
+        crowd.expect_own_settings(output, target)
+    expect_rescored(server, target, [[each] for each in outputs if crowd.is_plain(each) or not target.mode.processed])
+
+
+@clause("rollout.turns", cases=cases.turns, needs=["deep", "prefix_cache"], quiet=True)
+def test_turns(server: Server, target: Target, case: Case) -> None:
+    """Over up to 64 turns on one growing, cached prefix, every output has the logprobs that the whole transcript gets
+    from a cold cache."""
+    length.note_turns(target, case)
+    if outputs := cache.converse(server, target, case):
+        expect_rescored(server, target, [outputs])
+
+
+@clause("rollout.long-prompts", cases=cases.alike_prompts, needs=["deep", "prefix_cache", "alternatives"], quiet=True)
+def test_long_prompts(server: Server, target: Target, case: Case) -> None:
+    """A long prompt that differs from a cached one only late, in the middle or early takes no more from the cache than
+    the two share, and gets the answer that a cold cache gives."""
+    length.note_reach(target)
+    warm = cache.answers_after(server, cold(case[0]), case[1:])
+    pairs = [
+        (first, again) for replies in warm for first in server.send([cold(replies[0].request)]) for again in replies
+    ]
+    tolerance = replace(target.tolerance, widening=target.tolerance.widening * float(growth(len(case[0].prompt))))
+    expect_same_answers("from a warm cache", pairs, replace(target, tolerance=tolerance))
+
+
+@clause("rollout.reference", needs=["deep", "reference"], fed_by=SCENARIOS)
+def test_rollouts_against_the_reference(reference: Reference) -> None:
+    """At every position, those rollouts have the logprobs that transformers gives them. Only this sees a fault that
+    decoding and prefill share, such as a wrong position encoding or attention window."""
+    outputs = [each for each in reference.outputs if each.source.exchange.sender in (*SCENARIOS, "traffic.recalled")]
+
+    def diagnose(failing: list[int]) -> str | None:
+        return likely_cause([outputs[index] for index in failing], outputs)
+
+    comparisons = [each.of_tokens() for each in outputs]
+    expect_close("logprobs against the reference", comparisons, reference.tolerance, diagnose)
