@@ -23,7 +23,8 @@ pytestmark = pytest.mark.live
 CLAUSES = all_clauses()
 EVERY_CLAUSE = {clause.id for clause in CLAUSES}
 LETHAL = {clause.id for clause in CLAUSES if clause.phase == Phase.LETHAL}
-ALL_BUT_LETHAL = ("--disruptive", "--only", ",".join(sorted(EVERY_CLAUSE - LETHAL)))  # other tests share the server
+ROLLOUTS = {clause.id for clause in CLAUSES if clause.family == "rollout"}  # To name one is to ask for `deep`.
+ALL_BUT_LETHAL = ("--disruptive", "--only", ",".join(sorted(EVERY_CLAUSE - LETHAL - ROLLOUTS)))  # The server is shared.
 SPOILS_AN_MOE = {"lifecycle.reload-weights"}
 AVOIDABLE_FAULTS = {"logprobs.chosen-ids", "logprobs.chosen-ids-alone", "finish.min-tokens-alone"}
 UPSTREAM_FAULTS = AVOIDABLE_FAULTS | {
@@ -35,13 +36,13 @@ NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offl
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 
 
-def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS):
+def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS, deep=False):
     """`lacking` names the features that this server does not have. Every other clause must pass."""
     selected = set(result.outcomes)
-    absent = {*lacking, *NEVER_HERE}
+    absent = {*lacking, *NEVER_HERE, *([] if deep else ["deep"])}
     not_applicable = {clause.id for clause in CLAUSES if {*clause.needs, *clause.evidence} & absent} & selected
     assert (result.status, result.report["verdict"]) == (0, "pass"), result.output
-    assert selected >= EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE
+    assert selected >= EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE - (set() if deep else ROLLOUTS)
     assert result.having("not-applicable") == not_applicable
     assert result.having("pass") >= selected - known - not_applicable
 
@@ -85,9 +86,15 @@ def test_one_suite_file_still_gets_its_traffic(run, miniature):
 
 def test_gpu_like_noise_raises_no_alarm_and_plain_pytest_gives_the_same_run_folder(run, servers):
     command = [sys.executable, "-m", "pytest", "suites", "-n", "2"]
+    deep = ("--profile", "deep", "--only", "rollout")
     with servers.under("dense") as url:
-        result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL, command=command, cwd=DATA_ROOT)
-    assert_healthy(result, *PLAIN_DENSE)
+        result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL, *deep, command=command, cwd=DATA_ROOT)
+    assert_healthy(result, *PLAIN_DENSE, deep=True)
+    sizes = {"longest_output": 496, "longest_context": 512, "largest_group": 64, "most_turns": 32}
+    assert result.report["depth"].items() >= sizes.items()
+    assert result.report["depth"]["largest_crowd"] >= 80
+    assert "the engine ran 64 at once" in result.output
+    assert "Depth:    up to outputs of 496 tokens" in result.output
     assert result.report["server"]["tolerance"]["noise"] > GPU_NOISE / 2
 
 
@@ -209,7 +216,7 @@ def test_a_required_feature_that_is_absent_makes_the_run_incomplete(run, miniatu
 @pytest.mark.server("moe")
 def test_routing_and_its_replay_even_under_noise(run, servers):
     with servers.under("moe") as url:
-        only = ",".join(EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE)
+        only = ",".join(EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE - ROLLOUTS)
         result = run("--url", url, "--model", "mini-qwen3-moe", "--disruptive", "--only", only, "--workers", 2)
     assert_healthy(result, "small_cache", "speculation", known=UPSTREAM_FAULTS | OLDER_FAULTS)
     reference = result.report["reference"]
@@ -231,3 +238,13 @@ def test_a_server_that_speculates(run, miniature):
     assert_healthy(
         result, "routed_experts", "small_cache", "sampling", "logit_bias", "min_p", "chosen_ids", "disruption"
     )
+
+
+@pytest.mark.server("long")
+@pytest.mark.parametrize("noise", [0, GPU_NOISE])
+def test_rollouts_fill_a_context_of_8192_and_a_batch_of_256(run, servers, noise):
+    with servers.under("long", noise) as url:
+        result = run("--url", url, "--model", "mini-qwen3-long", "--profile", "deep")
+    assert_healthy(result, *PLAIN_DENSE, "disruption", "chosen_ids", deep=True)
+    assert result.report["depth"].items() >= {"longest_output": 8176, "largest_crowd": 256, "most_turns": 64}.items()
+    assert not [note for note in result.report["notes"] if note.startswith("rollout.")]

@@ -22,7 +22,7 @@ from vllm_conformance.results.report import (
     client_id,
     is_client,
 )
-from vllm_conformance.results.text import difference, nothing_checked
+from vllm_conformance.results.text import depth, difference, nothing_checked
 from vllm_conformance.wire.request import ROUTES
 
 
@@ -97,6 +97,11 @@ def _left_out(before: Report, after: Report, clients: Sequence[tuple[ClientResul
     old, new = (report.settings.get("weights") for report in (before, after))
     if old and new and old != new:
         notes.append("The model's files changed between the runs, so a difference may be theirs and not the server's.")
+    if before.depth and after.depth and _went_unlike_depths(before, after):
+        notes.append(
+            f"The first run went up to {depth(before)}, and the second up to {depth(after)}. "
+            "A fault that only the deeper one found may be on both servers."
+        )
     counted = {client.name for _, client in clients if client.named}
     for name in (client.name for client in before.clients if client.named and client.name not in counted):
         notes.append(f"Only the first run named the client {name}, so it does not count. Give it with --client.")
@@ -106,33 +111,43 @@ def _left_out(before: Report, after: Report, clients: Sequence[tuple[ClientResul
     return notes
 
 
+def _went_unlike_depths(before: Report, after: Report) -> bool:
+    """By their profiles, or because a slower server got shorter rollouts."""
+    quick = {"deep" in report.server.get("absent_features", ()) for report in (before, after)}
+    sizes = [[report.depth.get(key, 0) for report in (before, after)] for key in ("longest_output", "longest_context")]
+    return False in quick and (True in quick or any(min(pair) < 0.9 * max(pair) for pair in sizes))
+
+
 def _clauses(run: StoredRun) -> dict[str, ClauseResult]:
     return {name: each for name, each in run.report.with_guards(run.target.absent).items() if not is_client(name)}
 
 
 def _compare_coverage(before: StoredRun, after: StoredRun, changes: Changes) -> None:
     old, new = _clauses(before), _clauses(after)
-    lost, gained = defaultdict(list), defaultdict(list)
+    lost, gained, withheld = defaultdict(list), defaultdict(list), defaultdict(list)
     for name in {**old, **new}:
         was, now = old.get(name), new.get(name)
         if was and was.faults and now and before.is_cleared_by(now):
             continue  # Its faults are listed as gone.
         if was and was.checked and not (now and now.checked):
-            if now and now.outcome == "not-applicable" and _is_our_own_doing(name, before, after):
-                changes.notes.append(f"Only the first run checked {name}: {now.reason}.")
+            if now and now.outcome == "not-applicable" and _is_our_own_doing(now, before, after):
+                withheld[now.reason].append(name)
             else:
                 lost[f"{now.outcome}: {now.reason}" if now else "not in the second run"].append(name)
         elif now and now.checked and not (was and was.checked):
             gained[now.outcome].append(name)
+    changes.notes += [f"Only the first run checked {', '.join(names)}: {why}." for why, names in withheld.items()]
     changes.lost += [Change(", ".join(names), how) for how, names in lost.items()]
     changes.gained += [Change(", ".join(names), how) for how, names in gained.items()]
 
 
-def _is_our_own_doing(name: str, before: StoredRun, after: StoredRun) -> bool:
-    """Whether the clause no longer applies because the suite is more careful, and not because the server changed."""
-    if name == "lifecycle.sleep":  # The first edition let it pass on a sleep that offloaded nothing.
+def _is_our_own_doing(clause: ClauseResult, before: StoredRun, after: StoredRun) -> bool:
+    """Whether the clause no longer applies because of the suite or its options, and not because the server changed."""
+    if clause.reason and clause.reason in map(after.target.absent.get, ("deep", "own_traffic")):
+        return True
+    if clause.id == "lifecycle.sleep":  # The first edition let it pass on a sleep that offloaded nothing.
         return "offload" in after.target.absent and before.lacked("offload")
-    return name == RELOAD and "weight_reload" in after.target.absent
+    return clause.id == RELOAD and "weight_reload" in after.target.absent
 
 
 def _faults(run: StoredRun) -> dict[tuple[str, str], _Fault]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_conformance.contract.target import Target
+from vllm_conformance.judging.depth import DepthReached
 from vllm_conformance.strategies.parameters import PARAMETERS
 from vllm_conformance.wire.completion import Reply
 
@@ -40,6 +41,7 @@ class Coverage:
     drift: set[str] = field(default_factory=set)
     generated: int = 0
     longest_prompt: int = 0
+    depth: DepthReached = field(default_factory=DepthReached)
 
     def add(self, replies: Sequence[Reply], target: Target) -> None:
         kinds = _prompt_kinds(target)
@@ -49,6 +51,7 @@ class Coverage:
             if not reply.readable or reply.exchange.sender.startswith("errors."):
                 continue
             self.routes[request.label] += 1
+            self.depth.add(reply)
             if request.route == "generate":
                 self.prompts.update(kind for kind, matches in kinds.items() if matches(request.prompt))
             self.parameters.update(names := PARAMETERS.intersection(request.params))
@@ -66,6 +69,7 @@ class Coverage:
         self.drift |= other.drift
         self.generated += other.generated
         self.longest_prompt = max(self.longest_prompt, other.longest_prompt)
+        self.depth.merge(other.depth)
 
     def to_json(self, target: Target) -> dict[str, Any]:
         answered, times_set = self.routes.total(), self.parameters

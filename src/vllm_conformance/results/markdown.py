@@ -17,6 +17,8 @@ def report_markdown(report: Report) -> str:
     blocks = [f"## {report.verdict.upper()}: {_code(text.subject(report))}"]
     blocks[0] += "".join(f"; {_code(caveat)}" for caveat in caveats(report))
     blocks += _list("", [*text.reasons(report), *(f"Problem: {_code(problem)}" for problem in report.problems)])
+    if reached := text.depth(report):
+        blocks.append(f"Depth: up to {reached}.")
     if changes := report.changes:
         blocks += [f"### Changes from {_code(changes.before)} to {_code(changes.after)}", *_changes(changes)]
     blocks += _list("### Clients", [line for client in text.weighed_clients(report) for line in _client(client)])

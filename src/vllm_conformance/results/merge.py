@@ -8,7 +8,8 @@ from vllm_conformance.results.report import ClauseResult, Finding
 
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """Folds a finding into one of the same known fault, or of the same family that covers all its exchanges."""
+    """Folds a finding into one of the same known fault, or of the same family that covers all its exchanges.
+    Other families' rules see the rollouts too, so there the same subject is enough."""
     kept: list[Finding] = []
     for finding in sorted(findings, key=lambda each: (each.outcome == "known", -len(each.seen_in))):
         first = next((other for other in kept if _explains(other, finding)), None)
@@ -22,8 +23,9 @@ def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
 def _explains(first: Finding, second: Finding) -> bool:
     if first.known_fault or second.known_fault:
         return first.known_fault == second.known_fault
-    same_family = first.clause.partition(".")[0] == second.clause.partition(".")[0]
-    return same_family and set(second.seen_in) <= set(first.seen_in)
+    families = {each.clause.partition(".")[0] for each in (first, second)}
+    related = len(families) == 1 or ("rollout" in families and first.subject == second.subject)
+    return related and set(second.seen_in) <= set(first.seen_in)
 
 
 def point_to_findings(

@@ -188,6 +188,8 @@ class Report:
     """It is still going, or was stopped by something other than the server."""
     edition: int = 1
     """A stored run keeps the rules that its clients were judged by."""
+    depth: dict[str, int] = field(default_factory=dict)
+    """The largest sizes that were answered. It is empty in older runs."""
 
     @property
     def outcomes(self) -> Counter[Outcome]:

@@ -9,7 +9,7 @@ from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import ClientResult, Report
-from vllm_conformance.results.text import explanation, limits_used, nothing_checked, printable, rounding
+from vllm_conformance.results.text import depth, explanation, limits_used, nothing_checked, printable, rounding
 
 _MOST_CHANGES = 30
 _MOST_FLAGS = 8
@@ -49,6 +49,8 @@ def last_screen(report: Report, folder: Path) -> list[str]:
         lines.append(f"Drift:    fields that no schema lists: {', '.join(report.drift)}")
     if report.coverage:
         lines.append(f"Covered:  {report.coverage['summary']}")
+    if reached := depth(report):
+        lines.append(f"Depth:    up to {reached}")
     if others := [f"{client.name} {client.status}" for client in report.clients if not client.named]:
         lines.append(f"Clients:  {', '.join(others)} (only those named with --client count)")
     lines += _waivers(report)

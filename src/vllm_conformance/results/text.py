@@ -63,6 +63,19 @@ def nothing_checked(report: Report) -> list[str]:
     return ["No clause that was asked for was checked." if others else "No clause was checked."]
 
 
+def depth(report: Report) -> str:
+    """Only our own words and counts. It is empty in older runs."""
+    wording = {
+        "longest_output": "outputs of {:,} tokens",
+        "longest_context": "a context of {:,}",
+        "largest_group": "groups of {:,}",
+        "largest_crowd": "{:,} requests in flight",
+        "most_turns": "{:,} turns",
+    }
+    parts = [words.format(report.depth[key]) for key, words in wording.items() if report.depth.get(key)]
+    return ", ".join(parts).replace(" 1 turns", " 1 turn").replace(" 1 requests", " 1 request")
+
+
 def limits_used(clauses: Sequence[ClauseResult]) -> str:
     """For each limit, the largest share of it that a clause which holds has taken. It is empty in older runs."""
     most: dict[str, tuple[float, str]] = {}

@@ -11,9 +11,11 @@ from vllm_conformance.files import replace_file
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.runner.recall import Recall, failing_cases
 from vllm_conformance.servers.cache import cache_folder, cache_key
-from vllm_conformance.wire.cases import case_from_json, case_text
+from vllm_conformance.wire.cases import AnyCase, case_from_json, case_text, requests_in
+from vllm_conformance.wire.server import token_cost
 
 MOST_KEPT = 200
+_MOST_TOKENS = 8000
 
 
 def failures_folder(given: Path | None, target: Target) -> Path:
@@ -47,7 +49,13 @@ def keep_failures(folder: Path, run: StoredRun) -> None:
     findings = [finding for finding in run.report.findings if not finding.known_fault and finding.clause in failed]
     for sender, case in failing_cases(run, findings):
         kept = {"sender": sender, "case": json.loads(case_text(case)), "target": asdict(run.target)}
-        replace_file(folder / f"{sender}-{cache_key(case_text(case))}.json", json.dumps(kept).encode())
+        name = "long" if _takes_minutes(sender, case) else cache_key(case_text(case))
+        replace_file(folder / f"{sender}-{name}.json", json.dumps(kept).encode())
+
+
+def _takes_minutes(sender: str, case: AnyCase) -> bool:
+    """Only the newest of these is kept, or a lasting fault would make each night longer than the last."""
+    return sender.startswith("rollout.") or sum(map(token_cost, requests_in(case))) > _MOST_TOKENS
 
 
 def _newest_first(folder: Path) -> list[Path]:

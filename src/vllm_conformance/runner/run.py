@@ -216,6 +216,7 @@ class Run:
     def _complete(self, report: Report, judge: LiveJudge, folder: RunFolder) -> None:
         coverage = judge.gathered.coverage
         report.coverage, report.drift = coverage.to_json(judge.target), sorted(coverage.drift)
+        report.depth = coverage.depth.to_json()
         report.reference = judge.reference.summary if judge.reference else {}
         if own_traffic := self.inputs.own_traffic:
             report.settings |= {"prompts": self.options.prompts and str(self.options.prompts)}
