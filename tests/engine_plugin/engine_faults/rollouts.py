@@ -92,18 +92,47 @@ def outputs_are_capped(wrap):
         return original(self, request)
 
 
+def _before_sampling(wrap, change):
+    """`change` gets the model runner, the logits and the sampling metadata, and returns the last two."""
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    @wrap(GPUModelRunner, "_sample")
+    def sample(original, self, logits, drafts):
+        honest = self.input_batch.sampling_metadata
+        logits, self.input_batch.sampling_metadata = change(self, logits, honest)
+        try:
+            return original(self, logits, drafts)
+        finally:
+            self.input_batch.sampling_metadata = honest
+
+
+def _sharing_noise(wrap, key_of):
+    """Children with one key draw with the same noise. `key_of` gets a child's index and its number of tokens."""
+    import torch
+
+    def change(runner, logits, metadata):
+        generators = dict(metadata.generators)
+        for row, name in enumerate(runner.input_batch.req_ids):
+            index, _, parent = name.partition("_")
+            if index.isdecimal() and row not in generators:
+                step = int(
+                    runner.input_batch.num_computed_tokens_cpu[row] + 1 - runner.requests[name].num_prompt_tokens
+                )
+                key = (parent, key_of(int(index), max(step, 0)))
+                generators[row] = torch.Generator().manual_seed(hash(key) % 2**62)
+        return logits, replace(metadata, generators=generators)
+
+    _before_sampling(wrap, change)
+
+
 @plants("rollout.groups", kind=10)
 def children_beyond_the_eighth_repeat_the_first_eight(wrap):
-    import zlib
-    from copy import copy
+    _sharing_noise(wrap, lambda index, step: (index % 8, step))
 
-    from vllm.v1.engine.parallel_sampling import ParentRequest
 
-    @wrap(ParentRequest, "_get_child_sampling_params")
-    def child_params(original, self, index):
-        params = copy(original(self, index))
-        params.seed = zlib.crc32(self.request_id.encode()) + index % 8
-        return params
+@plants("rollout.groups", kind=10, extended=True)
+def children_beyond_the_eighth_begin_alike(wrap):
+    _sharing_noise(wrap, lambda index, step: (index if step > 2 else min(index, 8), step))
 
 
 def _seeding_children(wrap, seed_of):
@@ -127,40 +156,16 @@ def children_beyond_the_sixteenth_lose_their_seed(wrap):
     _seeding_children(wrap, lambda seed, index: seed + index if index < 16 else None)
 
 
-@plants("rollout.groups", kind=10, extended=True)
-def a_wide_batch_draws_its_first_tokens_with_one_noise(wrap):
-    from vllm.v1.sample.sampler import Sampler
-
-    @wrap(Sampler, "sample")
-    def sample(original, self, logits, metadata, *arguments, **options):
-        import torch
-
-        generators = {row: torch.Generator().manual_seed(len(steps) // 48) for row in range(8, len(logits))}
-        steps.append(len(logits))
-        shared = len(logits) > 8 and steps[-4:][0] <= 8
-        return original(
-            self, logits, replace(metadata, generators=generators) if shared else metadata, *arguments, **options
-        )
-
-    steps = []
-
-
 def _in_the_last_quarter_of_the_batch(wrap, change):
     """`change` gets the logits, the sampling metadata, and the rows as they would be if neighbours there swapped."""
     import torch
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    @wrap(GPUModelRunner, "_sample")
-    def sample(original, self, logits, drafts):
+    def with_swapped_rows(runner, logits, metadata):
         rows = torch.arange(len(logits))
-        late = rows >= self.max_num_reqs * 3 // 4
-        swapped = torch.where(late & ((rows ^ 1) < len(rows)), rows ^ 1, rows)
-        honest = self.input_batch.sampling_metadata
-        logits, self.input_batch.sampling_metadata = change(logits, honest, swapped)
-        try:
-            return original(self, logits, drafts)
-        finally:
-            self.input_batch.sampling_metadata = honest
+        swaps = (rows >= runner.max_num_reqs * 3 // 4) & ((rows ^ 1) < len(rows))
+        return change(logits, metadata, torch.where(swaps, rows ^ 1, rows))
+
+    _before_sampling(wrap, with_swapped_rows)
 
 
 @plants("rollout.crowd", kind=5)
