@@ -44,6 +44,13 @@ class _Finished(BaseException):
     """Not an `Exception`, so that Hypothesis lets it through and does not try to shrink it."""
 
 
+class _Drawn:
+    """Hypothesis would print a failing case, which takes seconds if it holds long prompts."""
+
+    def __init__(self, case: AnyCase) -> None:
+        self.case = case
+
+
 @dataclass
 class Scenario:
     body: Callable[[AnyCase], object]
@@ -90,9 +97,9 @@ class Scenario:
 
     def _round(self, cases: SearchStrategy[AnyCase], round_seed: str) -> None:
         @composite
-        def cases_while_wanted(draw: DrawFn) -> AnyCase:
+        def cases_while_wanted(draw: DrawFn) -> _Drawn:
             try:
-                return draw(cases)
+                return _Drawn(draw(cases))
             finally:
                 # Hypothesis can spend a minute on smaller cases that are all invalid, and so never reach `try_case`.
                 if self._shrinking_since and not self._wants_more():
@@ -100,12 +107,12 @@ class Scenario:
 
         @seed(round_seed)
         @_ROUND
-        @given(case=cases_while_wanted())
-        def try_case(case: AnyCase) -> None:
+        @given(drawn=cases_while_wanted())
+        def try_case(drawn: _Drawn) -> None:
             # A case keeps its first result, so a fault that does not recur is still a failure, never a flake.
-            key = hash(repr(case))
+            key = hash(repr(drawn.case))
             if key not in self._failed:
-                self._failed[key] = self._fails(case)
+                self._failed[key] = self._fails(drawn.case)
             if not self._wants_more():
                 raise _Finished
             if self._failed[key]:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from . import plants
 
 LONG = {"server": "long"}
+DENSE = {"with_model": True}
+"""The limits of a dense model leave a wide margin, and these proofs share one probe."""
 
 
 def _changing_positions(wrap, change):
@@ -72,7 +74,7 @@ def _decoding_reads_a_wrong_block(wrap, share):
         return replace(metadata, block_table=table)
 
 
-@plants("rollout.long-outputs", kind=3, parts_at=7 / 8)
+@plants("rollout.long-outputs", kind=3, parts_at=7 / 8, **DENSE)
 def decoding_reads_a_wrong_block_late(wrap):
     _decoding_reads_a_wrong_block(wrap, 7 / 8)
 
@@ -125,7 +127,7 @@ def _sharing_noise(wrap, key_of):
     _before_sampling(wrap, change)
 
 
-@plants("rollout.groups", kind=10)
+@plants("rollout.groups", kind=10, **DENSE)
 def children_beyond_the_eighth_repeat_the_first_eight(wrap):
     _sharing_noise(wrap, lambda index, step: (index % 8, step))
 
@@ -146,7 +148,7 @@ def _seeding_children(wrap, seed_of):
         return params
 
 
-@plants("rollout.seeded-groups", kind=10)
+@plants("rollout.seeded-groups", kind=10, **DENSE)
 def the_last_two_children_share_a_seed(wrap):
     _seeding_children(wrap, lambda seed, index: seed + min(index, 62))
 
@@ -168,7 +170,7 @@ def _in_the_last_quarter_of_the_batch(wrap, change):
     _before_sampling(wrap, with_swapped_rows)
 
 
-@plants("rollout.crowd", kind=5)
+@plants("rollout.crowd", kind=5, **DENSE)
 @plants("rollout.crowd", kind=5, **LONG)
 def high_rows_swap_their_logits(wrap):
     _in_the_last_quarter_of_the_batch(wrap, lambda logits, metadata, rows: (logits[rows], metadata))
@@ -182,7 +184,7 @@ def high_rows_swap_their_temperatures(wrap):
     _in_the_last_quarter_of_the_batch(wrap, change)
 
 
-@plants("rollout.long-prompts", kind=13)
+@plants("rollout.long-prompts", kind=13, **DENSE)
 @plants("rollout.long-prompts", kind=13, **LONG)
 def the_block_hash_ignores_late_tokens(wrap):
     from vllm.v1.core import kv_cache_utils
@@ -210,7 +212,7 @@ def the_block_hash_forgets_what_lies_far_back(wrap):
         return found
 
 
-@plants("rollout.turns", kind=13)
+@plants("rollout.turns", kind=13, **DENSE)
 @plants("rollout.turns", kind=13, **LONG)
 def a_prefix_goes_stale_after_many_hits(wrap):
     from collections import Counter
