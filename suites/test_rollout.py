@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from vllm_conformance import Case, Completion, Reference, Server, Target, clause, cold, expect_same_answers
-from vllm_conformance.checks.closeness import expect_close
 from vllm_conformance.families.rollout import cache, cases, crowd, groups, length
 from vllm_conformance.families.rollout.rescoring import expect_rescored, growth, whole_outputs
-from vllm_conformance.reference.causes import likely_cause
+from vllm_conformance.reference.left_out import note_left_out
 
 SCENARIOS = [
     f"rollout.{name}" for name in ("long-outputs", "groups", "seeded-groups", "crowd", "turns", "long-prompts")
@@ -85,9 +84,5 @@ def test_rollouts_against_the_reference(reference: Reference) -> None:
     """At every position, those rollouts have the logprobs that transformers gives them. Only this sees a fault that
     decoding and prefill share, such as a wrong position encoding or attention window."""
     outputs = [each for each in reference.outputs if each.source.exchange.sender in (*SCENARIOS, "traffic.recalled")]
-
-    def diagnose(failing: list[int]) -> str | None:
-        return likely_cause([outputs[index] for index in failing], outputs)
-
-    comparisons = [each.of_tokens() for each in outputs]
-    expect_close("logprobs against the reference", comparisons, reference.tolerance, diagnose)
+    reference.compare(outputs).expect("logprobs against the reference")
+    note_left_out(reference.summary)

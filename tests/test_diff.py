@@ -200,6 +200,21 @@ def test_what_the_suite_itself_withholds_is_no_lost_coverage(edited, name, absen
     assert (result.status, f"Only the first run checked {name}: why" in result.output) == (lost, not lost)
 
 
+def test_a_quick_run_has_lost_nothing_since_a_deep_one_and_the_depths_are_told(edited):
+    def having(outcome, output, absent):
+        def change(report):
+            report["clauses"].append({"id": "rollout.crowd", "rule": "", "outcome": outcome, "reason": "it is absent"})
+            report["depth"], report["server"]["absent_features"] = {"longest_output": output}, absent
+
+        return in_json("report.json", change)
+
+    deep, quick = edited(having("pass", 8176, {})), edited(having("not-applicable", 140, {"deep": ""}), lacking("deep"))
+    result = call("diff", deep, quick)
+    assert (result.status, "Only the first run checked rollout.crowd" in result.output) == (0, True)
+    assert "up to outputs of 8,176 tokens, and the second up to outputs of 140 tokens" in result.output
+    assert call("diff", deep, edited(having("not-applicable", 8176, {}), lacking("metrics"))).status == 1
+
+
 def test_logprobs_that_moved_are_a_regression_if_the_model_is_known_to_be_the_same(edited):
     def scoring(logprob):
         return lambda folder: (folder / "surface.json").write_text(json.dumps({"scores": {"text": [logprob] * 100}}))

@@ -14,6 +14,7 @@ from vllm_conformance.checks.track import Floats, Integers, Mask, Track
 from vllm_conformance.contract.expect import expect
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.wire.completion import Completion, Reply
+from vllm_conformance.wire.own_lines import LINE_HEADER
 
 _STANDARD_ERRORS = 5
 _FEWEST_TOKENS_FOR_BIAS = 10
@@ -253,6 +254,8 @@ def _kinds(source: Reply | Completion) -> Iterator[str]:
     params = source.request.params
     kinds = {
         source.request.route: True,
+        "streamed requests" if source.request.streams else "requests that are not streamed": True,
+        "your own lines": LINE_HEADER in source.exchange.headers,
         "seeded requests": "seed" in params,
         "requests with n above 1": params.get("n", 1) > 1,
         "filtered requests": params.get("top_k", 0) > 0 or params.get("top_p", 1) < 1 or params.get("min_p", 0) > 0,

@@ -11,6 +11,7 @@ _FEWEST_BEFORE, _FEWEST_WITHIN = 32, 8
 _EARLIEST = 64
 _ABOVE_HEALTHY = 1.5
 _QUIET = 0.005
+_NEARBY = 256
 _MOST_WEIGHT = 4  # In levels: a few large errors must not outweigh the many tokens that agree.
 
 
@@ -34,7 +35,8 @@ def parting(track: Track, tolerance: Tolerance) -> Parting | None:
     if stretch[0] < _EARLIEST or len(before) < _FEWEST_BEFORE:
         return None
     # A fault may set in gradually, and the tokens before it show how close this server really comes.
-    usual = float(np.minimum(before.sizes, _MOST_WEIGHT * limit).mean())
+    recent = before.sizes[before.positions >= np.median(before.positions)]
+    usual = float(np.minimum(recent, _MOST_WEIGHT * limit).mean())
     finer = _worst_stretch(track, min(limit, _ABOVE_HEALTHY * usual + _QUIET))
     first, last = finer if finer and _EARLIEST <= finer[0] <= stretch[1] else stretch
     if np.count_nonzero((track.positions >= first) & (track.positions <= last)) < _FEWEST_WITHIN:
@@ -44,8 +46,16 @@ def parting(track: Track, tolerance: Tolerance) -> Parting | None:
 
 def _worst_stretch(track: Track, level: float) -> tuple[int, int] | None:
     """The first and last position of the largest rise in the cumulative sum of excesses (Page's CUSUM)."""
-    sizes: Floats = np.fmin(track.sizes, _MOST_WEIGHT * level)
-    sums = np.concatenate([[0.0], np.cumsum(np.bincount(track.positions, sizes - level))])
+    levels = np.maximum(level, _ABOVE_HEALTHY * _rounding_nearby(track))
+    excesses = np.fmin(track.sizes, _MOST_WEIGHT * levels) - levels
+    sums = np.concatenate([[0.0], np.cumsum(np.bincount(track.positions, excesses))])
     end = int(np.argmax(sums - np.minimum.accumulate(sums)))
     # Of equal sums the last, since positions where nothing was compared add nothing.
     return (end - int(np.argmin(sums[end::-1])), end - 1) if end else None
+
+
+def _rounding_nearby(track: Track) -> Floats:
+    """For each token, the mean that rounding explains in its part of the context; 0 where that is not known."""
+    parts = track.positions // _NEARBY
+    means: Floats = np.bincount(parts, np.nan_to_num(track.explained))[parts] / np.bincount(parts)[parts]
+    return means

@@ -29,7 +29,7 @@ _LARGE_VOCABULARY = 2**18
 
 
 @dataclass(frozen=True)
-class _Pace:
+class Pace:
     length: int
     prefill_seconds: float
     """For a prompt of that length."""
@@ -58,10 +58,10 @@ def probe_depth(
         choices=choices,
         admitted=admitted,
         room=cache if target.has("disruption") else cache // 2,  # A fuller one would preempt other users' requests.
-        whole_rescoring=_can_rescore_whole(target),
+        whole_rescoring=can_rescore_whole(target),
     )
     pace = _measure(server, target, min(limits.context - 2 * _TIMED_STEPS, _LONGEST_TIMED), seconds / 100)
-    return replace(target, depth=_affordable(limits, pace, target.block_size, seconds))
+    return replace(target, depth=affordable(limits, pace, target.block_size, seconds))
 
 
 def _limits(server: Server, identity: Identity, target: Target) -> tuple[int, int]:
@@ -77,7 +77,7 @@ def _limits(server: Server, identity: Identity, target: Target) -> tuple[int, in
     return min(admitted, AIMS.choices) if exchange.status == 200 else target.max_choices, admitted
 
 
-def _can_rescore_whole(target: Target) -> bool:
+def can_rescore_whole(target: Target) -> bool:
     """Model runner V1 holds float32 logits for a whole prefill chunk, which a GPU may have no memory for. V2 takes
     1,024 rows at a time, but gives way to V1 unannounced, so someone else's server is not trusted to have it."""
     rows = min(target.prefill_chunk or target.context_length, target.context_length)
@@ -86,7 +86,7 @@ def _can_rescore_whole(target: Target) -> bool:
     return few or (has_v2 and target.has("disruption"))
 
 
-def _measure(server: Server, target: Target, longest: int, seconds: float) -> _Pace:
+def _measure(server: Server, target: Target, longest: int, seconds: float) -> Pace:
     """Ever longer prompts, while the next is expected to take no more than `seconds`."""
 
     def timed(requests: Sequence[Request]) -> float:
@@ -106,10 +106,10 @@ def _measure(server: Server, target: Target, longest: int, seconds: float) -> _P
     while (taken := timed([request := prompt_of(length)])) * 8 < seconds and length < longest:
         length = min(4 * length, longest)
     late_step = step_after(request) if target.has("prefix_cache") else 1.5 * first_step
-    return _Pace(len(request.prompt), taken, first_step, late_step)
+    return Pace(len(request.prompt), taken, first_step, late_step)
 
 
-def _affordable(limits: Depth, pace: _Pace, block_size: int, seconds: float) -> Depth:
+def affordable(limits: Depth, pace: Pace, block_size: int, seconds: float) -> Depth:
     """Prefill may take three tenths of the time, and groups, the crowd and turns one each. Outputs get the rest."""
 
     def count(each: float, least: int, most: int) -> int:

@@ -26,6 +26,8 @@ def _with_a_model(report: Report) -> Iterator[str]:
     reference = report.reference
     if not reference and any(clause.id == "reference.sampled" for clause in report.clauses):
         yield "the weights were not checked, since there was no reference pass"
+    elif not reference and any(clause.id == "rollout.reference" for clause in report.clauses):
+        yield "the weights and the position encoding were not checked, since there was no reference pass"
     if scored := reference.get("model"):
         # 0.1.0 recorded only the source.
         same = reference.get("same_weights", scored == report.settings["model"]["source"] or None)

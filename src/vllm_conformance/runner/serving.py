@@ -90,7 +90,7 @@ class Serving:
     @property
     def setup(self) -> Setup:
         options, companions = self._options, self.managed or self._options
-        families = {name.partition(".")[0] for name in names_in(options.only)}
+        named = {name.partition(".")[0] for name in names_in(options.only) - {"rollout.own-traffic"}}
         return Setup(
             entry=self.entry,
             has_key=self.api_key is not None,
@@ -100,7 +100,7 @@ class Serving:
             render_url=companions.render_url,
             worker_urls=companions.worker_urls,
             keeps_weights=options.url is not None and RELOAD not in names_in(options.only),
-            sizes_rollouts=options.deep and (not families or "rollout" in families),
+            sizes_rollouts=options.deep and (not options.only or "rollout" in named),
             rollout_seconds=options.budget and 60 * options.budget * _SHARE_FOR_ROLLOUTS[options.nightly],
         )
 
