@@ -26,7 +26,6 @@ from stub_server import SENDER
 
 from vllm_conformance import NEUTRAL, Request
 from vllm_conformance.contract.clause import Phase
-from vllm_conformance.judging.judge import MOST_POOLED_REPLIES
 from vllm_conformance.judging.watch import VIEWS, arguments_of
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.folder import RunFolder
@@ -55,7 +54,7 @@ def judge_all(judge: LiveJudge, requests: list[Request]) -> None:
     judge.server(SENDER).feed(requests)
     judge.gathered = judge.watch.take()
     for clause, body in RULES.items():
-        given = {name: view(judge.recording(MOST_POOLED_REPLIES)) for name, view in VIEWS.items()}
+        given = {name: view(judge.pooled_replies(clause)) for name, view in VIEWS.items()}
         judgement = judge.judge(clause, body, {name: given.get(name, judge.target) for name in arguments_of(body)})
         if judgement.findings or judgement.cut_short:
             sys.exit(f"The stub's replies fail {clause.id}: {judgement.result.reason}")

@@ -15,16 +15,14 @@ from typing import Any
 import stub
 from measuring import Cost, cost_of
 
-from vllm_conformance.contract.clause import Phase
+from vllm_conformance.families.own_traffic import CLAUSE
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.cases import add_case
 from vllm_conformance.wire.request import NEUTRAL, Request
 
 BATCH = 32
 TARGET_RATE, TARGET_TIME, TARGET_MEMORY = 200, 11, 1.5
 SETTINGS: list[dict[str, Any]] = [{}, {}, {"temperature": 0.0}, {"top_k": 3}]
-RULES = [clause.id for clause in all_clauses() if clause.phase == Phase.RECORDING]
 
 
 def measure(url: str, source: RunFolder, requests: int) -> Cost:
@@ -32,14 +30,14 @@ def measure(url: str, source: RunFolder, requests: int) -> Cost:
     for first in range(0, requests, BATCH):
         params = NEUTRAL | {"max_tokens": 16, "logprobs": 5, "ignore_eos": True}
         case = [Request("generate", [nth, 1, 2, 3], params | SETTINGS[nth % 4]) for nth in range(first, first + BATCH)]
-        add_case(source.cases, "traffic.mixed", case)
+        add_case(source.cases, CLAUSE, case)
     out = RunFolder(source.path.with_name(str(requests)))
-    cost = cost_of("replay", source.path, ",".join(RULES), "--url", url, "--out", out.path)
+    cost = cost_of("replay", source.path, CLAUSE, "--url", url, "--out", out.path)
     report = out.load()
     if report.findings or report.problems or report.requests < requests:
         sys.exit(f"The run on the stub went wrong: {report.findings} {report.problems}")
     print(
-        f"Stub, {requests} requests, {report.outcomes['pass']} rules met: {cost.seconds:.1f} s, "
+        f"Stub, {requests} requests: {cost.seconds:.1f} s, "
         f"{requests / cost.cpu_seconds:.0f} checked requests a second of one core, "
         f"{cost.largest_process_bytes / 1e6:.0f} MB",
         flush=True,
@@ -50,7 +48,8 @@ def measure(url: str, source: RunFolder, requests: int) -> Cost:
 def main(requests: int = 2000) -> None:
     with stub.running() as url, tempfile.TemporaryDirectory() as scratch:
         source = RunFolder(Path(scratch, "source"))
-        cost_of("run", "--url", url, "--only", "isolation.own-tokens", "--out", source.path)
+        (prompts := Path(scratch, "prompts.jsonl")).write_text('{"token_ids": [1]}')
+        cost_of("run", "--url", url, "--only", CLAUSE, "--prompts", prompts, "--out", source.path)
         small, large = (measure(url, source, factor * requests) for factor in (1, 10))
     print(f"Rate:   {10 * requests / large.cpu_seconds / TARGET_RATE:.2f} times the target of {TARGET_RATE}")
     print(f"Time:   {large.seconds / small.seconds:.1f} times, for ten times the requests (target: {TARGET_TIME})")

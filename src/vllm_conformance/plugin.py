@@ -13,7 +13,6 @@ from vllm_conformance.contract.clause import Declaration, declared_by
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import client_clause
-from vllm_conformance.judging.judge import MOST_POOLED_REPLIES
 from vllm_conformance.judging.stored_run import Contracts
 from vllm_conformance.judging.watch import VIEWS, arguments_of, shown_to
 from vllm_conformance.options import RunOptions
@@ -175,7 +174,7 @@ def case() -> None:
 def _recorded(request: pytest.FixtureRequest, name: str) -> Iterable[Any]:
     """A rule that judges each reply by itself has been given them already, as they came."""
     judge, clause = request.config.stash[JUDGE], clause_of(request.node)
-    view = VIEWS[name](() if clause in judge.watch.rules else judge.recording(MOST_POOLED_REPLIES))
+    view = VIEWS[name](() if clause in judge.watch.rules else judge.pooled_replies(clause))
     return shown_to(clause, name, view) if clause else view
 
 

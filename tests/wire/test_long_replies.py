@@ -5,7 +5,10 @@ from dataclasses import replace
 
 import pytest
 from made_up import TARGET, exchange
+from stub_server import SENDER
 
+from vllm_conformance.judging.judge import Judge
+from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.wire import dialect, slices
 from vllm_conformance.wire.exchange import Recorder, read_exchanges, sample_exchanges
 
@@ -82,3 +85,14 @@ def test_only_the_sender_of_long_replies_is_thinned_for_the_pooled_rules(tmp_pat
 
     assert [each for each in taken(100) if "long" in each] == ["long-0", "long-4", "long-8"]
     assert (len(taken(100)), len(taken(4))) == (15, 4)
+
+
+def test_a_pooled_rule_reads_only_the_replies_to_requests_that_it_accepts(tmp_path):
+    judge = Judge(TARGET, RunFolder.create(tmp_path / "run"))
+    for n in (1, 2):
+        Recorder(judge.folder.exchanges, "main").add(exchange({"n": n}, [choice(1)] * n))
+
+    def choices_for(pooled):
+        return [len(reply.completions) for reply in judge.pooled_replies(replace(SENDER, pooled=pooled))]
+
+    assert (choices_for(True), choices_for(lambda request: request.params["n"] > 1)) == ([1, 2], [2])

@@ -78,7 +78,7 @@ class Clause:
     only_for: str | None = None
     uses_generate: bool = True
     """False if it also runs on a server that has chat alone."""
-    pooled: bool = False
+    pooled: bool | Callable[[Request], bool] = False
     """A reply rule that judges the whole recording at once, and no reply by itself."""
     site: Site | None = field(default=None, compare=False)
     evidence: tuple[Feature, ...] = ()
@@ -146,7 +146,7 @@ def clause(
     private: bool = False,
     phase: Phase = Phase.PARALLEL,
     uses_generate: bool = True,
-    pooled: bool = False,
+    pooled: bool | Callable[[Request], bool] = False,
     evidence: Sequence[Feature] = (),
     fed_by: Sequence[str] = (),
 ) -> Callable[[Body], Body]:
@@ -154,7 +154,8 @@ def clause(
 
     Without `cases` it is a reply rule, which sends nothing. It takes `completions`, `replies` or `exchanges` (refusals
     and streams too), and is called many times, on a few replies each. A `pooled` one is called once, with an iterator
-    over the whole run. The scenarios that it is `fed_by` run whenever it does.
+    over the whole run; if `pooled` is a function, only the replies to the requests that it accepts are read.
+    The scenarios that it is `fed_by` run whenever it does.
 
     With `cases`, a function from the target to a Hypothesis strategy, it is a scenario. It takes `server` and one
     `case` at a time: the strategy's simplest first, then drawn ones until they have cost `tokens`. A `quiet` one has

@@ -81,9 +81,17 @@ class Judge:
 
     def recording(self, most: int | None = None) -> Iterator[Reply]:
         """The folder's replies so far, or an even sample of up to about `most`. No process may be sending."""
+        return map(self.target.dialect.read, self._exchanges(most))
+
+    def pooled_replies(self, clause: Clause | None) -> Iterator[Reply]:
+        dialect, exchanges = self.target.dialect, self._exchanges(MOST_POOLED_REPLIES)
+        if clause and callable(accepts := clause.pooled):
+            exchanges = filter(lambda exchange: accepts(dialect.request_of(exchange)), exchanges)
+        return map(dialect.read, exchanges)
+
+    def _exchanges(self, most: int | None) -> Iterator[Exchange]:
         folder = self.folder.exchanges
-        exchanges = sample_exchanges(folder, most, _MOST_SAMPLED_BYTES_A_SENDER) if most else read_exchanges(folder)
-        return map(self.target.dialect.read, exchanges)
+        return sample_exchanges(folder, most, _MOST_SAMPLED_BYTES_A_SENDER) if most else read_exchanges(folder)
 
     @property
     def replies(self) -> list[Reply]:

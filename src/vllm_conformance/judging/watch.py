@@ -17,6 +17,7 @@ from vllm_conformance.judging import known_faults
 from vllm_conformance.judging.coverage import Coverage
 from vllm_conformance.judging.surface import SurfaceBuilder
 from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.own_lines import LINE_HEADER
 
 Body = Callable[..., object]
 
@@ -64,12 +65,15 @@ class Harvest:
     ledgers: dict[str, Ledger] = field(default_factory=dict)
     coverage: Coverage = field(default_factory=Coverage)
     surface_builder: SurfaceBuilder = field(default_factory=SurfaceBuilder)
+    judged_lines: set[str] = field(default_factory=set)
+    """The ids of the exchanges that came from the user's own lines and reached the reply rules."""
 
     def merge(self, other: "Harvest") -> None:
         for name, ledger in other.ledgers.items():
             if self.ledgers.setdefault(name, ledger) is not ledger:
                 self.ledgers[name].merge(ledger)
         self.coverage.merge(other.coverage)
+        self.judged_lines |= other.judged_lines
         self.surface_builder.merge(other.surface_builder)
 
     def to_text(self) -> str:
@@ -127,6 +131,8 @@ class Watch:
                 with self._running(ledger):
                     given = {name: [*shown_to(clause, name, views[name])] for name in names & views.keys()}
                     body(**{name: given.get(name, self._target) for name in names})
+        own = (reply.exchange for reply in views["replies"] if LINE_HEADER in reply.exchange.headers)
+        self._harvest.judged_lines.update(exchange.id for exchange in own)
         self._harvest.coverage.add(pending, self._target)
         for reply in pending:
             self._harvest.surface_builder.add(reply)

@@ -194,7 +194,7 @@ def recall_for_replay(
 
 def _takes_all_traffic(run: StoredRun, clause: Clause) -> bool:
     has_own_finding = any(finding.clause == clause.id for finding in run.report.findings)
-    return clause.pooled or clause.phase == Phase.REFERENCE or not has_own_finding
+    return bool(clause.pooled) or clause.phase == Phase.REFERENCE or not has_own_finding
 
 
 def _require_fit(recall: Recall, senders: set[str]) -> None:

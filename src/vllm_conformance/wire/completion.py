@@ -132,7 +132,7 @@ class Completion:
 # A field's default cannot be a property, so this one is attached afterwards. A value that was given hides it.
 _logprobs = cached_property(lambda completion: positions_in(completion.columns))
 _logprobs.__set_name__(Completion, "logprobs")
-Completion.logprobs = _logprobs  # type: ignore[assignment, misc]
+Completion.logprobs = _logprobs  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)

@@ -73,17 +73,22 @@ class Dialect:
         body = request.body(model)
         return megatron.own_request(body) if self.is_megatron and request.route == "chat" else body
 
-    def read(self, exchange: Exchange) -> Reply:
-        translated = self.is_megatron and exchange.path == PATHS["chat"]
-        request = Request.from_body(
-            exchange.path, megatron.vllm_request(exchange.request) if translated else exchange.request
-        )
+    def _translates(self, exchange: Exchange) -> bool:
+        return self.is_megatron and exchange.path == PATHS["chat"]
+
+    def request_of(self, exchange: Exchange) -> Request:
+        body = megatron.vllm_request(exchange.request) if self._translates(exchange) else exchange.request
+        request = Request.from_body(exchange.path, body)
         if LINE_HEADER in exchange.headers:
             request = replace(request, params=self.defaults.get(request.route, {}) | request.params)
+        return request
+
+    def read(self, exchange: Exchange) -> Reply:
+        request = self.request_of(exchange)
         if exchange.status != 200 or request.route == "other":
             return Reply(exchange, request)
         with _collector_paused():
-            return self._parse(exchange, request, translated)
+            return self._parse(exchange, request, self._translates(exchange))
 
     def _parse(self, exchange: Exchange, request: Request, translated: bool) -> Reply:
         schema = self.schema(request.route, "chunk" if request.streams else "response")

@@ -89,7 +89,8 @@ class Server:
                 take(index, self.send_alone(request))
             return
         # The connection has a context of its own, in which `expect` would not find the clause's ledger.
-        calls, record = self._prepare(requests, partial(copy_context().run, take))
+        context = copy_context()
+        calls, record = self._prepare(requests, lambda index, reply: context.run(take, index, reply))
         self.connection.post_all(calls, self.patience.for_batch(requests), record)
 
     def begin(self, requests: Sequence[Request]) -> Flight:

@@ -58,7 +58,8 @@ class _Reader:
         self._check(document)
         short = abridged(document)
         for nth, (raw, choice) in enumerate(zip(choices, document["choices"], strict=True)):
-            tables, short_choice = [], abridged(choice)
+            short_choice = abridged(choice)
+            tables: list[Table] = []
             for logprobs in self._slices(raw["logprobs"]):
                 self._check(short | {"choices": [short_choice | {"logprobs": logprobs}]})
                 if nth < len(short["choices"]) and not tables:
