@@ -56,7 +56,11 @@ def longest_that_fits(model: Any) -> int:
     """The tokens whose cache has room beside the weights. Running out would end the pass, or a server beside it."""
     gpus = {each.device for each in model.parameters() if each.is_cuda}
     free = len(gpus) * min(torch.cuda.mem_get_info(each)[0] for each in gpus) if gpus else free_memory()
-    return max((free - _FOR_ONE_CHUNK) // (_cached_per_token(model.config) * int(model.dtype.itemsize)), _ALWAYS_FITS)
+    return max((free - _FOR_ONE_CHUNK) // cache_bytes_per_token(model), _ALWAYS_FITS)
+
+
+def cache_bytes_per_token(model: Any) -> int:
+    return _cached_per_token(model.config) * int(model.dtype.itemsize)
 
 
 def _cached_per_token(config: Any) -> int:

@@ -59,7 +59,7 @@ class Reader:
                 self._read_listed(rows[listed], logits, at[listed])
             if len(drawn := rows[~listed]):
                 draws = drawn - len(self._ids)
-                tempered = self._temper(logits[at[~listed]], drawn)
+                tempered = self._temper(_copy(logits, at[~listed]), drawn)
                 self._placed[draws] = place_draws(tempered, self._drawn[draws]).cpu().numpy()
 
     def scores(self) -> list[Scores]:
@@ -78,7 +78,7 @@ class Reader:
         for mode in np.unique(self._mode[rows]):
             (is_processed, as_logits), these = divmod(mode, 2), self._mode[rows] == mode
             if is_processed:
-                scores = self._processed(logits[at[these]], rows[these])
+                scores = self._processed(_copy(logits, at[these]), rows[these])
                 self._take(rows[these], scores if as_logits else scores.log_softmax(1), np.arange(len(scores)))
             else:
                 self._take(rows[these], logits if as_logits else logprobs, at[these])
@@ -87,7 +87,7 @@ class Reader:
         came = self._ids.flat[self._ids.bounds[rows]]
         self._untempered[rows] = self._tempered[rows] = logprobs[at, came].cpu().numpy()
         if (warm := self._temperature[rows] != 1).any():
-            tempered = self._temper(logits[at[warm]], rows[warm]).log_softmax(1)
+            tempered = self._temper(_copy(logits, at[warm]), rows[warm]).log_softmax(1)
             self._tempered[rows[warm]] = tempered[np.arange(len(tempered)), came[warm]].cpu().numpy()
 
     def _take(self, rows: Indexes, scores: Tensor, at: Indexes) -> None:
@@ -105,6 +105,10 @@ class Reader:
     def _temper(self, logits: Tensor, rows: Indexes) -> Tensor:
         """In place."""
         return logits.div_(torch.from_numpy(self._temperature[rows, None]).to(logits.device))
+
+
+def _copy(logits: Tensor, rows: Indexes) -> Tensor:
+    return logits.index_select(0, torch.from_numpy(rows).to(logits.device))
 
 
 def _logits(model: Any, decoded: Any, hidden: Tensor) -> Tensor:

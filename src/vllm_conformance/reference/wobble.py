@@ -21,6 +21,7 @@ from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference.jobs import GROSS_SHORTFALL, Job, RouterCheck
 
 _RELATIVE_NOISE = 2**-8
+_NOISE_OFFSETS = 2**18
 _WORTH_A_LOOK = 0.5
 _MEAN_WEIGHT = 4  # A sequence is judged by its mean too, against a lower limit.
 _SHORT, _LONG = 200, 1100
@@ -126,10 +127,17 @@ def rounding_noise(
 ) -> Iterator[None]:
     """On the output of each linear module, and `also` of those whose type's name ends so."""
 
+    drawn: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+
     def shake(module: Any, inputs: Any, output: Any) -> Tensor | None:
         if not isinstance(output, Tensor):
             return None
-        return (output * (1 + size * torch.randn_like(output, dtype=torch.float32))).to(output.dtype)
+        # Drawing anew for every layer would take longer than the layers. Any stretch of one draw is as good.
+        kind, count = (output.device, output.dtype), output.numel()
+        if len(drawn.get(kind, ())) < count + _NOISE_OFFSETS:
+            drawn[kind] = (size * torch.randn(2 * count + _NOISE_OFFSETS, device=output.device)).to(output.dtype)
+        first = int(torch.randint(len(drawn[kind]) - count, ()))
+        return torch.addcmul(output, output, drawn[kind][first : first + count].view(output.shape))
 
     with ExitStack() as hooks:
         for module in model.base_model.modules():

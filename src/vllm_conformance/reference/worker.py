@@ -35,7 +35,7 @@ def _work(folder: Path) -> dict[str, Any]:
 
 def score_all(model: Any, jobs: list[Job], precision: str) -> tuple[dict[str, Any], list[Scores]]:
     """The model's weights are rounded to that precision on the way."""
-    from vllm_conformance.reference.model import longest_that_fits
+    from vllm_conformance.reference.model import cache_bytes_per_token, longest_that_fits
     from vllm_conformance.reference.passes import score_jobs
     from vllm_conformance.reference.rounding import is_estimated
 
@@ -44,6 +44,7 @@ def score_all(model: Any, jobs: list[Job], precision: str) -> tuple[dict[str, An
         "dtype": str(model.dtype).removeprefix("torch."),
         "devices": sorted({str(parameter.device) for parameter in model.parameters()}),
         "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "cache_bytes": longest * cache_bytes_per_token(model),
         "rounding": {"precision": precision, "estimated": is_estimated(model, precision)},
         "fits": longest,
     }
