@@ -14,6 +14,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -109,7 +110,7 @@ def measure(exact: Any, lowered: Any, replies: list[Reply], target: Target, entr
     }
     for model in (exact, lowered):
         for batched in {False, len(list(batches(list(map(len, sequences))))) < len(sequences)}:
-            work[f"bare {model.dtype} {batched}"] = lambda model=model, batched=batched: bare(model, sequences, batched)  # type: ignore[misc]
+            work[f"bare {model.dtype} {batched}"] = partial(bare, model, sequences, batched)
     seconds = dict.fromkeys(work, np.inf)
     for _ in range(ROUNDS):
         for name, call in work.items():
@@ -134,7 +135,7 @@ def main(run: str, model: str, length: str = "8192") -> None:
         load_model(Orders(model_location(entry), "cpu", dtype, vocabulary, False)) for dtype in ("float32", "bfloat16")
     )
     mixed = np.exp(np.random.default_rng(0).uniform(np.log(8), np.log(500), SHORT_TOKENS)).astype(int)
-    kinds = {
+    kinds: dict[str, Callable[[], list[Reply]]] = {
         "the run": lambda: Judge(target, stored.folder).replies,
         "short": lambda: made_up(lowered, mixed[mixed.cumsum() < SHORT_TOKENS].tolist(), vocabulary),
         "long": lambda: made_up(lowered, [int(length)] * 2, vocabulary),

@@ -124,3 +124,11 @@ def test_a_fingerprint_ignores_how_the_tensors_are_split_and_sees_one_that_chang
     tensors["model.norm.weight"][0] += 1
     save_file(tensors, whole / "model.safetensors")
     assert print_of(split).tensors != print_of(whole).tensors
+
+
+def test_the_notes_are_those_of_the_latest_pass(made_with, copy, monkeypatch):
+    run = made_with(copy(SERVED, "served"))
+    with monkeypatch.context() as little_memory:
+        little_memory.setattr("vllm_conformance.reference.model.longest_that_fits", lambda model: 12)
+        assert "whose cache fits the memory" in score(run).notes[-1]
+    assert not [text for text in score(run).notes if "left out" in text]

@@ -49,7 +49,7 @@ class Rows(Sequence[list[Any]]):
     @property
     def means(self) -> NDArray[np.float64]:
         """Of the filled rows."""
-        return self.reduced(np.add) / self.lengths[self.filled]
+        return np.asarray(self.reduced(np.add) / self.lengths[self.filled])
 
     def reduced(self, operation: np.ufunc) -> NDArray[Any]:
         """One value for each filled row."""
@@ -62,7 +62,8 @@ class Rows(Sequence[list[Any]]):
     def entries(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where those rows lie in `flat`."""
         lengths = self.lengths[rows]
-        return (self.bounds[rows + 1] - lengths.cumsum()).repeat(lengths) + np.arange(lengths.sum())
+        shifts: NDArray[np.int64] = (self.bounds[rows + 1] - lengths.cumsum()).repeat(lengths)
+        return shifts + np.arange(len(shifts))
 
     def holding(self, flat: NDArray[Any]) -> "Rows":
         """Other numbers in the same shape."""

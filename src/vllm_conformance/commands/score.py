@@ -1,5 +1,6 @@
 """`score RUN`: the reference pass on a stored run, later or on another machine."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.conclude import conclude
 from vllm_conformance.judging.judge import Judge, Judgement
 from vllm_conformance.judging.stored_run import StoredRun
-from vllm_conformance.reference.reference import absent_features
+from vllm_conformance.reference.reference import Reference, absent_features
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.merge import merge_findings, point_to_findings
 from vllm_conformance.results.report import GUARDS, Report
@@ -19,6 +20,7 @@ from vllm_conformance.runner.suites import clause_bodies, load_suites
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.model_facts import load_model_facts
 from vllm_conformance.wire.exchange import count_exchanges
+from vllm_conformance.wire.own_lines import line_of
 
 
 def score_run(
@@ -60,11 +62,20 @@ def score_run(
     weighing = {clause.id for clause in again if clause.phase == Phase.REFERENCE}
     stand_in = StandIn.of(entry, report, _any_fails(report, weighing))
     _replace_outcomes(report, judgements)
+    _recount_own_lines(report, judge.reference)
     report.reference = judge.reference.summary | {"model": entry.source, "revision": entry.revision}
     report.reference |= stand_in.account(_any_fails(report, weighing))
     conclude(StoredRun(folder, report, judge.target), baseline)
     folder.publish(report)
     return report
+
+
+def _recount_own_lines(report: Report, reference: Reference) -> None:
+    if counts := report.coverage.get("own_traffic"):
+        lines = {line_of(each.source.exchange.headers) for each in reference.outputs if each.positions} - {None}
+        counts["compared_with_the_reference"] = len(lines)
+        now = f"{len(lines)} compared with the reference."
+        report.notes = [re.sub(r"\d+ compared with the reference( \(.*\))?\.$", now, text) for text in report.notes]
 
 
 def _any_fails(report: Report, clause_ids: set[str]) -> bool:
@@ -113,5 +124,7 @@ def _replace_outcomes(report: Report, judgements: list[Judgement]) -> None:
     report.findings = merge_findings([*kept, *(finding for each in judgements for finding in each.findings)])
     for name in renewed.keys() & listed.keys():
         renewed[name] = replace(renewed[name], required=listed[name].required, incidental=listed[name].incidental)
+    report.notes = [text for text in report.notes if text.partition(": ")[0] not in renewed]
+    report.notes += [f"{each.result.id}: {text}" for each in judgements for text in each.notes]
     results = listed | renewed
     report.clauses = [point_to_findings(result, report.findings, {}) for result in results.values()]

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from vllm_conformance.checks.filters import LOWEST_TEMPERATURE
 from vllm_conformance.reference.jobs import LADDERS, Job, Scores
-from vllm_conformance.reference.left_out import Source
+from vllm_conformance.reference.left_out import Source, is_own
 from vllm_conformance.reference.questions import has_grammar
 from vllm_conformance.wire.completion import Completion
+from vllm_conformance.wire.request import NEUTRAL
 
 MOST_DRAWS = 30_000
 """Each takes a sort of the vocabulary. This many show a cut that removes a thousandth of the mass."""
@@ -20,6 +21,8 @@ WIDE_TOP_K = 1000
 """From here on, a request's own `top_k` leaves enough of the tail to look at. The figures take no account of it."""
 _LONGEST_UNSCORED = 2048
 """Without logprobs, only the draws would pay for the pass."""
+_KNOWN_TO_BE_HARMLESS = {*NEUTRAL, "max_tokens", "n", "seed", "logprobs", "ignore_eos", "stop", "stop_token_ids"}
+"""A user may set anything, such as a budget that forces the end of the reasoning."""
 
 
 class Cut(NamedTuple):
@@ -69,6 +72,8 @@ def _free_samples(completions: Iterable[Completion]) -> Iterator[Completion]:
         wide = isinstance(top_k := params.get("top_k"), int) and not 0 < top_k < WIDE_TOP_K
         unfiltered = wide and params.get("top_p") == 1 and params.get("min_p") == 0 and not has_grammar(params)
         if not (unfiltered and params.get("temperature") and each.request.leaves_scores_alone):
+            continue
+        if is_own(each) and not params.keys() <= _KNOWN_TO_BE_HARMLESS:
             continue
         if (seed := params.get("seed")) is not None:
             if seed + each.index in seeds:

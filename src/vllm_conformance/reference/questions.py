@@ -62,9 +62,10 @@ def with_known_context(sources: Iterable[Source], target: Target, left_out: Left
     assert target.model
     for source in sources:
         tokens = source.prompt_ids + (source.token_ids if isinstance(source, Completion) else [])
+        maybe_cut = source.request.prompt and source.request.params.get("truncate_prompt_tokens")
         if _has_media(source.request):
             left_out.add("images", source)
-        elif not (source.prompt_ids and min(tokens) >= 0 and max(tokens) < target.model.vocab_size):
+        elif maybe_cut or not (source.prompt_ids and min(tokens) >= 0 and max(tokens) < target.model.vocab_size):
             left_out.add("unknown_ids" if asks_for_logprobs(source) else "no_logprobs", source)
         else:
             yield source
@@ -99,7 +100,8 @@ def _why_not_compared(source: Source, table: Table, target: Target) -> str | Non
         return "bad_logprobs" if lacks_some else "no_logprobs"
     if is_output and has_grammar(params):
         return "grammar"
-    if is_output and target.mode.processed and not (NEUTRAL.keys() <= params.keys() and not params.get("bad_words")):
+    repeatable = all(params.get(name) is not None for name in NEUTRAL) and not params.get("bad_words")
+    if is_output and target.mode.processed and not repeatable:
         return "settings"
     listed = table.alternatives.token_ids[table.alternatives.token_ids != MISSING]
     return None if ((listed >= 0) & (listed < target.model.vocab_size)).all() else "unknown_ids"
