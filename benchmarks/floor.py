@@ -115,7 +115,8 @@ def main() -> None:
         cost = cold_run(given.url, [*options, "--profile", given.profile, "--reference", "off"], Path(out))
         sent = (replace(each, response="") for each in read_exchanges(RunFolder(Path(out)).exchanges))
         exchanges = sorted(sent, key=lambda each: each.started)
-    print(f"Run:   {cost.seconds:.1f} s for {len(exchanges)} requests, with {cost.cpu_seconds:.1f} s of our CPU")
+    print(f"Run:   {cost.seconds:.1f} s for {len(exchanges)} requests")
+    print(f"Ours:  {cost.cpu_seconds:.1f} s of CPU, and {cost.peak_bytes / 1e6:.0f} MB")
     floor = busy_seconds(exchanges)
     print(f"Busy:  {floor:.1f} s with a request under way", flush=True)
     if not given.no_replay:

@@ -4,7 +4,7 @@ usage: python benchmarks/judging.py [LOGPROBS...]        the values of `logprobs
 
 Judging is all that a run does to a reply: reading it from the socket, recording, strict JSON, the schema, every reply
 rule, coverage, shapes, and every pooled rule, which reads the recording again. Both sides are this process's CPU time,
-at the best of three. For a stream, `json.loads` gets each event, already split off.
+at the best of three. A stream arrives in one piece here, and `json.loads` gets each of its events, already split off.
 """
 
 import gc
