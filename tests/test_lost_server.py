@@ -146,12 +146,11 @@ def test_a_deeply_nested_body_is_a_finding(run, miniature, tmp_path):
 
 def test_a_killed_worker(miniature, tmp_path):
     def kills_the_workers(call):
-        if not killed:
-            killed.extend(psutil.Process(process.pid).children())
-            for worker in killed:
+        if once.acquire(blocking=False):  # A second call would kill their replacements as they start.
+            for worker in psutil.Process(process.pid).children():
                 worker.kill()
 
-    killed = []
+    once = threading.Lock()
     with proxy(miniature, after(5, kills_the_workers, tmp_path)) as url:
         process = start(tmp_path, "--url", url, "--only", "finish", "--workers", 2)
         result = finish(process, tmp_path)
