@@ -13,6 +13,8 @@ from threading import Event, Thread
 import httpx
 import psutil
 
+from vllm_conformance.results.folder import RunFolder
+
 CHECKOUT = Path(__file__).parents[1]
 
 
@@ -61,8 +63,11 @@ def cold_run(url: str, options: Sequence[str], out: Path, checkout: Path = CHECK
     reset_cache(url)
     cost = cost_of("run", "--url", url, *options, "--out", out, checkout=checkout)
     if cost.status:
-        summary = (out / "summary.md").read_text() if (out / "summary.md").exists() else ""
-        sys.exit(f"{summary}\nThe run from {checkout} ended with status {cost.status}, so its time says nothing.")
+        report = RunFolder(out).load() if (out / "report.json").exists() else None
+        causes = (
+            [*report.problems, *(each.clause for each in report.findings if not each.known_fault)] if report else []
+        )
+        sys.exit(f"The run from {checkout} ended with status {cost.status}, so its time says nothing: {causes}")
     return cost
 
 
