@@ -16,7 +16,10 @@ def can_stream(request: Request, target: Target) -> bool:
     """Whether its stream is due to hold all that its whole reply would."""
     several_may_crash = request.route == "generate" and not target.is_at_least("0.32")
     crashes = several_may_crash and request.params.get("n", 1) > 1
-    return target.has("streams") and "prompt_logprobs" not in request.params and not crashes
+    # A grammar has a known fault that is recognised by its HTTP status, which a stream has sent by then.
+    return (
+        target.has("streams") and {"prompt_logprobs", "structured_outputs"}.isdisjoint(request.params) and not crashes
+    )
 
 
 def half_streamed(batches: Batches) -> Batches:

@@ -27,17 +27,17 @@ def _untrimmed(wrap, wanted):
         return new_token_ids if stopped and wanted(request) else kept, stopped
 
 
-@plants("finish.inside-a-draft", kind=11, server="ngram")
+@plants("finish.inside-a-draft", kind=11, server="ngram", extended=True)
 def ids_run_past_a_drafted_stop_id(wrap):
     _untrimmed(wrap, lambda request: request.stop_reason in request.sampling_params.stop_token_ids)
 
 
-@plants("finish.inside-a-draft", kind=11, server="ngram", with_model=True)
+@plants("finish.inside-a-draft", kind=11, server="ngram", with_model=True, extended=True)
 def ids_run_past_a_drafted_eos(wrap):
     _untrimmed(wrap, lambda request: request.output_token_ids[-1] == request.sampling_params.eos_token_id)
 
 
-@plants("finish.inside-a-draft", kind=11, server="ngram")
+@plants("finish.inside-a-draft", kind=11, server="ngram", extended=True)
 def ids_run_past_max_tokens_in_a_draft(wrap):
     _untrimmed(wrap, lambda request: request.num_output_tokens == request.max_tokens)
 
@@ -61,7 +61,7 @@ def a_wide_chunk_now_and_then_loses_a_token(wrap):
         return output
 
 
-@plants("stream.echo", kind=4)
+@plants("stream.echo", kind=4, extended=True)
 def streamed_offsets_start_again(wrap):
     from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 

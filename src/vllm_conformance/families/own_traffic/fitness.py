@@ -56,8 +56,10 @@ class Fitness:
         named += [*params.get("allowed_token_ids", ()), *map(int, params.get("logit_bias", ()))]
         for place, ids in (("the prompt", request.prompt), ("--sampling", named)):
             if ids and not self._is_a_token(max(ids)):
-                size = f" of {model.vocab_size}" if model else ""
-                return f"{place} has the id {max(ids)}, which is outside the vocabulary{size}"
+                known = (
+                    f"the vocabulary of {model.vocab_size}" if model else "the tokenizer's; give --model if it is valid"
+                )
+                return f"{place} has the id {max(ids)}, which is outside {known}"
         return None
 
     def _is_a_token(self, token_id: int) -> bool:
