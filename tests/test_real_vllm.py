@@ -31,7 +31,10 @@ UPSTREAM_FAULTS = AVOIDABLE_FAULTS | {
     *("isolation.chosen-ids", "stream.prompt-logprobs", "shape.accepted"),
     *("render.sampling-params", "render.derender", "render.routes-agree"),
 }
-OLDER_FAULTS = {"isolation.allowed-ids", "stream.choices", "lifecycle.abort", "lifecycle.pause-abort"}
+OLDER_FAULTS = {
+    *("isolation.allowed-ids", "stream.choices", "lifecycle.abort", "lifecycle.pause-abort"),
+    *("routing.decodes", "stream.same-answer"),
+}
 NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offload", "own_traffic")
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 

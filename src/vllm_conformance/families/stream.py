@@ -156,3 +156,12 @@ def _choices_crash(reply: Reply, violation: Violation, target: Target) -> bool:
 @symptom("streamed-prompt-logprobs-dropped")
 def _prompt_logprobs_dropped(reply: Reply, violation: Violation, target: Target) -> bool:
     return reply.only is not None and reply.prompt_logprobs is None
+
+
+@symptom("streamed-routing-lost")
+@symptom("streamed-routing-lost-unlike-whole")
+def _routing_lost_in_a_merge(reply: Reply, violation: Violation, target: Target) -> bool:
+    if reply.stream is None:
+        return False
+    last_chunks = [reply.stream.pieces[each.index][-1] for each in reply.completions if each.routed_experts is None]
+    return bool(last_chunks) and all(len(piece["token_ids"]) > 1 for piece in last_chunks)

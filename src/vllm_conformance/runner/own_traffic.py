@@ -15,7 +15,6 @@ from vllm_conformance.families.own_traffic.prompts import Prompts, line_numbers
 from vllm_conformance.families.own_traffic.requests import as_token_ids, in_batches, request_for
 from vllm_conformance.families.own_traffic.settings import checked_settings
 from vllm_conformance.judging.judge import Judge
-from vllm_conformance.judging.watch import for_the_reply_rules
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.report import Report
 from vllm_conformance.runner.suites import all_clauses
@@ -73,10 +72,10 @@ class OwnTraffic:
         for exchange in read_exchanges(judge.folder.exchanges, containing=LINE_HEADER):
             if exchange.sender == CLAUSE and (line := line_of(exchange.headers)) in due:
                 sent.add(line)
-                if is_refused_line(reply := target.dialect.read(exchange)):
-                    refused[line] = _refusal(reply, judge)
-                elif for_the_reply_rules(reply):
+                if exchange.id in judge.gathered.judged_lines:
                     judged.add(line)
+                elif is_refused_line(reply := target.dialect.read(exchange)):
+                    refused[line] = _refusal(reply, judge)
         outputs = judge.reference.outputs if judge.reference else ()
         scored = judged & {line_of(each.source.exchange.headers) for each in outputs if each.positions}
         report.coverage["own_traffic"] = {
@@ -99,6 +98,8 @@ class OwnTraffic:
             f"Of {prompts.total} lines in {prompts.name}, {counts['sent']} were sent, {counts['judged']} judged by "
             f"{rules} and {scored} compared with the reference{why}."
         )
+        if unread := counts["sent"] - counts["judged"] - len(counts["refused_lines"]):
+            yield f"The replies to {unread} of them broke off or could not be read."
         if counts["not_sampled"]:
             yield f"A run takes at most {len(prompts.lines)} lines, so it drew that many by its seed."
         if counts["not_reached"]:
