@@ -3,7 +3,12 @@
 from vllm_conformance import MASKED, Case, Server, Target, clause, cold, expect, expect_same_answers
 from vllm_conformance.checks.conditions import send_counted, send_warm
 from vllm_conformance.checks.rescoring import expect_rescored
-from vllm_conformance.families import isolation
+from vllm_conformance.families import cache_keys, isolation
+from vllm_conformance.families.cache_keys import (
+    expect_answers_as_if_cold,
+    expect_only_shared_prefixes_hit,
+    expect_salts_kept_apart,
+)
 from vllm_conformance.strategies import prefixes
 from vllm_conformance.wire.completion import completions_of
 from vllm_conformance.wire.metrics import DRAFT_TOKENS, PREEMPTIONS
@@ -48,6 +53,19 @@ def test_a_shared_prefix_changes_nothing(server: Server, target: Target, case: C
     server.send_alone(case[0])
     for shared in send_warm(server, case[1:], after=case[0])[-1:]:
         expect_same_answers("on a shared prefix", [(server.send_alone(cold(case[-1])), shared)], target)
+
+
+@clause("isolation.cache-key", cases=cache_keys.near_misses, tokens=100, evidence=["prefix_cache"], quiet=True)
+def test_the_cache_is_keyed_by_the_whole_prefix(server: Server, target: Target, case: Case) -> None:
+    """A cached block serves only a prompt with the same tokens in it and in every block before it."""
+    if not expect_only_shared_prefixes_hit(server, target, case):
+        expect_answers_as_if_cold(server, target, case)
+
+
+@clause("isolation.cache-salt", cases=cache_keys.one_prompt_a_route, tokens=50, needs=["prefix_cache"], quiet=True)
+def test_the_cache_is_keyed_by_the_salt(server: Server, case: Case) -> None:
+    """On every route, a block that was cached under one `cache_salt` does not serve a request with another."""
+    expect_salts_kept_apart(server, case)
 
 
 @clause(

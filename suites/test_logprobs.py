@@ -9,6 +9,7 @@ from vllm_conformance import MASKED, Case, Completion, Reply, Server, Target, cl
 from vllm_conformance.checks.agreement import expect_same_greedy
 from vllm_conformance.checks.filters import with_known_scores
 from vllm_conformance.checks.mode import look_like_logits, mode_variants, signs_of_processing
+from vllm_conformance.checks.precision import expect_full_precision
 from vllm_conformance.checks.rescoring import expect_rescored
 from vllm_conformance.families import logprobs
 from vllm_conformance.strategies import texts
@@ -236,3 +237,11 @@ def test_chosen_ids_are_scored(server: Server, case: Case) -> None:
 def test_chosen_ids_alone_are_scored(server: Server, case: Case) -> None:
     """`logprob_token_ids` is enough to get those scores: it needs no count of alternatives beside it."""
     expect_chosen_ids_scored(server.complete(case))
+
+
+@clause("logprobs.precision", needs=["normalised_logprobs"])
+def test_logprobs_keep_their_precision(replies: list[Reply], target: Target) -> None:
+    """Logprobs have float32's precision, for sampled tokens, alternatives and prompts: they are not computed in 16 bits
+    or rounded to a few decimals."""
+    for reply in replies:
+        expect_full_precision(reply, target)

@@ -5,8 +5,21 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from vllm_conformance import NEUTRAL, Case, Completion, Reply, Request, Server, Target, clause, cold, expect
-from vllm_conformance.checks.distribution import log_evidence, log_threshold, pools
+from vllm_conformance import (
+    NEUTRAL,
+    Case,
+    Completion,
+    Reference,
+    Reply,
+    Request,
+    Server,
+    Steps,
+    Target,
+    clause,
+    cold,
+    expect,
+)
+from vllm_conformance.checks.distribution import lists_alternatives, log_evidence, log_threshold, pools
 from vllm_conformance.checks.endings import forced
 from vllm_conformance.checks.filters import (
     below_min_p,
@@ -16,8 +29,11 @@ from vllm_conformance.checks.filters import (
     most_log_chance,
     with_known_scores,
 )
-from vllm_conformance.families.sampling import contests, draws
-from vllm_conformance.families.sampling.contests import MARGIN, Bout, around, picks
+from vllm_conformance.families.sampling import contests, draws, late, paths
+from vllm_conformance.families.sampling.contests import due_bouts, expect_handicap
+from vllm_conformance.families.sampling.cuts import expect_exact_filters, expect_nothing_cut
+from vllm_conformance.families.sampling.independence import expect_independent
+from vllm_conformance.families.sampling.tail import expect_the_whole_tail
 
 NEVER_BY_CHANCE = math.log(1e-9)
 STEADY_REPEATS = 6
@@ -33,11 +49,12 @@ def test_top_k(completions: list[Completion], target: Target) -> None:
 
 @clause("sampling.top-p", needs=["alternatives", "sampling"])
 def test_top_p(completions: list[Completion], target: Target) -> None:
-    """With `top_p`, the tokens better than a sampled one never add up to that mass."""
+    """With `top_p`, the tokens better than a sampled one never add up to that share of what `min_p` and `top_k`
+    left."""
     for completion in with_known_scores(completions, target):
         if (top_p := completion.params.get("top_p", 1)) < 1:
-            top_k = completion.params.get("top_k", 0)
-            expect_filter(completion, target, "top_p", partial(beyond_top_p, top_p=top_p, top_k=top_k))
+            earlier = {name: completion.params.get(name, 0) for name in ("top_k", "min_p")}
+            expect_filter(completion, target, "top_p", partial(beyond_top_p, top_p=top_p, **earlier))
 
 
 @clause("sampling.min-p", needs=["alternatives", "min_p"])
@@ -66,22 +83,32 @@ def test_bad_words(server: Server, target: Target, case: Case) -> None:
         expect(completion).that("token ids", holds, expected=f"no {bad}", observed=completion.token_ids)
 
 
-@clause("sampling.logit-bias", cases=contests.bias_contests, tokens=60, needs=["logit_bias"])
+@clause("sampling.filters-exact", cases=paths.filtered, tokens=200, needs=["alternatives", "sampling"], quiet=True)
+def test_each_filter_keeps_all_that_it_should(server: Server, target: Target, case: Steps) -> None:
+    """`top_k`, `top_p` and `min_p` keep every token that they should, down to the last, in each of the server's
+    samplers: alone and in a crowd, with seeds, beside greedy requests, and without logprobs."""
+    paths.on_each_path(server, target, case, expect_exact_filters)
+
+
+@clause("sampling.no-hidden-filter", cases=paths.unfiltered, tokens=150, needs=["alternatives", "sampling"], quiet=True)
+def test_without_a_filter_nothing_is_cut(server: Server, target: Target, case: Steps) -> None:
+    """A request without filters also draws from the last hundredth of the mass, whatever filters its neighbours have,
+    and can draw from every part of the vocabulary."""
+    paths.on_each_path(server, target, case, expect_nothing_cut)
+
+
+@clause("sampling.tail", needs=["reference", "sampling"])
+def test_draws_reach_far_into_the_tail(reference: Reference) -> None:
+    """By the reference's ranks, unfiltered draws reach past the best 50, 200, 1,000 tokens and more as often as they
+    should, and a large `top_k` is not capped."""
+    expect_the_whole_tail(reference.draws)
+
+
+@clause("sampling.logit-bias", cases=contests.bias_contests, tokens=60, needs=["logit_bias"], quiet=True)
 def test_logit_bias(server: Server, target: Target, case: Case) -> None:
-    """`logit_bias` adds to a token's score: of two tokens, greedy takes the one that the bias puts ahead."""
-    lifted = [
-        expect(each).that(
-            "token picked under logit_bias",
-            set(each.token_ids) <= set(each.request.favoured_ids),
-            expected=f"one of {each.request.favoured_ids}",
-            observed=each.token_ids,
-        )
-        for each in server.complete(case[:: contests.TRIALS])
-    ]
-    if all(lifted):
-        for pick in picks(server, target, case, lambda request: around(0)):
-            check = expect(pick.completion, where=pick.lead)
-            check.equal("token picked under logit_bias", observed=pick.token, expected=pick.due)
+    """`logit_bias` adds just its value to a token's score: of two tokens, greedy takes the one that the bias puts
+    ahead."""
+    expect_handicap(server, target, case, "token picked under logit_bias", due_bouts)
 
 
 @clause(
@@ -89,12 +116,11 @@ def test_logit_bias(server: Server, target: Target, case: Case) -> None:
     cases=contests.output_penalty_contests("presence_penalty"),
     tokens=60,
     needs=["logit_bias"],
+    quiet=True,
 )
 def test_presence_penalty(server: Server, target: Target, case: Case) -> None:
     """`presence_penalty` is subtracted once from the score of a token in the output. The prompt does not count."""
-    for pick in picks(server, target, case, lambda request: around(handicap=request.params["presence_penalty"])):
-        check = expect(pick.completion, where=pick.lead)
-        check.equal("token picked under presence_penalty", observed=pick.token, expected=pick.due)
+    expect_handicap(server, target, case, "token picked under presence_penalty", due_bouts)
 
 
 @clause(
@@ -102,25 +128,24 @@ def test_presence_penalty(server: Server, target: Target, case: Case) -> None:
     cases=contests.output_penalty_contests("frequency_penalty"),
     tokens=60,
     needs=["logit_bias"],
+    quiet=True,
 )
 def test_frequency_penalty(server: Server, target: Target, case: Case) -> None:
     """`frequency_penalty` is subtracted from a token's score once for each time it is in the output."""
-
-    def bouts(request: Request) -> list[Bout]:
-        return around(request.params["frequency_penalty"] * request.params["min_tokens"])
-
-    for pick in picks(server, target, case, bouts):
-        check = expect(pick.completion, where=pick.lead)
-        check.equal("token picked under frequency_penalty", observed=pick.token, expected=pick.due)
+    expect_handicap(server, target, case, "token picked under frequency_penalty", due_bouts)
 
 
-@clause("sampling.repetition-penalty", cases=contests.repetition_contests, tokens=60, needs=["logit_bias"])
+@clause("sampling.repetition-penalty", cases=contests.repetition_contests, tokens=60, needs=["logit_bias"], quiet=True)
 def test_repetition_penalty(server: Server, target: Target, case: Case) -> None:
-    """A `repetition_penalty` above 1 lowers the score of a token that is in the prompt or in the output."""
-    bouts = [Bout(MARGIN, favourite_wins=True, penalised=False), Bout(2 * MARGIN, favourite_wins=False)]
-    for pick in picks(server, target, case, lambda request: bouts):
-        check = expect(pick.completion, where=pick.lead)
-        check.equal("token picked under repetition_penalty", observed=pick.token, expected=pick.due)
+    """`repetition_penalty` divides the positive logit of a token that is in the prompt or in the output, and multiplies
+    a negative one, once."""
+    expect_handicap(server, target, case, "token picked under repetition_penalty", due_bouts)
+
+
+@clause("sampling.late-penalties", cases=late.long_outputs, tokens=100, needs=["alternatives"])
+def test_penalties_last(server: Server, target: Target, case: Case) -> None:
+    """Late in an output, the penalties still count tokens from its start, and count a frequent token every time."""
+    late.expect_lasting_penalties(server, target, case)
 
 
 def tokens_of(reply: Reply) -> list[list[int]]:
@@ -178,7 +203,7 @@ def test_omitted_fields_hide_nothing(server: Server, target: Target, case: Case)
             expect(first, others[-1]).equal("token ids", observed=tokens_of(first), expected=tokens_of(others[-1]))
 
 
-@clause("sampling.distribution", needs=["alternatives", "sampling"], pooled=True)
+@clause("sampling.distribution", needs=["alternatives", "sampling"], pooled=lists_alternatives)
 def test_draws_follow_the_distribution(completions: Iterable[Completion], target: Target) -> None:
     """Pooled over the run, sampled tokens follow the distribution that the listed logprobs, the temperature and the
     filters define. A right sampler fails this in fewer than 1 run in 5,000."""
@@ -209,3 +234,10 @@ def test_samples_differ(server: Server, target: Target, case: Case) -> None:
             if (len(samples) - 1) * chance < NEVER_BY_CHANCE:
                 holds = (len(copies) - 1) * chance >= NEVER_BY_CHANCE
                 expect(*copies).that("copies of one sample", holds, expected=1, observed=len(copies))
+
+
+@clause("sampling.independent", cases=paths.side_by_side, tokens=100, needs=["alternatives", "sampling"], quiet=True)
+def test_samples_are_independent(server: Server, target: Target, case: Steps) -> None:
+    """Every draw has random noise of its own: the samples in a batch do not follow each other, whatever their prompts
+    and seeds, and a step does not follow the one before."""
+    paths.on_each_path(server, target, case, expect_independent)

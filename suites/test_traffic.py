@@ -4,9 +4,10 @@ from itertools import groupby
 
 from hypothesis import strategies as st
 
-from vllm_conformance import Case, Server, Target, traffic
+from vllm_conformance import Case, Server, Steps, Target, traffic
 from vllm_conformance.checks.distribution import ENOUGH_INFORMATION, pools
 from vllm_conformance.families import traffic as batches
+from vllm_conformance.families.sampling import paths
 from vllm_conformance.strategies.forced_chats import counted
 from vllm_conformance.strategies.streaming import half_streamed
 
@@ -51,6 +52,12 @@ def test_only_filtered(server: Server, case: Case) -> None:
         server.send(list(batch))
 
 
+@traffic("only-greedy", cases=batches.only_greedy, tokens=30, quiet=True)
+def test_only_greedy(server: Server, case: Case) -> None:
+    """A batch with no random draw in it, for which the engine skips its sampler."""
+    server.send(case)
+
+
 @traffic("choices", cases=half_streamed(batches.ragged_choices), tokens=50)
 def test_choices(server: Server, case: Case) -> None:
     """Several choices that end at different steps."""
@@ -93,6 +100,13 @@ def test_shaped_samples(server: Server, case: Case) -> None:
 def test_seeded_samples(server: Server, case: Case) -> None:
     """Samples with seeds. They wait for a quiet server, where nothing preempts them."""
     server.send(case)
+
+
+@traffic("hot-samples", cases=paths.hot_samples, tokens=50, quiet=True, only_for="sampling.tail")
+def test_hot_samples(server: Server, target: Target, case: Steps) -> None:
+    """Hot samples without logprobs, which the reference places in the tail."""
+    for step in case if target.has("reference") and target.has("sampling") else ():
+        server.send(step.requests)
 
 
 @traffic("recalled", cases=lambda target: st.just([]), quiet=True, uses_generate=False)

@@ -39,19 +39,29 @@ def _chances(logprobs, params, temperature_error):
     chances[chances < params["min_p"] * chances[0]] = 0
     if params["top_k"]:
         chances[logprobs < logprobs[params["top_k"] - 1]] = 0
-    chances[np.cumsum(chances) - chances >= params["top_p"] * chances.sum()] = 0
+    if params["top_p"] < 1:
+        chances[np.cumsum(chances) - chances >= params["top_p"] * chances.sum()] = 0
     return chances / chances.sum()
 
 
+def logprobs_of(random, spread):
+    """Best first, from logits that are rounded as in bfloat16, so that many tie."""
+    return _log_softmax(np.sort(np.round(random.normal(0, spread, VOCABULARY) * 8) / 8)[::-1])
+
+
+def kept_by_vllm(logprobs, params):
+    return int(np.count_nonzero(_chances(logprobs, NEUTRAL | params, 1.0)))
+
+
 def distribution_alarms(runs, temperature_error=1.0, seed=0):
-    """In how many runs some pool raises an alarm. The logits are rounded as in bfloat16, so that many tie."""
+    """In how many runs some pool raises an alarm."""
     random, alarmed = np.random.default_rng(seed), np.zeros(runs, bool)
     for name, (settings, tokens) in POOLS.items():
         params = NEUTRAL | {"logprobs": 20} | settings
         log_ratios, information, left = 0, 0.0 if name == MAIN_POOL else ENOUGH_INFORMATION, tokens
         while left:
             left -= information >= ENOUGH_INFORMATION
-            logprobs = _log_softmax(np.sort(np.round(random.normal(0, random.uniform(2, 4), VOCABULARY) * 8) / 8)[::-1])
+            logprobs = logprobs_of(random, random.uniform(2, 4))
             scaled = (logprobs / params["temperature"]).tolist()
             scores = View(scaled[0], scaled[:20], scaled[19], TARGET.tolerance.slack, params["temperature"] == 1)
             if (outcomes := outcomes_at(scores, params, TARGET)) is None:

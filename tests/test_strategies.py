@@ -12,6 +12,7 @@ from vllm_conformance.contract.clause import Phase
 from vllm_conformance.families import traffic
 from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.strategies.parameters import MIXED
+from vllm_conformance.wire.cases import requests_in
 from vllm_conformance.wire.request import PATHS, Request
 from vllm_conformance.wire.schemas import first_problem
 
@@ -34,7 +35,7 @@ EXAMPLES = settings(max_examples=15, deadline=None, database=None, suppress_heal
 @EXAMPLES
 @given(data=st.data())
 def test_every_request_is_valid_and_can_be_stored(name, data):
-    for request in data.draw(STRATEGIES[name](target(nightly=data.draw(st.booleans())))):
+    for request in requests_in(data.draw(STRATEGIES[name](target(nightly=data.draw(st.booleans()))))):
         assert Request(**json.loads(json.dumps(asdict(request)))) == request
         if name.startswith("errors.") or request.route == "other":
             continue

@@ -46,7 +46,7 @@ MOVED: dict[str, list[str]] = {
     "rules": [],
     "rules.agreement": ["checks.agreement", "checks.closeness"],
     "rules.conditions": ["checks.conditions"],
-    "rules.contest": ["released", "families.sampling.contests"],
+    "rules.contest": ["families.sampling.contests"],
     "rules.distribution": ["checks.distribution"],
     "rules.endings": ["families.finish", "checks.endings"],
     "rules.filters": ["checks.filters"],

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_conformance.contract.clause import Clause
-from vllm_conformance.contract.expect import Ledger, expect
+from vllm_conformance.contract.expect import Ledger
 from vllm_conformance.contract.target import Target
-from vllm_conformance.families.sampling.contests import Bout, picks
 from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.options import PROFILES, RunOptions
 from vllm_conformance.runner import briefing as new_briefing
@@ -17,7 +16,6 @@ from vllm_conformance.runner import scenario as new_scenario
 from vllm_conformance.runner.budget import Budget
 from vllm_conformance.runner.live_judge import LiveJudge
 from vllm_conformance.wire.events import split_events
-from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 from vllm_conformance.wire.text import as_bytes, as_text
 
@@ -104,10 +102,3 @@ def decode_events(body: bytes) -> Events:
 
 def catalogue() -> list[dict[str, Any]]:
     return list(faults().values())
-
-
-def expect_handicap(
-    server: Server, target: Target, case: Sequence[Request], subject: str, bouts: Callable[[Request], list[Bout]]
-) -> None:
-    for pick in picks(server, target, case, bouts):
-        expect(pick.completion, where=pick.lead).equal(subject, observed=pick.token, expected=pick.due)

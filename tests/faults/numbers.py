@@ -151,3 +151,8 @@ def greedy_is_a_very_low_temperature(call):
 @breaks("logprobs.alternative-mass", kind=6)
 def every_probability_a_tenth_too_high(call):
     map_outputs(call, lambda value: min(value + 0.1, 0.0))
+
+
+@breaks("logprobs.precision", kind=4, cause="decimals", senders=["traffic.fixed-texts", "traffic.seeded-samples"])
+def prompt_logprobs_rounded_to_three_decimals(call):
+    map_prompts(call, lambda value: round(value, 3))

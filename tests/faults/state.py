@@ -139,3 +139,9 @@ def prompt_logprobs_wrong_when_a_chunk_is_shared(call):
     with counted(call) as flying:
         if len(flying) > 1 and len(prompt_of(call)) > 192:
             map_prompts(call, lambda value: value - 1.0)
+
+
+@breaks("isolation.cache-salt", kind=13)
+def chat_drops_the_salt(call):
+    if call.route == "chat":
+        call.body.pop("cache_salt", None)

@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_conformance.checks.filters import View, is_about_one, view, with_known_scores
+from vllm_conformance.checks.survivors import Head
 from vllm_conformance.contract.target import Target
 from vllm_conformance.wire.completion import MASKED, Completion
-from vllm_conformance.wire.request import NEUTRAL
+from vllm_conformance.wire.request import NEUTRAL, Request
 
 FALSE_ALARM_RATE = 2e-4
 """For a whole run, shared between the pools."""
@@ -113,16 +114,23 @@ class Pool:
         return self._telling[int(self.log_ratios.argmax())][1]
 
 
+def lists_alternatives(request: Request) -> bool:
+    """Whether its reply can show the distribution that a token was drawn from."""
+    return isinstance(asked := request.params.get("logprobs"), int) and asked >= 2
+
+
 def pools(completions: Iterable[Completion], target: Target) -> dict[str, Pool]:
     found: dict[str, Pool] = defaultdict(Pool)
     for completion in with_known_scores(_fresh_samples(completions), target):
-        if draws := list(_draws(completion, target)):
-            ratios = np.sum([outcomes.log_ratios()[:, drawn] for outcomes, drawn in draws], axis=0)
-            information = sum(outcomes.information for outcomes, _ in draws)
-            for pool in (found[name] for name in _pool_names(completion)):
-                pool.tokens += len(draws)
-                pool.information += information
-                pool.add(completion, ratios)
+        tokens, information, ratios = 0, 0.0, np.zeros(len(WRONG_SAMPLERS))
+        for outcomes, drawn in _draws(completion, target):
+            tokens += 1
+            information += outcomes.information
+            ratios += outcomes.log_ratios()[:, drawn]
+        for pool in (found[name] for name in _pool_names(completion) if tokens):
+            pool.tokens += tokens
+            pool.information += information
+            pool.add(completion, ratios)
     return found
 
 
@@ -159,9 +167,7 @@ def _pool_names(completion: Completion) -> list[str]:
 
 def _draws(completion: Completion, target: Target) -> Iterator[tuple[Outcomes, int]]:
     """Without the tail's mass, a draw counts only if it fell on a listed token, and is judged among those."""
-    for position in completion.positions:
-        if len(position.alternatives) < 3:
-            continue
+    for _, position in completion.listing(3):
         scores = view(completion, position, target)
         if outcomes := outcomes_at(scores, completion.params, target):
             head = outcomes.scores[: len(outcomes.scores) - outcomes.has_tail].tolist()
@@ -172,32 +178,14 @@ def _draws(completion: Completion, target: Target) -> Iterator[tuple[Outcomes, i
 def outcomes_at(scores: View, params: dict[str, Any], target: Target) -> Outcomes | None:
     """The same whichever token was sampled. `None` where there are not two outcomes to tell apart."""
     # The last place of a list depends on what was sampled, and so may ties with the one before it.
-    edge = scores.listed[min(params["logprobs"], len(scores.listed)) - 2]
+    settled = scores.listed[: min(params["logprobs"], len(scores.listed)) - 1]
+    edge = settled[-1]
     head = [value for value in scores.listed if value > max(edge, MASKED)]
     adds_up_to_one = not target.mode.logits
     if not target.mode.processed:
-        head = _surely_kept(head, scores, params)
+        head = head[: Head(settled, scores.slack).kept(params)[0]]
         adds_up_to_one = scores.normalised and not _last_filter(params)
     tail_mass = 1 - sum(math.exp(min(value, 0)) for value in head) if adds_up_to_one and edge > MASKED else 0.0
     if tail_mass <= _LEAST_TAIL:
         tail_mass = 0.0
     return Outcomes.of(head, tail_mass, edge) if head and len(head) + bool(tail_mass) > 1 else None
-
-
-def _surely_kept(head: list[float], scores: View, params: dict[str, Any]) -> list[float]:
-    """The listed tokens that the request's filters keep, whichever way ties and rounding fall."""
-    slack = scores.slack
-    if params["min_p"] > 0:
-        head = [value for value in head if value - slack > scores.listed[0] + math.log(params["min_p"])]
-    if params["top_k"] > 0:
-        head = [value for value in head if sum(other >= value - slack for other in scores.listed) <= params["top_k"]]
-    if params["top_p"] < 1 and head:
-        weights = {value: math.exp(value - head[0]) for value in head}
-        least_mass = sum(weights[value] for value in head) * math.exp(-slack)
-        head = [
-            value
-            for value in head
-            if sum(weights[other] for other in head if other >= value - slack) - weights[value]
-            < params["top_p"] * least_mass
-        ]
-    return head

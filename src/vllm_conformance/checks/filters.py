@@ -75,14 +75,14 @@ def below_min_p(value: float, scores: View, min_p: float) -> bool:
     return value < scores.listed[0] + math.log(min_p) - scores.slack
 
 
-def beyond_top_p(value: float, scores: View, top_p: float, top_k: int) -> bool:
+def beyond_top_p(value: float, scores: View, top_p: float, top_k: int, min_p: float = 0.0) -> bool:
     """A token is kept only while the better ones fall short of `top_p`."""
     best = scores.listed[0]
     better = sum(math.exp(other - best) for other in scores.listed if other > value + scores.slack)
-    return better > top_p * _most_mass(scores, top_k) * math.exp(min(scores.slack, 50))
+    return better > top_p * _most_mass(scores, top_k, min_p) * math.exp(min(scores.slack, 50))
 
 
-def _most_mass(scores: View, top_k: int) -> float:
+def _most_mass(scores: View, top_k: int, min_p: float) -> float:
     """An upper bound on the mass that reached `top_p`, in units of the best token's."""
     unmasked, best = scores.unmasked, scores.listed[0]
     listed = sum(math.exp(value - best) for value in unmasked)
@@ -96,6 +96,8 @@ def _most_mass(scores: View, top_k: int) -> float:
         bounds.append(listed + max(2 * top_k - len(unmasked), 0) * each_unseen)
     elif top_k > 0 and beyond_top_k(scores.floor, scores, top_k):
         bounds.append(sum(math.exp(value - best) for value in unmasked if not beyond_top_k(value, scores, top_k)))
+    if min_p > 0 and not masked and below_min_p(scores.floor, scores, min_p):
+        bounds.append(sum(math.exp(value - best) for value in unmasked if not below_min_p(value, scores, min_p)))
     return min(bounds)
 
 
@@ -103,7 +105,7 @@ def expect_filter(completion: Completion, target: Target, name: str, removes: Ca
     """Counts only the positions where the filter visibly removes something."""
     if not completion.params["temperature"]:
         return
-    for index, position in enumerate(completion.positions):
+    for index, position in completion.listing(2):
         scores = view(completion, position, target)
         if not scores.unmasked or not removes(scores.listed[-1], scores):
             continue

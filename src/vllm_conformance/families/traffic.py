@@ -71,6 +71,8 @@ def filtered(draw: st.DrawFn, target: Target) -> list[Request]:
         settings.append(hot | {"min_p": draw(st.sampled_from([0.5, 0.2, 0.9]))})
     plan: list[tuple[Route, dict[str, Any]]] = [(route, each) for route in target.routes for each in settings]
     plan += [("generate", {"top_p": draw(st.sampled_from([0.3, 0.1, 0.6]))})]
+    if target.has("min_p"):
+        plan += [("generate", hot | {"min_p": 0.25, "top_p": 0.3})]
     # Decoding that is only nearly greedy shows at a near-tie, and one position in twenty is one.
     plan += [("generate", {"temperature": 0.0, "max_tokens": 12}) for _ in range(16)]
     base = NEUTRAL | scored(target, 20) | {"max_tokens": 8}
@@ -84,19 +86,23 @@ def filtered(draw: st.DrawFn, target: Target) -> list[Request]:
 def only_filtered(draw: st.DrawFn, target: Target) -> list[Request]:
     """Neither seeded nor greedy. A `top_p` of 0.95 removes a twentieth at most, so it takes many draws to show."""
     base = NEUTRAL | scored(target, 20) | {"max_tokens": 8}
-    wide = {"top_p": draw(st.sampled_from([0.95, 0.9])), "max_tokens": 24}
+    wide = {"top_p": draw(st.sampled_from([0.95, 0.9])), "max_tokens": 12}
     settings: list[dict[str, Any]] = [
         {"temperature": 2.0, "top_k": 3},
-        {"temperature": 2.0, "top_k": 19, "max_tokens": 16},
+        *2 * [{"temperature": 2.0, "top_k": 19}],
         {"top_p": 0.3},
-        *8 * [wide | {"temperature": 0.5}],
-        *8 * [wide | {"top_k": 15}],
+        *16 * [wide | {"temperature": 0.5}],
+        *16 * [wide | {"top_k": 15}],
         wide | {"temperature": 0.6, "top_k": 20},
     ]
     return [
         Request("generate", draw(real_text(target, 3, 3, nth))[::-1], base | setting)
         for nth, setting in enumerate(settings)
     ]
+
+
+def only_greedy(target: Target) -> st.SearchStrategy[list[Request]]:
+    return text_batch(target, ["generate"] * 8, GREEDY | scored(target, 5) | {"max_tokens": 4})
 
 
 @st.composite

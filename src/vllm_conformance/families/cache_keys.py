@@ -1,0 +1,138 @@
+"""`isolation.`: prompts that a prefix cache must tell apart, and how many of their tokens it served."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hypothesis import strategies as st
+
+from vllm_conformance.checks.agreement import expect_same_answers
+from vllm_conformance.checks.conditions import cold
+from vllm_conformance.contract.expect import expect, not_applicable
+from vllm_conformance.contract.target import Target
+from vllm_conformance.strategies.parameters import GREEDY
+from vllm_conformance.strategies.prefixes import cacheable_length, greedy_probe
+from vllm_conformance.strategies.tokens import highest_id, long_text, words
+from vllm_conformance.wire import metrics, rendering
+from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.server import Server
+
+_LENGTH, _NIGHTLY_LENGTH = 384, 4096
+_ROOM = 16
+_BUSY = "other requests hide whose cache hits /metrics counts; --enable-prompt-tokens-details would show them"
+
+
+@st.composite
+def near_misses(draw: st.DrawFn, target: Target) -> list[Request]:
+    """A prompt of some blocks, then others that differ from it by little. Each ends one token after a block."""
+    room = target.context_length - _ROOM
+    block = min(target.block_size, room)
+    wanted = draw(st.integers(_LENGTH, _NIGHTLY_LENGTH if target.nightly else _LENGTH))
+    length = min(max(wanted, 2 * block), room) // block * block
+    base = draw(long_text(target, length + 1))
+
+    def changed(place: int) -> list[int]:
+        return [*base[:place], _another_id(base[place], target), *base[place + 1 :]]
+
+    middle = draw(st.integers(block // 2, block - 1)) - 1
+    middle = next((index for index in range(middle, 0, -1) if base[index] != base[index - 1]), 1)
+    swapped = [*base[: middle - 1], base[middle], base[middle - 1], *base[middle + 1 :]]
+    prompts = [
+        base,
+        changed(length - 1),
+        *(each[: block + 1] for each in (changed(0), changed(block - 1), swapped)),
+        # Its first block is cached by now, and its second only after another first.
+        changed(0)[: 2 * block + 1],
+    ]
+    return [Request("generate", prompt, GREEDY | {"max_tokens": 1}) for prompt in prompts]
+
+
+def _another_id(token_id: int, target: Target) -> int:
+    """With the same low bits, which a key of too few bits would confuse."""
+    last = min(target.model.tokenizer_size - 1, highest_id(target)) if target.model else highest_id(target)
+    return next(other for bit in range(last.bit_length(), -1, -1) if (other := token_id ^ 1 << bit) <= last)
+
+
+@st.composite
+def one_prompt_a_route(draw: st.DrawFn, target: Target) -> list[Request]:
+    frame, length = target.chat_frame, cacheable_length(target)
+    said = draw(words(target, 2))
+    said += target.filler[: max(length - len(said) - len(frame.ids_before if frame else ()), 0)]
+    params = GREEDY | {"max_tokens": 1}
+    batch = [target.of_length("generate", length).with_params(**params)]
+    if target.has("completions"):
+        batch.append(replace(batch[0], route="completions"))
+    if target.has("chat"):
+        batch.append(chat := target.saying("chat", said).with_params(**params))
+        batch += [rendering.to_responses(chat, rendering.RESPONSES)] * target.has("responses")
+    return batch
+
+
+@dataclass
+class _Meter:
+    """Sends one request at a time, and tells how many of its tokens came from the cache."""
+
+    server: Server
+    _metrics: str | None = None
+
+    def send(self, request: Request, salt: str) -> tuple[Reply, float | None]:
+        """The count is `None` if neither the reply nor `/metrics` shows it."""
+        before = self._metrics or self.server.metrics()
+        salted = request.with_extra(cache_salt=salt) if request.route == "other" else replace(request, cache_salt=salt)
+        reply = self.server.send_alone(salted)
+        self._metrics = after = self.server.metrics()
+        if reply.exchange.status != 200 or reply.cached_tokens is not None:
+            return reply, reply.cached_tokens
+        length = len(reply.prompt_ids) or rendering.prompt_length_in(reply)
+        alone = metrics.rise(before, after, metrics.CACHE_QUERIES) == length
+        return reply, metrics.rise(before, after, metrics.CACHE_HITS) if alone else None
+
+
+def expect_only_shared_prefixes_hit(server: Server, target: Target, case: Sequence[Request]) -> bool:
+    """Returns whether the hits could be counted. A cache that serves nothing shows nothing about its key."""
+    if not target.has("prefix_cache"):
+        return False
+    meter, salt = _Meter(server), secrets.token_hex(8)
+    sent = [meter.send(request, salt) for request in case]
+    if any(hits is None for _, hits in sent):
+        return False
+    if any(hits for _, hits in sent) or meter.send(case[0], salt)[1]:
+        for nth, (reply, hits) in enumerate(sent[1:], start=1):
+            shared = max(_shared_length(case[nth].prompt, earlier.prompt) for earlier in case[:nth])
+            earlier = [each for each, _ in sent[:nth]]
+            expect(reply, *earlier, where="send the others first, one by one, with the same new salt").at_most(
+                "tokens served from the cache", observed=round(hits or 0), limit=shared
+            )
+    return True
+
+
+def _shared_length(one: list[int], other: list[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
+
+
+def expect_answers_as_if_cold(server: Server, target: Target, case: Sequence[Request]) -> None:
+    """Another prompt's block changes the logprobs, if what differs matters to the model."""
+    if not target.has("alternatives"):
+        not_applicable(target.absent["alternatives"])
+        return
+    probes, salt = [greedy_probe(target, request.prompt, 2) for request in case], secrets.token_hex(8)
+    warm = [server.send_alone(replace(probe, cache_salt=salt)) for probe in probes]
+    fresh = server.send([cold(probe) for probe in probes[1:]])
+    expect_same_answers("after a like prompt", list(zip(fresh, warm[1:], strict=True)), target)
+
+
+def expect_salts_kept_apart(server: Server, case: Sequence[Request]) -> None:
+    """The two salts differ only at the end. The same salt again shows that there was a block to serve."""
+    meter = _Meter(server)
+    for request in case:
+        salt = secrets.token_hex(24)
+        first, _ = meter.send(request, salt + "a")
+        other, hits = meter.send(request, salt + "b")
+        if hits is None:
+            not_applicable(_BUSY if other.exchange.status == 200 else f"the server answers {other.answer}")
+        elif hits or meter.send(request, salt + "b")[1]:
+            expect(other, first, where="send the other first, and both with new salts").equal(
+                "tokens served from the cache under another salt", observed=round(hits), expected=0
+            )
