@@ -27,7 +27,7 @@ _MOST_FILTERED, _MOST_UNFILTERED = 40, 100
 """Times the first batch."""
 _MOST_RESCORED = 4
 """Of each setting in one batch."""
-_AGREEMENT = -0.08
+_AGREEMENT = -0.12
 """Giving up evidence never raises a false alarm, and this lets a server without noise clear a doubt."""
 _CLEARLY_OUT = 0.2
 """No more of the draws than this lie beyond a filter by half the tolerance for one token."""

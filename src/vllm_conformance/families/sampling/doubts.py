@@ -104,8 +104,8 @@ class Doubts(defaultdict[Claim, Doubt]):
         return any(each.log_evidence > self.threshold for each in self.values())
 
     def worth_more(self, times: float) -> bool:
-        """Whether an open doubt could be proved with so many times the trials so far."""
-        open_ones = (each for each in self.values() if not each.cleared)
+        """Whether one that leans against the server could be proved with so many times the trials so far."""
+        open_ones = (each for each in self.values() if each.log_evidence > 0)
         return not self.proved and any((each.stake + _BAD_LUCK) * times > self.threshold for each in open_ones)
 
     def report(self) -> None:
