@@ -24,12 +24,10 @@ def fed_back(completion: Completion) -> Request:
 
 
 @clause("routing.decodes", needs=["routed_experts"])
-def test_routing_decodes(completions: list[Completion], target: Target) -> None:
-    """Every choice has `routed_experts`: base64 of a `.npy` file with three axes of integers. Of streams, only those
-    of generate have them, from 0.24 on."""
+def test_routing_decodes(completions: list[Completion]) -> None:
+    """Every choice has `routed_experts`: base64 of a `.npy` file with three axes of integers."""
     for completion in completions:
-        request = completion.request
-        if request.streams and not (request.route == "generate" and target.is_at_least("0.24")):
+        if completion.request.streams and not completion.routed_experts:  # `stream.routing` says which must.
             continue
         try:
             decode_routing(completion.routed_experts)

@@ -50,6 +50,18 @@ def test_streams_run_to_their_end(exchanges: list[Reply]) -> None:
             expect(reply).equal("last event", observed=reply.stream.events[-1:], expected=[DONE])
 
 
+@clause("stream.routing", needs=["streams", "routed_experts"])
+def test_streams_have_their_routing(exchanges: list[Reply], target: Target) -> None:
+    """From 0.24 on, each choice that generate streams to its end has `routed_experts`."""
+    if not target.is_at_least("0.24"):
+        not_applicable("before 0.24, a stream has no routing")
+        return
+    for reply in (each for each in exchanges if each.stream and each.request.route == "generate"):
+        for choice in (each for each in reply.completions if each.finish_reason in ("stop", "length")):
+            routing = choice.routed_experts
+            expect(choice).that("streamed routed_experts", bool(routing), expected="an array", observed=routing)
+
+
 @clause("stream.echo", cases=echoes, tokens=20, needs=["completions", "stop_strings", "prompt_logprobs"], private=True)
 def test_echo_puts_the_prompt_first(server: Server, target: Target, case: Case) -> None:
     """With `echo`, the text and logprobs of completions begin with the prompt, whole or streamed, even at `max_tokens`

@@ -33,7 +33,7 @@ UPSTREAM_FAULTS = AVOIDABLE_FAULTS | {
 }
 OLDER_FAULTS = {
     *("isolation.allowed-ids", "stream.choices", "lifecycle.abort", "lifecycle.pause-abort"),
-    *("routing.decodes", "stream.same-answer"),
+    "stream.routing",
 }
 NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offload", "own_traffic")
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")

@@ -133,3 +133,8 @@ def first_echoed_token_has_a_logprob(call):
 def echo_alone_generates_a_token(call):
     if call.params.get("echo") and call.params["max_tokens"] == 0:
         call.params["max_tokens"] = 1
+
+
+@breaks("stream.routing", kind=8, server="moe", senders=["stream.done"])
+def streamed_routing_is_empty(call):
+    each_piece(call, lambda piece: piece.update(routed_experts=""))

@@ -106,12 +106,13 @@ def expect_joined_equals_whole(pairs: Sequence[tuple[Reply, Reply]], target: Tar
         if not (expect_no_error(streamed) and whole.only):
             continue
         if expect(streamed, whole).equal("choice indexes", observed=streamed.indexes, expected=whole.indexes):
-            _expect_same_choice(whole.only, streamed.completions[0], target)
+            _expect_same_choice(whole.only, streamed, target)
     expect_same_answers("when streamed", pairs, target)
 
 
-def _expect_same_choice(whole: Completion, joined: Completion, target: Target) -> None:
+def _expect_same_choice(whole: Completion, streamed: Reply, target: Target) -> None:
     """Free outputs may part at a near-tie, so only forced ones must have the very same tokens."""
+    joined = streamed.completions[0]
     exact: dict[str, tuple[object, object]] = {
         "number of tokens": (len(joined.token_ids), len(whole.token_ids)),
         "finish reason": (joined.finish_reason, whole.finish_reason),
@@ -121,7 +122,8 @@ def _expect_same_choice(whole: Completion, joined: Completion, target: Target) -
         exact["stop_reason"] = (joined.stop_reason, whole.stop_reason)
         # A reasoning parser trims the whole text, but not its pieces.
         exact["text"] = (repr((joined.text or "").strip()), repr((whole.text or "").strip()))
-    if whole.request.route == "generate" and target.is_at_least("0.24"):
+    is_reported = _lost_routing_in_a_merge(streamed, joined) and not target.is_at_least("0.31")  # by `stream.routing`
+    if whole.request.route == "generate" and target.is_at_least("0.24") and not is_reported:
         exact["shape of routed_experts"] = (_routing_shape(joined), _routing_shape(whole))
     check = expect(joined, whole)
     same = all(check.equal(f"{name} when streamed", observed=got, expected=due) for name, (got, due) in exact.items())
@@ -129,6 +131,11 @@ def _expect_same_choice(whole: Completion, joined: Completion, target: Target) -
         counts = target.dialect.alternative_counts(whole.request.route, whole.params["logprobs"])
         listed = {len(position.alternatives) for position in joined.logprobs or ()}
         check.that("alternatives when streamed", listed <= counts, expected=sorted(counts), observed=sorted(listed))
+
+
+def _lost_routing_in_a_merge(reply: Reply, completion: Completion) -> bool:
+    last = reply.stream.pieces[completion.index][-1] if reply.stream else {}
+    return completion.routed_experts is None and len(last.get("token_ids") or ()) > 1
 
 
 def _routing_shape(completion: Completion) -> tuple[int, ...] | str:
@@ -159,9 +166,5 @@ def _prompt_logprobs_dropped(reply: Reply, violation: Violation, target: Target)
 
 
 @symptom("streamed-routing-lost")
-@symptom("streamed-routing-lost-unlike-whole")
-def _routing_lost_in_a_merge(reply: Reply, violation: Violation, target: Target) -> bool:
-    if reply.stream is None:
-        return False
-    last_chunks = [reply.stream.pieces[each.index][-1] for each in reply.completions if each.routed_experts is None]
-    return bool(last_chunks) and all(len(piece["token_ids"]) > 1 for piece in last_chunks)
+def _routing_lost(reply: Reply, violation: Violation, target: Target) -> bool:
+    return all(_lost_routing_in_a_merge(reply, each) for each in reply.completions if not each.routed_experts)
