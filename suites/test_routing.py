@@ -56,7 +56,8 @@ def test_experts_are_possible(completions: list[Completion], target: Target) -> 
 @clause("routing.varies", needs=["routed_experts"], pooled=True)
 def test_every_layer_varies(completions: Iterable[Completion], target: Target) -> None:
     """Over the whole run, no MoE layer sends every token to the same experts."""
-    fitting = ((each, routing) for each, routing in shaped(completions, target) if not misfit(routing, target))
+    whole = (each for each in completions if not each.request.streams)  # Sound streams must not excuse these.
+    fitting = ((each, routing) for each, routing in shaped(whole, target) if not misfit(routing, target))
     sound = [(each, routing[-MOST_ROWS:].copy()) for each, routing in islice(fitting, MOST_OUTPUTS)]
     if alike := [routing for _, routing in sound if routing.shape[1:] == sound[0][1].shape[1:]]:
         rows, longest = np.concatenate(alike), max(sound, key=lambda each: len(each[1]))[0]
