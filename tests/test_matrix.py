@@ -140,10 +140,14 @@ def test_sigterm_leaves_no_process_and_the_same_command_resumes(run, machine, tm
 def test_a_ray_cluster_gives_the_same_verdicts_and_sends_the_folders_back(run, machine):
     with ray_cluster(cpus=1, gpus=2, env=machine.options["env"]) as address:
         result = run(*machine.words, *EVERY_KIND, "--ray", address, **machine.options)
-        baseline = ("--model=one", "--variant=faulty", "--baseline", result.folder)
+        (prompts := machine.suite / "prompts.jsonl").write_text('{"token_ids": [5]}')
+        own = ("--prompts", prompts, "--sampling", '{"max_tokens": 1}')
+        baseline = ("--model=one", "--variant=faulty", "--baseline", result.folder, *own)
         next_night = run(*machine.words, *baseline, "--ray", address, **machine.options)
     assert (result.status, outcomes(result)) == (1, THEIR_OUTCOMES), result.output
     assert (next_night.status, outcomes(next_night)) == (0, {"one faulty": "pass"}), next_night.output
+    cell = next_night.folder / cells(next_night)["one faulty"]["folder"]
+    assert f"lines in {prompts}, 1 were sent" in (cell / "report.json").read_text()
     good, faulty = (result.folder / cells(result)[name]["folder"] for name in ("one", "one faulty"))
     assert "acme.stop-is-kept: pass -> fail" in call("diff", good, faulty).output
 
@@ -259,6 +263,16 @@ def test_an_older_matrix_resumes_and_loses_the_tokens_of_its_specs(tmp_path):
     specs.pop()
     with pytest.raises(ConformanceError, match="nothing would run"):
         matrix(out=old)
+
+
+def test_a_matrix_resumes_only_with_the_same_own_traffic(tmp_path):
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}')
+    own = {"out": tmp_path / "matrix", "prompts": prompts}
+    copied_matrix("a", **own, sampling={"n": 2, "seed": 1})
+    assert copied_matrix("a", **own, sampling={"seed": 1, "n": 2}) == (["pass"], [])
+    prompts.write_text('{"prompt": "b"}')
+    with pytest.raises(ConformanceError, match=r"other options \(prompts, sampling\)"):
+        copied_matrix("a", **own, sampling={"n": 2})
 
 
 @pytest.mark.parametrize(("before", "after"), [(None, 0.1), (0.1, 0.2), (0.1, None)])

@@ -66,7 +66,8 @@ class RunOptions:
     @property
     def deep(self) -> bool:
         """Whether rollouts of a trainer's size are wanted: by the profile, or by naming their clauses."""
-        return self.profile != "quick" or any(name.partition(".")[0] == "rollout" for name in names_in(self.only))
+        named = names_in(self.only) - {"rollout.own-traffic"}  # Its sizes are the user's.
+        return self.profile != "quick" or any(name.partition(".")[0] == "rollout" for name in named)
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace, *, strict: bool, server_flags: list[str]) -> Self:

@@ -16,6 +16,7 @@ MOST_LINES = 1000
 MOST_BYTES = 256 * 2**20
 CHAT_KEYS = ("tools", "chat_template_kwargs")
 """What a line with `messages` may have beside them."""
+HIDDEN_GRAMMAR = "masks the logits with a grammar, under which replies cannot be judged"
 
 _KEYS = ("token_ids", "prompt", "messages")
 _HIGHEST_ID = 2**31 - 1
@@ -169,7 +170,14 @@ def _chat(messages: str | list[Any], others: dict[str, Any]) -> dict[str, Any]:
     for name, kind in zip(CHAT_KEYS, (list, dict), strict=True):
         if not isinstance(others.get(name, kind()), kind):
             raise ValueError(f"{name} is {_shown(others[name])}, not {'a list' if kind is list else 'an object'}")
+    if has_a_strict_tool(others.get("tools", ())):
+        raise ValueError(f"a strict tool {HIDDEN_GRAMMAR}")
     return {"messages": messages} | {name: value for name, value in others.items() if value}
+
+
+def has_a_strict_tool(tools: Iterable[Any]) -> bool:
+    functions = (tool.get("function") for tool in tools if isinstance(tool, dict))
+    return any(isinstance(function, dict) and function.get("strict") for function in functions)
 
 
 def _is_text(part: Any) -> bool:

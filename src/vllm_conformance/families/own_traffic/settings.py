@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.families.own_traffic.prompts import HIDDEN_GRAMMAR, has_a_strict_tool
 from vllm_conformance.strategies.parameters import PARAMETERS
 from vllm_conformance.wire.schemas import first_problem, load
 
@@ -56,5 +57,9 @@ def _require_valid(settings: dict[str, Any]) -> None:
             raise ConformanceError(f"--sampling: {name} must be at least 0. A whole vocabulary cannot be judged.")
     if settings.get("min_tokens", 0) > settings.get("max_tokens", float("inf")):
         raise ConformanceError("--sampling: min_tokens must be at most max_tokens.")
+    if settings.get("tool_choice", "auto") not in ("auto", "none") or has_a_strict_tool(settings.get("tools", ())):
+        raise ConformanceError(
+            f"--sampling: a strict tool, or a tool_choice other than auto or none, {HIDDEN_GRAMMAR}."
+        )
     if settings.get("stream") and "prompt_logprobs" in settings:
         raise ConformanceError("--sampling: a stream has no prompt_logprobs. Keep one of the two.")
