@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vllm_conformance import Case, Completion, Reference, Server, Target, clause, cold, expect_same_answers
 from vllm_conformance.families.rollout import cache, cases, crowd, groups, length
-from vllm_conformance.families.rollout.rescoring import expect_rescored, growth, whole_outputs
+from vllm_conformance.families.rollout.rescoring import expect_rescored, limits_at, whole_outputs
 from vllm_conformance.reference.left_out import note_left_out
 
 SCENARIOS = [
@@ -75,8 +75,7 @@ def test_long_prompts(server: Server, target: Target, case: Case) -> None:
     pairs = [
         (first, again) for replies in warm for first in server.send([cold(replies[0].request)]) for again in replies
     ]
-    tolerance = replace(target.tolerance, widening=target.tolerance.widening * float(growth(len(case[0].prompt))))
-    expect_same_answers("from a warm cache", pairs, replace(target, tolerance=tolerance))
+    expect_same_answers("from a warm cache", pairs, replace(target, tolerance=limits_at(target, len(case[0].prompt))))
 
 
 @clause("rollout.reference", needs=["deep", "reference"], fed_by=SCENARIOS)

@@ -21,6 +21,8 @@ class Depth:
     """The tokens of KV cache that rollouts may hold at once."""
     seconds: float = 0.0
     """An estimate for all of them."""
+    noise: float = 0.0
+    """Between decoding and prefill beyond the first KV block, where attention's kernels round differently."""
     whole_rescoring: bool = True
     """Whether the server can safely be asked for the prompt logprobs of a long sequence."""
 

@@ -55,11 +55,20 @@ class Tolerance:
         """The limits for some tokens, from the sizes of the differences that rounding and noise make in those."""
         if not len(explained):
             return self
-        mean, tail = float(np.mean(explained)), float(np.quantile(explained, 0.99))
+        ordered = np.sort(explained)  # np.quantile takes several times as long on a short sequence.
+        mean, tail = (
+            float(ordered.mean()),
+            float(np.interp(0.99 * (len(ordered) - 1), np.arange(len(ordered)), ordered)),
+        )
         # Among a night's tokens the worst lies further out than among a few thousand, and so does the tenth worst.
-        far_tail = float(np.partition(explained, -_FAR_TAIL)[-_FAR_TAIL]) if len(explained) > _FAR_TAIL else 0.0
+        far_tail = float(ordered[-_FAR_TAIL]) if len(ordered) > _FAR_TAIL else 0.0
         limits = {"token": max(5 * tail, 3 * far_tail), "sequence": 3 * mean, "mean": 1.5 * mean, "bias": mean / 4}
         return self._with({name: max(limit, _REFERENCE_FLOORS[name]) for name, limit in limits.items()})
+
+    def allowing(self, noise: float) -> Self:
+        """For a server against itself, where it was seen to have more noise. The ceilings still hold."""
+        wider = self.from_noise(noise, "float32", not self.single_tokens_count, {})
+        return self._with({name: max(getattr(self, name), getattr(wider, name)) for name in _DENSE})
 
     @classmethod
     def from_noise(cls, noise: float, dtype: str | None, moe: bool | None, overrides: Mapping[str, float]) -> Self:

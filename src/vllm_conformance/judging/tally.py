@@ -66,7 +66,7 @@ class Tally:
             clauses=[point_to_findings(self._result(each), findings, spoiled) for each in self.clauses],
             findings=findings,
             problems=list(dict.fromkeys([*problems, *self.problems, *self._missing_requirements().values()])),
-            notes=[*self.notes, *(f"{each.result.id}: {text}" for each in judgements for text in each.notes)],
+            notes=[*self.notes, *_each_note_once(judgements)],
             waivers=self.waivers,
             interrupted=interrupted,
             edition=EDITION,
@@ -141,3 +141,11 @@ class Tally:
             "precision": asdict(target.precision),
             "tolerance": asdict(target.tolerance),
         }
+
+
+def _each_note_once(judgements: Sequence[Judgement]) -> list[str]:
+    clauses: dict[str, list[str]] = {}
+    for judgement in judgements:
+        for text in judgement.notes:
+            clauses.setdefault(text, []).append(judgement.result.id)
+    return [f"{', '.join(ids)}: {text}" for text, ids in clauses.items()]

@@ -2,15 +2,17 @@
 
 import math
 import re
+import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vllm_conformance.checks.conditions import cold
+from vllm_conformance.checks.rescoring import paired_positions, sampled_differences, scoring_request
 from vllm_conformance.contract.depth import AIMS, Depth
 from vllm_conformance.contract.target import Target
 from vllm_conformance.probe.reach import Identity
-from vllm_conformance.strategies.parameters import GREEDY
+from vllm_conformance.strategies.parameters import GREEDY, scored
 from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
 
@@ -20,6 +22,7 @@ CPU_SECONDS, GPU_SECONDS = 420, 1200
 _LEAST = Depth(context=256, output=64, group=16, crowd=16, turns=4)
 _TIMED_STEPS, _LONGEST_TIMED = 24, 8192
 _LONG_OUTPUTS = 3
+_NOISE_SAMPLES, _SPREAD_A_MEAN = 6, 1.4
 _LONG_PREFILLS = 14  # Of the whole context, by all the clauses together.
 _STEPS_A_TURN, _STEPS_OF_A_SHORT_OUTPUT = 20, 32
 _TOKENS_A_MEMBER, _TOKENS_IN_A_CROWD = 1000, 200
@@ -58,6 +61,7 @@ def probe_depth(
         choices=choices,
         admitted=admitted,
         room=cache if target.has("disruption") else cache // 2,  # A fuller one would preempt other users' requests.
+        noise=_noise(server, target) if target.has("prompt_logprobs") else 0.0,
         whole_rescoring=can_rescore_whole(target),
     )
     pace = _measure(server, target, min(limits.context - 2 * _TIMED_STEPS, _LONGEST_TIMED), seconds / 100)
@@ -75,6 +79,18 @@ def _limits(server: Server, identity: Identity, target: Target) -> tuple[int, in
     if exchange.status == 400 and (stated := re.search(r"max_num_seqs \((\d+)\)|at most (\d+)", exchange.response)):
         return min(int(stated[1] or stated[2]), AIMS.choices), int(stated[1] or admitted)
     return min(admitted, AIMS.choices) if exchange.status == 200 else target.max_choices, admitted
+
+
+def _noise(server: Server, target: Target) -> float:
+    """From the mean difference, so that one flip of an MoE's router does not stand for every token."""
+    length, alternatives = min(_LEAST.context, target.context_length - 2 * _TIMED_STEPS), 2 * target.mode.logits
+    params = NEUTRAL | scored(target, alternatives) | {"max_tokens": _TIMED_STEPS}
+    outputs = server.complete(_NOISE_SAMPLES * [target.of_length("generate", length).with_params(**params)])
+    again = server.send([scoring_request(each.prompt_ids + each.token_ids, params["logprobs"]) for each in outputs])
+    pairs = [pair for both in zip(outputs, again, strict=True) for pair in paired_positions(*both)]
+    return _SPREAD_A_MEAN * statistics.fmean(
+        [min(abs(each), 1.0) for each in sampled_differences(pairs, target)] or [0]
+    )
 
 
 def can_rescore_whole(target: Target) -> bool:
@@ -95,7 +111,9 @@ def _measure(server: Server, target: Target, longest: int, seconds: float) -> Pa
         return time.monotonic() - started
 
     def step_after(request: Request) -> float:
-        return timed(_LONG_OUTPUTS * [request.with_params(max_tokens=_TIMED_STEPS)]) / _TIMED_STEPS
+        """The faster of two tries, since one hiccup would shorten every output."""
+        batch = _LONG_OUTPUTS * [request.with_params(max_tokens=_TIMED_STEPS)]
+        return min(timed(batch), timed(batch)) / _TIMED_STEPS
 
     def prompt_of(length: int) -> Request:
         """Just past a block's edge, so that the cache spares a repeat nearly all of it."""

@@ -74,9 +74,9 @@ def _decoding_reads_a_wrong_block(wrap, share):
         return replace(metadata, block_table=table)
 
 
-@plants("rollout.long-outputs", kind=3, parts_at=7 / 8, **DENSE)
+@plants("rollout.long-outputs", kind=3, parts_at=3 / 4, **DENSE)
 def decoding_reads_a_wrong_block_late(wrap):
-    _decoding_reads_a_wrong_block(wrap, 7 / 8)
+    _decoding_reads_a_wrong_block(wrap, 3 / 4)
 
 
 @plants("rollout.long-outputs", kind=3, parts_at=0.98, **LONG)

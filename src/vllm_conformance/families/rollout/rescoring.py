@@ -13,6 +13,7 @@ from vllm_conformance.checks.streams import expect_no_error
 from vllm_conformance.checks.track import Floats, Integers
 from vllm_conformance.contract.expect import expect, note
 from vllm_conformance.contract.target import Target
+from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.wire.completion import Completion, Reply, completions_of
 from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
@@ -24,9 +25,15 @@ _PLAIN_POSITIONS = 512
 _UNCAPPED = "a hidden limit on outputs. One in the model's generation_config.json is allowed for, if you give --model"
 
 
-def growth(positions: Integers | int) -> Floats:
+def _growth(positions: Integers | int) -> Floats:
     """Rounding may grow with the context: to 1.6 times at 8,192, and twice at 32,768."""
     return np.asarray(np.maximum(positions / _PLAIN_POSITIONS, 1.0) ** (1 / 6))
+
+
+def limits_at(target: Target, position: int = 0) -> Tolerance:
+    """For the server against itself."""
+    tolerance = target.tolerance.allowing(target.depth.noise)
+    return replace(tolerance, widening=tolerance.widening * float(_growth(position)))
 
 
 def whole_outputs(replies: Sequence[Reply], target: Target) -> list[Completion]:
@@ -63,7 +70,7 @@ def expect_rescored(server: Server, target: Target, transcripts: Sequence[Sequen
         server.feed(requests[start : start + at_once], lambda nth, reply, start=start: compare(start + nth, reply))  # type: ignore[misc]
     for transcript in (each for each in transcripts if not _can_take_whole(each[-1], target)):
         comparisons += _at_spots(server, target, transcript)
-    return expect_close("rescored logprobs", comparisons, target.tolerance)
+    return expect_close("rescored logprobs", comparisons, limits_at(target))
 
 
 def _tokens(output: Completion) -> list[int]:
@@ -137,4 +144,4 @@ def _weighed(output: Completion, indexes: Integers, again: Floats) -> Floats:
     """As `weighed_difference` does, and by position too."""
     first = output.table.own.logprobs[indexes]
     depth = np.clip(-np.maximum(first, again) / _PLAIN_DEPTH, 1.0, _MOST_DISCOUNT)
-    return (first - again) / depth / growth(len(output.prompt_ids) + indexes)
+    return (first - again) / depth / _growth(len(output.prompt_ids) + indexes)
