@@ -71,7 +71,7 @@ def test_long_prompts(server: Server, target: Target, case: Case) -> None:
     """A long prompt that differs from a cached one only late, in the middle or early takes no more from the cache than
     the two share, and gets the answer that a cold cache gives."""
     length.note_reach(target)
-    warm = cache.answers_after(server, cold(case[0]), case[1:])
+    warm = cache.answers_after(server, target, cold(case[0]), case[1:])
     pairs = [
         (first, again) for replies in warm for first in server.send([cold(replies[0].request)]) for again in replies
     ]

@@ -60,8 +60,8 @@ def attention_has_a_window(wrap):
     )
 
 
-def _decoding_reads_a_wrong_block(wrap, share):
-    """The first block again, in place of the last full one."""
+def _decoding_reads_a_wrong_block(wrap, share, count=1):
+    """The first block again, in place of the last full ones."""
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder
 
     @wrap(CPUAttentionMetadataBuilder, "build")
@@ -70,7 +70,8 @@ def _decoding_reads_a_wrong_block(wrap, share):
         late = metadata.seq_lens > share * self.vllm_config.model_config.max_model_len
         table = metadata.block_table.clone()
         for row in (late & (metadata.query_start_loc.diff() == 1)).nonzero()[:, 0]:
-            table[row, (metadata.seq_lens[row] - 1) // self.block_size - 1] = table[row, 0]
+            full = (metadata.seq_lens[row] - 1) // self.block_size
+            table[row, full - count : full] = table[row, 0].item()
         return replace(metadata, block_table=table)
 
 
@@ -80,8 +81,14 @@ def decoding_reads_a_wrong_block_late(wrap):
 
 
 @plants("rollout.long-outputs", kind=3, parts_at=0.98, **LONG)
-def decoding_reads_a_wrong_block_at_the_very_end(wrap):
-    _decoding_reads_a_wrong_block(wrap, 0.98)
+def decoding_reads_8_wrong_blocks_at_the_very_end(wrap):
+    _decoding_reads_a_wrong_block(wrap, 0.98, count=8)
+
+
+@plants("rollout.reference", kind=3, senders=["rollout.long-outputs"], parts_at=0.95, **LONG)
+def decoding_reads_one_wrong_block_of_64_near_the_end(wrap):
+    """Too little for re-scoring, whose limits are not fitted to the model."""
+    _decoding_reads_a_wrong_block(wrap, 0.95)
 
 
 @plants("rollout.long-outputs", kind=9, extended=True)
@@ -213,7 +220,7 @@ def the_block_hash_forgets_what_lies_far_back(wrap):
 
 
 @plants("rollout.turns", kind=13, **DENSE)
-@plants("rollout.turns", kind=13, **LONG)
+@plants("rollout.reference", kind=13, senders=["rollout.turns"], **LONG)
 def a_prefix_goes_stale_after_many_hits(wrap):
     from collections import Counter
 

@@ -32,14 +32,17 @@ def send_measured(server: Server, request: Request) -> Served:
     return Served(reply, hits > 0, hits if asked == len(request.prompt) else None)
 
 
-def answers_after(server: Server, cached: Request, others: Case) -> list[list[Reply]]:
+def answers_after(server: Server, target: Target, cached: Request, others: Case) -> list[list[Reply]]:
     """For each of the others, its answer with `cached` in the cache, and then with its own blocks there too. One that
     the cache was not seen to serve is left out."""
     server.send_alone(cached)
     answers, earlier = [], [cached]
     for request in (replace(each, cache_salt=cached.cache_salt) for each in others):
-        _expect_only_its_own_prefix(served := send_measured(server, request), earlier)
-        earlier.append(request)
+        # Lookups end at the first miss, so a hash that forgets earlier blocks shows only once those are cached too.
+        head = replace(request, prompt=request.prompt[: -target.block_size]).with_params(max_tokens=1)
+        for each in (head, request):
+            _expect_only_its_own_prefix(served := send_measured(server, each), earlier)
+            earlier.append(each)
         if (again := send_warm(server, [request], cached)) or served.hit:
             answers.append([served.reply, *again])
     return answers
