@@ -26,9 +26,9 @@ def positions_stop_growing(wrap):
     _changing_positions(wrap, lambda positions, context: positions.clamp(max=context * 7 // 8))
 
 
-@plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=1 / 2, **LONG)
+@plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=3 / 4, extended=True)
 def positions_wrap(wrap):
-    _changing_positions(wrap, lambda positions, context: positions % (context // 2))
+    _changing_positions(wrap, lambda positions, context: positions % (context * 3 // 4))
 
 
 @plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=1 / 4, **LONG)
@@ -86,9 +86,8 @@ def decoding_reads_8_wrong_blocks_at_the_very_end(wrap):
 
 
 @plants("rollout.reference", kind=3, senders=["rollout.long-outputs"], parts_at=0.95, **LONG)
-def decoding_reads_one_wrong_block_of_64_near_the_end(wrap):
-    """Too little for re-scoring, whose limits are not fitted to the model."""
-    _decoding_reads_a_wrong_block(wrap, 0.95)
+def decoding_reads_two_wrong_blocks_of_64_near_the_end(wrap):
+    _decoding_reads_a_wrong_block(wrap, 0.95, count=2)
 
 
 @plants("rollout.long-outputs", kind=9, extended=True)
