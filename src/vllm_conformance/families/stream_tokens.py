@@ -18,7 +18,7 @@ from vllm_conformance.strategies.tokens import words
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.request import Request, Route
 
-_SHORTEST, _LONGEST = 36, 300
+_SHORTEST, _LONGEST = 34, 300
 _TOKENS_A_CHUNK = 3  # An odd number, so that two such chunks differ.
 _TEXT = "words in the text"
 
@@ -35,18 +35,23 @@ class Form:
 
 
 _OF_TEXT = (
+    Form(choices=2),
     Form(usage=True, logprobs=2, thinking=False),
-    Form(wide_chunks=True, choices=2),
+    Form(wide_chunks=True),
     Form(logprobs=None),
     Form(ids=False, choices=2),
-    Form(ids=False, usage=True, wide_chunks=True, thinking=False),
+    Form(ids=False, usage=True, thinking=False),
+    Form(ids=False, wide_chunks=True),
     Form(ids=False, logprobs=None, thinking=False),
 )
-_FORMS: dict[Route, Sequence[Form]] = {
-    "generate": (Form(choices=2), Form(ids=False, wide_chunks=True, logprobs=2), Form(logprobs=None)),
-    "chat": _OF_TEXT,
-    "completions": _OF_TEXT,
-}
+_OF_GENERATE = (
+    Form(),
+    Form(usage=True, logprobs=None),
+    Form(ids=False, choices=2),
+    Form(ids=False, usage=True),
+    Form(ids=False, wide_chunks=True, logprobs=2),
+)
+_FORMS: dict[Route, Sequence[Form]] = {"generate": _OF_GENERATE, "chat": _OF_TEXT, "completions": _OF_TEXT}
 
 
 @st.composite
