@@ -37,7 +37,8 @@ from vllm_conformance.wire.exchange import read_exchanges
 
 TOKENS, REPLIES, TRIES, TARGET_RATIO = 8192, 4, 3, 10
 RULES = {clause: body for clause, body in clause_bodies().items() if clause.phase == Phase.RECORDING}
-SETTINGS = [{}, {"temperature": 0.7, "top_k": 20}]
+SETTINGS = [{}, {"temperature": 0.6, "top_k": 20, "top_p": 0.95}]
+"""A trainer's, and those that Qwen3 recommends, in turn."""
 DENSE = replace(TARGET, context_length=stub.CONTEXT_LENGTH, model=replace(TARGET.model, vocab_size=150_000)).lacking(
     {"routed_experts": "the stub is no MoE"}
 )

@@ -11,9 +11,11 @@ import struct
 import subprocess
 import sys
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 CONTEXT_LENGTH = 40_960
@@ -67,6 +69,8 @@ def generated(route: str, body: Json) -> str:
     asked = params.get("top_logprobs" if route == "chat" else "logprobs", 0)
     allowed = list(CHANCES)[: (params.get("top_k") or None) if temperature else 1]
     weights = [CHANCES[each] ** (1 / (temperature or 1)) for each in allowed]
+    crossing = bisect_left([*accumulate(weights)], params.get("top_p", 1) * sum(weights))
+    allowed, weights = allowed[: crossing + 1], weights[: crossing + 1]
     outputs = [random.choices(allowed, weights, k=count) for _ in range(params.get("n", 1))]
     total = count * len(outputs)
     usage = {"prompt_tokens": len(prompt), "completion_tokens": total, "total_tokens": len(prompt) + total}
