@@ -7,9 +7,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from vllm_conformance.contract.expect import expect
 from vllm_conformance.contract.target import Target
 from vllm_conformance.wire.completion import MASKED, Completion, Position
+from vllm_conformance.wire.table import Flags
 
 LOWEST_TEMPERATURE = 0.01
 _LARGEST_VOCABULARY = 2**19
@@ -101,11 +104,24 @@ def _most_mass(scores: View, top_k: int, min_p: float) -> float:
     return min(bounds)
 
 
+def _may_reach_an_edge(completion: Completion, target: Target) -> Flags:
+    """False where no filter can be seen to remove even the worst token listed. In a long output that is most places."""
+    params, table = completion.params, completion.table
+    scores = np.column_stack([table.own.logprobs, table.alternatives.logprobs[:, 1:]])
+    scores /= 1.0 if target.mode.processed else max(params["temperature"], LOWEST_TEMPERATURE)
+    best = np.nanmax(scores, axis=1)
+    weights = np.exp(scores - best[:, None])
+    worst, listed = np.nanmin(weights, axis=1), np.nansum(weights, axis=1)
+    least_mass = np.minimum(listed, np.exp(np.minimum(-best, 50)))
+    reached: Flags = (worst < params.get("min_p", 0)) | (listed - worst >= params.get("top_p", 1) * least_mass)
+    return reached | (table.counts > params["top_k"]) if params.get("top_k", 0) > 0 else reached
+
+
 def expect_filter(completion: Completion, target: Target, name: str, removes: Callable[[float, View], bool]) -> None:
     """Counts only the positions where the filter visibly removes something."""
-    if not completion.params["temperature"]:
+    if not completion.params["temperature"] or completion.table.counts.max(initial=0) < 2:
         return
-    for index, position in completion.listing(2):
+    for index, position in completion.listing(2, among=_may_reach_an_edge(completion, target)):
         scores = view(completion, position, target)
         if not scores.unmasked or not removes(scores.listed[-1], scores):
             continue

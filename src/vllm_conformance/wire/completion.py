@@ -14,7 +14,7 @@ from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.schemas import SchemaProblem
 from vllm_conformance.wire.stream import Stream
-from vllm_conformance.wire.table import Scores, Table, or_none
+from vllm_conformance.wire.table import Flags, Scores, Table, or_none
 
 MASKED = -9999.0
 """What vLLM writes for minus infinity, and for a logprob that it does not have."""
@@ -121,9 +121,9 @@ class Completion:
         """The logprobs, or none if they are missing, misaligned or filler: one clause each reports those."""
         return self.logprobs or [] if self.table else []
 
-    def listing(self, alternatives: int) -> Iterator[tuple[int, Position]]:
+    def listing(self, alternatives: int, among: Flags | bool = True) -> Iterator[tuple[int, Position]]:
         """The `positions` that have at least so many alternatives, each after its index. It keeps none of them."""
-        rows = np.flatnonzero(self.table.counts >= alternatives)
+        rows = np.flatnonzero((self.table.counts >= alternatives) & among)
         for first in range(0, len(rows), _POSITIONS_AT_A_TIME):
             some = rows[first : first + _POSITIONS_AT_A_TIME]
             yield from zip(some.tolist(), positions_in(self.table[some]), strict=True)
