@@ -54,7 +54,7 @@ def test_crowd(server: Server, target: Target, case: Case) -> None:
     outputs = whole_outputs(crowd.send_together(server, target, case), target)
     for output in outputs:
         crowd.expect_own_settings(output, target)
-    expect_rescored(server, target, [[each] for each in outputs if crowd.is_plain(each) or not target.mode.processed])
+    expect_rescored(server, target, [[each] for each in outputs if crowd.has_the_models_scores(each, target)])
 
 
 @clause("rollout.turns", cases=cases.turns, needs=["deep", "prefix_cache"], quiet=True)

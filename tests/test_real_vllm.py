@@ -251,3 +251,16 @@ def test_rollouts_fill_a_context_of_8192_and_a_batch_of_256(run, servers, noise)
     assert_healthy(result, *PLAIN_DENSE, "disruption", "chosen_ids", deep=True)
     assert result.report["depth"].items() >= {"longest_output": 8176, "largest_crowd": 256, "most_turns": 64}.items()
     assert not [note for note in result.report["notes"] if note.startswith("rollout.")]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("fault", "outcome"), [(None, "pass"), ("decoding_reads_a_wrong_block_late", "fail")])
+def test_without_prompt_logprobs_long_outputs_are_rescored_at_a_sample_of_positions(run, servers, fault, outcome):
+    def shows_lora(call):
+        if call.path.startswith("/server_info"):
+            call.forward()["vllm_config"]["lora_config"] = {"max_loras": 1}
+
+    with servers.under("dense", fault=fault) as real, proxy(real, shows_lora, every_path=True) as url:
+        result = run("--url", url, "--model", "mini-qwen3", "--only", "rollout.long-outputs")
+    assert result.outcomes == {"rollout.long-outputs": outcome}, result.output
+    assert "re-scored at a sample of their positions" in result.output

@@ -24,7 +24,7 @@ _FEWEST_IN_A_LATE_POOL = 128
 _LONG_PROMPT = 100
 _LONG_SEQUENCE = 512
 _POSITION_BANDS = (0, 16, 64, 256, 1024, 4096, 16384, 2**31)
-_TOKENS_AN_OUTLIER = 256
+_TOKENS_AN_OUTLIER, _SPARE_OUTLIERS, _FEWEST_IN_BULK = 256, 2, 100
 _SHORTEST_STRETCH = 32
 _OUTLIERS_IN_A_STRETCH = 4
 
@@ -162,7 +162,8 @@ def sequence_rulings(comparisons: Sequence[Comparison], tolerance: Tolerance) ->
     """By index. A sequence on which rounding does more than on the others gets its own limits."""
     whole = tolerance.fitted(_joined(comparisons).healthy_sizes)
     bulk = np.sort(_joined([each for each in comparisons if each.in_bulk]).sizes)
-    outliers_above = float(bulk[-1 - len(bulk) // _TOKENS_AN_OUTLIER]) if len(bulk) else math.inf
+    outliers = _SPARE_OUTLIERS + len(bulk) // _TOKENS_AN_OUTLIER
+    outliers_above = float(bulk[-1 - outliers]) if len(bulk) >= _FEWEST_IN_BULK else math.inf
     rulings = {}
     for index, each in enumerate(comparisons):
         own = whole.fitted(each.track.healthy_sizes)

@@ -65,7 +65,8 @@ def _shared_length(one: list[int], other: list[int]) -> int:
 
 def converse(server: Server, target: Target, turns: Case) -> list[Completion]:
     """Each turn's prompt is all that came before and its own. There are no outputs if no cache hit showed."""
-    salt, so_far, hit = cold(turns[0]).cache_salt, [], False
+    salt, hit = cold(turns[0]).cache_salt, False
+    so_far: list[int] = []
     outputs: list[Completion] = []
     for turn in turns:
         request = replace(turn, prompt=so_far + turn.prompt, cache_salt=salt)

@@ -98,9 +98,10 @@ def crowd(target: Target, draws: random.Random) -> Case:
     batch = []
     for prompt in prompts:
         kinds: list[dict[str, Any]] = [{}, {}, GREEDY, {"temperature": 2.0, "top_k": 2}]
-        kinds += [] if target.masks_alone else [target.confining([draws.choice(target.text_ids)])]
+        # One word repeated can magnify rounding to several nats, so a forced output has no logprobs.
+        kinds += [] if target.masks_alone else [target.confining([draws.choice(target.text_ids)]) | {"logprobs": None}]
         params = _sampled(target, _CROWD_TOKENS + draws.randrange(8)) | scored(target, 3) | draws.choice(kinds)
-        request = Request("generate", list(prompt), params)
+        request = Request("generate", list(prompt)).with_params(**params)
         batch.append(_streamed(request, target) if draws.random() < 1 / 8 else request)
     return batch
 

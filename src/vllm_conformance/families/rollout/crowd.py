@@ -23,7 +23,8 @@ _STRETCHES = (1, 4, 16)
 
 def send_together(server: Server, target: Target, case: Case) -> list[Reply]:
     """A fast engine ends the first requests before the last arrive, so the outputs grow until it runs them all."""
-    depth, peak, replies = target.depth, 0, []
+    depth, peak = target.depth, 0
+    replies: list[Reply] = []
     due = min(len(case), depth.admitted, max(depth.room // target.block_size, 1))
     for stretch in _STRETCHES:
         requests = [each.with_params(max_tokens=stretch * each.params["max_tokens"]) for each in case]
@@ -68,9 +69,8 @@ def _watching(connection: Connection) -> Iterator[list[int]]:
         watcher.result()
 
 
-def is_plain(output: Completion) -> bool:
-    """Whether even its processed logprobs are the model's own."""
-    return output.params["temperature"] in (0, 1) and not output.request.favoured_ids
+def has_the_models_scores(output: Completion, target: Target) -> bool:
+    return bool(output.table) and (output.params["temperature"] in (0, 1) or not target.mode.processed)
 
 
 def expect_own_settings(output: Completion, target: Target) -> None:

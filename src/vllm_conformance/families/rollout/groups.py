@@ -44,7 +44,8 @@ def log_chances(output: Completion, target: Target) -> Floats:
     if not target.mode.logits:
         return np.minimum(table.own.logprobs, 0.0)
     listed = np.logaddexp.reduce(np.nan_to_num(table.alternatives.logprobs, nan=-np.inf), axis=1)
-    return np.minimum(table.own.logprobs - listed, 0.0)
+    chances: Floats = np.minimum(table.own.logprobs - listed, 0.0)
+    return chances
 
 
 def expect_independent(members: Sequence[Completion], target: Target) -> bool:

@@ -11,7 +11,7 @@ from vllm_conformance.checks.endings import expect_ok, token_limit
 from vllm_conformance.checks.rescoring import scoring_request
 from vllm_conformance.checks.streams import expect_no_error
 from vllm_conformance.checks.track import Floats, Integers
-from vllm_conformance.contract.expect import expect, note
+from vllm_conformance.contract.expect import expect, not_applicable, note
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.wire.completion import Completion, Reply, completions_of
@@ -37,7 +37,7 @@ def limits_at(target: Target, position: int = 0) -> Tolerance:
 
 
 def whole_outputs(replies: Sequence[Reply], target: Target) -> list[Completion]:
-    """Those that have their due length and a logprob for each token. Only the others count as checks."""
+    """Those that have their due length and the logprobs asked for. Only the others count as checks."""
     whole = []
     for each in completions_of(filter(expect_no_error, replies)):
         count, due, scores = len(each.token_ids), token_limit(each, target), len(each.columns or ())
@@ -47,7 +47,7 @@ def whole_outputs(replies: Sequence[Reply], target: Target) -> list[Completion]:
             check.equal("number of tokens", observed=count, expected=due)
         elif each.finish_reason != "length":
             expect(each).equal("finish reason", observed=each.finish_reason, expected="length")
-        elif not each.table:
+        elif "logprobs" in each.params and not each.table:
             observed = f"{scores} for {count} tokens" + ", some of other tokens or masked" * (scores == count)
             expect(each).that("logprobs", False, expected="one for each token", observed=observed)
         else:
@@ -57,17 +57,12 @@ def whole_outputs(replies: Sequence[Reply], target: Target) -> list[Completion]:
 
 def expect_rescored(server: Server, target: Target, transcripts: Sequence[Sequence[Completion]]) -> bool:
     """The last output of a transcript has the earlier ones in its prompt."""
-    server, comparisons = replace(server, purpose="private"), []  # No reply rule need go through the same tokens again.
+    server = replace(server, purpose="private")  # No reply rule need go through the same tokens again.
     whole = [each for each in transcripts if _can_take_whole(each[-1], target)]
-
-    def compare(index: int, reply: Reply) -> None:
-        comparisons.extend(_with_prompt_logprobs(whole[index], reply, target))
-
-    alternatives = min(int(target.mode.logits), target.max_logprobs)
-    requests = [cold(scoring_request(_tokens(each[-1])[: target.context_length - 1], alternatives)) for each in whole]
-    at_once = max(target.depth.room // max((len(each.prompt) for each in requests), default=1), 1)
-    for start in range(0, len(requests), at_once):
-        server.feed(requests[start : start + at_once], lambda nth, reply, start=start: compare(start + nth, reply))  # type: ignore[misc]
+    at_once = max(target.depth.room // max((len(_tokens(each[-1])) for each in whole), default=1), 1)
+    comparisons = []
+    for start in range(0, len(whole), at_once):
+        comparisons += _as_prompts(server, target, whole[start : start + at_once])
     for transcript in (each for each in transcripts if not _can_take_whole(each[-1], target)):
         comparisons += _at_spots(server, target, transcript)
     return expect_close("rescored logprobs", comparisons, limits_at(target))
@@ -80,6 +75,18 @@ def _tokens(output: Completion) -> list[int]:
 def _can_take_whole(output: Completion, target: Target) -> bool:
     is_short = len(output.prompt_ids) + len(output.token_ids) <= _ALWAYS_WHOLE
     return target.has("prompt_logprobs") and (is_short or target.depth.whole_rescoring)
+
+
+def _as_prompts(server: Server, target: Target, transcripts: Sequence[Sequence[Completion]]) -> list[Comparison]:
+    """Each reply is dropped once it is compared, since prompt logprobs are large."""
+    alternatives, found = min(int(target.mode.logits), target.max_logprobs), {}
+
+    def compare(index: int, reply: Reply) -> None:
+        found[index] = _with_prompt_logprobs(transcripts[index], reply, target)
+
+    prompts = [_tokens(each[-1])[: target.context_length - 1] for each in transcripts]
+    server.feed([cold(scoring_request(prompt, alternatives)) for prompt in prompts], compare)
+    return [comparison for index in sorted(found) for comparison in found[index]]
 
 
 def _with_prompt_logprobs(transcript: Sequence[Completion], reply: Reply, target: Target) -> list[Comparison]:
@@ -134,6 +141,7 @@ def _spread(count: int, target: Target) -> list[int]:
 def _at_a_spot(output: Completion, index: int, again: Completion) -> list[float]:
     listed = again.positions[0].by_token if again.positions else None
     if not listed or len(listed) < 3:
+        not_applicable("re-scoring takes prompt logprobs or three alternatives, and this server gives neither")
         return []
     # A token that the list lacks scores no more than the last of its best, which the sampled one may follow.
     ceiling = min(float(output.table.own.logprobs[index]), sorted(listed.values())[1])
