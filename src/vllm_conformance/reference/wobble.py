@@ -25,6 +25,8 @@ _NOISE_OFFSETS = 2**18
 _WORTH_A_LOOK = 0.5
 _MEAN_WEIGHT = 4  # A sequence is judged by its mean too, against a lower limit.
 _SHORT, _LONG = 200, 1100
+_SPARE_TOKENS, _SPARE_SHARE = 4000, 0.1
+"""What may be spent on sequences that are in no danger of failing. On an MoE most have a token that disagrees."""
 _NEAR_THE_LIMIT = 0.8
 _TOKENS_AN_OUTLIER = 512
 _MOST_UNEXPLAINED = 2
@@ -52,7 +54,7 @@ class Suspect:
 
     @property
     def share_of_limits(self) -> float:
-        """For a long one. Among thousands of tokens some always differ much, and the rules allow for that."""
+        """By the rules that will judge it. Among thousands of tokens some always differ much, and they allow that."""
         shares = [0.0]
         if check := self.router:
             shares += [check.worst[2] / GROSS_SHORTFALL, max(check.unfair_by_row) / (1 + len(check.layers) / 10)]
@@ -72,9 +74,13 @@ class Suspect:
 
 def measure(suspects: Sequence[Suspect], shake: Callable[[Suspect], None]) -> Iterator[int]:
     """Has `shake` add replicas to those that are worth it, and yields their indexes."""
-    for index in worth_measuring([each.job for each in suspects], [each.disagreement for each in suspects]):
-        shake(suspects[index])
-        yield index
+    jobs = [each.job for each in suspects]
+    spare = max(_SPARE_TOKENS, _SPARE_SHARE * sum(len(job.tokens) for job in jobs if job.ids))
+    for index in worth_measuring(jobs, [each.disagreement for each in suspects]):
+        spare -= replicas(jobs[index]) * len(jobs[index].tokens)
+        if spare >= 0 or suspects[index].share_of_limits > _NEAR_THE_LIMIT:
+            shake(suspects[index])
+            yield index
     # A long one costs much, so it must be about to fail. If two stay so, the server is at fault: stop.
     long = {index: each.share_of_limits for index, each in enumerate(suspects) if len(each.job.tokens) > _LONG}
     unexplained = 0
