@@ -27,8 +27,8 @@ _MOST_FILTERED, _MOST_UNFILTERED = 40, 100
 """Times the first batch."""
 _MOST_RESCORED = 4
 """Of each setting in one batch."""
-_AGREEMENT = -0.12
-"""Giving up evidence never raises a false alarm, and this lets a server without noise clear a doubt."""
+_AGREEMENT, _ONE_FREE = -0.12, -0.7
+"""Giving up evidence never raises a false alarm. These let a quiet server clear a doubt, and a noisy one slip once."""
 _CLEARLY_OUT = 0.2
 """No more of the draws than this lie beyond a filter by half the tolerance for one token."""
 
@@ -151,6 +151,8 @@ class _Scales:
         kept = min(_unmasked(completion.positions[index]), len(head.scores))
         for side, excess in (("few", least - kept), ("many", kept - most)):
             claim = self._claim(completion, f"positions at which a filter keeps too {side} tokens")
+            if claim not in self.doubts:
+                self.doubts[claim].add(completion, _ONE_FREE)
             if excess:
                 self.doubts[claim].mostly(completion, excess > 0, 0.5)
             elif least == most < len(head.scores):
