@@ -29,7 +29,8 @@ def test_plain_samples(server: Server, target: Target, case: Case) -> None:
         pool = pools(samples, target).get("generate at temperature 1")
         if pool is None or pool.information >= ENOUGH_INFORMATION:
             break
-        samples += server.complete(top_up)
+        # One wide batch costs the server far less than several narrow ones.
+        samples += server.complete(top_up * (3 if pool.information < ENOUGH_INFORMATION / 2 else 1))
 
 
 @traffic("mixed", cases=half_streamed(batches.mixed), tokens=300)

@@ -20,10 +20,10 @@ from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
 
 _FILTERS = ("min_p", "top_k", "top_p")
-_A_LITTLE_NARROWER = {"top_p": 0.97, "min_p": 1.1}
+_A_LITTLE_NARROWER = {"top_p": 0.96, "min_p": 1.1}
 _HIDDEN: list[dict[str, Any]] = [{"top_k": 5}, {"top_p": 0.95}]
 _HIDDEN_AND_WIDE: list[dict[str, Any]] = [{"top_p": 0.99}, {"min_p": 0.01}]
-_MOST_FILTERED, _MOST_UNFILTERED = 40, 100
+_MOST_FILTERED, _MOST_UNFILTERED = 40, 120
 """Times the first batch."""
 _MOST_RESCORED = 4
 """Of each setting in one batch."""

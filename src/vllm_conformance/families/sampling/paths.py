@@ -60,7 +60,7 @@ class _Rows:
     def _possible(self, settings: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         most = self._target.max_logprobs
         possible = [each for each in settings if "min_p" not in each or self._target.has("min_p")]
-        return [each | {"logprobs": min(FULL_LIST, most)} if each.get("logprobs") else each for each in possible]
+        return [each | {"logprobs": min(each["logprobs"], most)} if each.get("logprobs") else each for each in possible]
 
 
 def _steps(*batches: list[Request]) -> Steps:
@@ -79,7 +79,7 @@ def filtered(draw: st.DrawFn, target: Target) -> Steps:
     crowd = [
         *rows(8, two, top_p, both, min_p, _HOT | {"top_k": 5}, min_p | {"top_p": 0.6}),
         *rows(1, {"temperature": 0.0}, {"presence_penalty": 1.0}),
-        *rows(16, _HOT),
+        *rows(16, _HOT | {"logprobs": None}),
     ]
     return _steps(
         rows(4, top_k) + rows(8, _HOT | _FINE | {"top_k": 17}),
@@ -101,8 +101,8 @@ def unfiltered(draw: st.DrawFn, target: Target) -> Steps:
     # Their neighbours come first and last longer, so that no step is without them.
     beside = rows(1, *narrow) + [each.with_params(max_tokens=4) for each in rows(8, _HOT) + rows.on_chat(4, _HOT)]
     return _steps(
-        rows(20, _COOL | _FINE),
-        rows(8, _COOL, seeded=True),
+        rows(16, _COOL | _FINE),
+        rows(8, _COOL | {"logprobs": 16}, seeded=True),
         beside,
         draw(_across_the_vocabulary(target)),
     )
@@ -201,7 +201,7 @@ def _rounds(batch: Sequence[Request], target: Target) -> Iterator[Sequence[Reque
             prompt = [prompts.choice(target.text_ids)] if request.route == "generate" else request.prompt
             requests.append(
                 replace(request, prompt=prompt).with_params(
-                    max_tokens=max(length, min(length << (nth - 1), _LONGEST_OUTPUT)),
+                    max_tokens=max(length, min(length << nth // 3, _LONGEST_OUTPUT)),
                     seed=None if seed is None else seed + nth * _SEEDS_A_ROUND,
                 )
             )
