@@ -145,3 +145,8 @@ def prompt_logprobs_wrong_when_a_chunk_is_shared(call):
 def chat_drops_the_salt(call):
     if call.route == "chat":
         call.body.pop("cache_salt", None)
+
+
+@breaks("isolation.cache-key", kind=13, every_path=True, in_engine="only_the_first_block_is_hashed", extended=True)
+def hits_do_not_show(call):
+    return Raw(404) if call.path == "/metrics" else None

@@ -90,7 +90,7 @@ def filtered(draw: st.DrawFn, target: Target) -> Steps:
         [each.with_params(max_tokens=each.params["max_tokens"] // 2) for each in crowd],
         rows(1, two),
         rows(1, both),
-        rows(4, *(each | {"logprobs": None} for each in (two, both))) if target.has("prompt_logprobs") else [],
+        rows(4, *(each | {"logprobs": None} for each in (two, both)), n=1) if target.has("prompt_logprobs") else [],
     )
 
 

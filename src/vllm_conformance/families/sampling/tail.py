@@ -42,6 +42,7 @@ def _pools(samples: Sequence[Draws]) -> dict[str, list[Draws]]:
     for sample in samples:
         source, params = sample.source, sample.source.params
         kind = "seeded requests" if "seed" in params else f"unseeded requests on {source.request.route}"
+        kind += ", streamed" * source.request.streams
         names = [f"top_k {params['top_k']}"] if params["top_k"] > 0 else [_EVERYTHING, kind, source.exchange.sender]
         for name in names if source.exchange.purpose == "check" else ():
             pools[name].append(sample)
