@@ -55,7 +55,7 @@ def test_usage_counts_the_tokens(replies: list[Reply], target: Target) -> None:
 @clause("shape.prompt-ids", uses_generate=False)
 def test_prompt_ids_come_back(replies: list[Reply], target: Target) -> None:
     """Where the dialect returns the prompt's ids on request, they are there, and are the ids that were sent."""
-    for reply in (each for each in replies if each.request.asks_for_ids):
+    for reply in (each for each in replies if each.request.asks_for_prompt_ids):
         if reply.request.route == "chat" or not reply.request.prompt:
             expect(reply).that("prompt ids", bool(reply.echoed_prompt), expected="some", observed=reply.echoed_prompt)
         elif target.dialect.has_prompt_ids(reply.request.route):

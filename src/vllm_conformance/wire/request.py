@@ -66,7 +66,12 @@ class Request:
 
     @property
     def asks_for_ids(self) -> bool:
-        return self.route == "generate" or (self.route != "other" and bool(self.extra.get("return_token_ids", True)))
+        return self.route == "generate" or self.asks_for_prompt_ids
+
+    @property
+    def asks_for_prompt_ids(self) -> bool:
+        """Generate returns the output's ids unasked, but not the prompt's."""
+        return self.route != "other" and bool(self.extra.get("return_token_ids", True))
 
     def with_extra(self, **fields: Any) -> Self:
         """A copy with these top-level fields."""
