@@ -113,11 +113,28 @@ def _shared_length(one: list[int], other: list[int]) -> int:
 
 
 def expect_answers_as_if_cold(server: Server, target: Target, case: Sequence[Request]) -> None:
-    """Another prompt's block changes the logprobs, if what differs matters to the model."""
+    """One wrong token in the cache would be lost in the noise, so here half a block or a whole one differs."""
     if not target.has("alternatives"):
         not_applicable(target.absent["alternatives"])
         return
-    probes, salt = [greedy_probe(target, request.prompt, 2) for request in case], secrets.token_hex(8)
+    base = case[0].prompt
+    length = len(base) - 1
+    block = min(target.block_size, length)
+
+    def changed(start: int, end: int, size: int) -> list[int]:
+        return [
+            _another_id(each, target) if start <= index < end else each for index, each in enumerate(base[: size + 1])
+        ]
+
+    halves = changed(0, block // 2, block), changed(block // 2, block, block)
+    prompts = [
+        base,
+        changed(length - block, length, length),
+        *halves,
+        changed(0, block, block),
+        changed(0, block, 2 * block),
+    ]
+    probes, salt = [greedy_probe(target, prompt, 6) for prompt in prompts], secrets.token_hex(8)
     warm = [server.send_alone(replace(probe, cache_salt=salt)) for probe in probes]
     fresh = server.send([cold(probe) for probe in probes[1:]])
     expect_same_answers("after a like prompt", list(zip(fresh, warm[1:], strict=True)), target)
