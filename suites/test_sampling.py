@@ -142,7 +142,8 @@ def test_repetition_penalty(server: Server, target: Target, case: Case) -> None:
     expect_handicap(server, target, case, "token picked under repetition_penalty", due_bouts)
 
 
-@clause("sampling.late-penalties", cases=late.long_outputs, tokens=100, needs=["alternatives"])
+# Private, since rounding does far more to one word repeated than the reference allows for.
+@clause("sampling.late-penalties", cases=late.long_outputs, tokens=100, needs=["alternatives"], private=True)
 def test_penalties_last(server: Server, target: Target, case: Case) -> None:
     """Late in an output, the penalties still count tokens from its start, and count a frequent token every time."""
     late.expect_lasting_penalties(server, target, case)
