@@ -155,8 +155,8 @@ def _seeding_children(wrap, seed_of):
 
 
 @plants("rollout.seeded-groups", kind=10, **DENSE)
-def the_last_two_children_share_a_seed(wrap):
-    _seeding_children(wrap, lambda seed, index: seed + min(index, 62))
+def the_last_eight_children_share_a_seed(wrap):
+    _seeding_children(wrap, lambda seed, index: seed + min(index, 56))
 
 
 @plants("rollout.seeded-groups", kind=9, extended=True)
