@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from proxy import proxy
+from proxy import Raw, proxy
 from runs import COMMAND
 
 from vllm_conformance.resources import DATA_ROOT
@@ -72,6 +72,18 @@ def test_plain_pytest_sends_them_whatever_is_selected(run, miniature, own):
         cwd=DATA_ROOT,
     )
     assert (result.status, result.report["coverage"]["own_traffic"]["judged"]) == (0, len(ROWS)), result.output
+
+
+@pytest.mark.extended
+def test_a_replay_whose_line_is_refused_is_no_pass(run, miniature, own):
+    def refuses_the_second_line(call):
+        return Raw(400, b'{"error": {"message": "no"}}') if call.headers.get("X-Prompt-Line") == "2" else None
+
+    first = run("--url", miniature, "--only", CLAUSE, *own())
+    with proxy(miniature, refuses_the_second_line) as url:
+        again = run(first.folder, CLAUSE, "--url", url, command=[*COMMAND, "replay"])
+    assert (first.status, again.status) == (0, 2), again.output
+    assert again.report["problems"] == ["the stored prompts, line 2: refused by the server: no."]
 
 
 @pytest.mark.extended

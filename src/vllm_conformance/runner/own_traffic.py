@@ -110,6 +110,14 @@ class OwnTraffic:
             yield _COMPLETIONS_DEFAULT
 
 
+def refused_in_a_replay(judge: Judge) -> Iterator[str]:
+    """A stored line that this server refuses cannot show whether its fault is gone."""
+    stored = read_exchanges(judge.folder.exchanges, containing=LINE_HEADER)
+    replies = (judge.target.dialect.read(each) for each in stored if each.id not in judge.gathered.judged_lines)
+    refused = {line_of(each.exchange.headers) or 0: _refusal(each, judge) for each in replies if is_refused_line(each)}
+    return _by_reason("the stored prompts", "refused by the server", refused)
+
+
 def _refusal(reply: Reply, judge: Judge) -> str:
     body = json.dumps(reply.stream.errors[0]) if reply.stream else reply.exchange.response
     return judge.key.hidden_in(error_message(body))

@@ -30,7 +30,7 @@ from vllm_conformance.runner.death import add_death
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.kept_failures import failures_folder, keep_failures, recall_failures
 from vllm_conformance.runner.live_judge import LiveJudge
-from vllm_conformance.runner.own_traffic import REFERENCE
+from vllm_conformance.runner.own_traffic import REFERENCE, refused_in_a_replay
 from vllm_conformance.runner.recall import Recall, has_own_traffic, recall_baseline, recall_for_replay
 from vllm_conformance.runner.serving import Serving
 from vllm_conformance.wire.address import is_this_machine
@@ -222,6 +222,8 @@ class Run:
             report.settings |= {"prompts": self.options.prompts and str(self.options.prompts)}
             report.settings |= {"sampling": self.options.sampling}
             own_traffic.account(report, judge)
+        elif has_own_traffic(self.inputs.replayed):
+            report.problems += refused_in_a_replay(judge)
         surface = replace(
             judge.gathered.surface_builder.surface,
             request_fields=self._request_fields,
