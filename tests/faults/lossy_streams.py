@@ -15,8 +15,10 @@ def text_of(piece):
     return piece.get("text") or "".join(piece.get("delta", {}).get(name) or "" for name in ("reasoning", "content"))
 
 
-def holds_a_token(event):
-    return any(piece.get("token_ids") or piece.get("logprobs") or text_of(piece) for piece in pieces_of(event))
+def tokens_in(event):
+    """A busy server merges its chunks, so they are no measure."""
+    lists = [(piece.get("token_ids") or (), text_of(piece).split()) for piece in pieces_of(event)]
+    return sum(max(map(len, each)) for each in lists)
 
 
 def lose_id(event):
@@ -44,7 +46,7 @@ def now_and_then(call, harm, is_due):
     def edited(events):
         held = []
         for event in events:
-            if not (holds_a_token(event) and is_due()):
+            if not sum(is_due() for _ in range(tokens_in(event))):
                 yield from (event, *held)
                 held = []
             elif harm:
@@ -56,13 +58,13 @@ def now_and_then(call, harm, is_due):
 
 
 def in_each_stream():
-    chunks = count(1)
-    return lambda: next(chunks) % ONE_IN == 0
+    tokens = count(1)
+    return lambda: next(tokens) % ONE_IN == 0
 
 
 def across_streams(call):
-    chunks = call.memory.setdefault("chunks", count(1))
-    return lambda: next(chunks) % ONE_IN == 0
+    tokens = call.memory.setdefault("tokens", count(1))
+    return lambda: next(tokens) % ONE_IN == 0
 
 
 def at_random():

@@ -18,7 +18,7 @@ from vllm_conformance.strategies.tokens import words
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.request import Request, Route
 
-_SHORTEST, _LONGEST = 34, 300
+_SHORTEST, _LONGEST, _OUTLASTING = 28, 300, 40
 _TOKENS_A_CHUNK = 3  # An odd number, so that two such chunks differ.
 _TEXT = "words in the text"
 
@@ -32,23 +32,25 @@ class Form:
     thinking: bool = True
     """Without it, a reasoning parser puts the text into `content`."""
     choices: int = 1
+    outlasts: bool = False
+    """A busy server merges chunks. A stream that goes on after the others has enough of them all the same."""
 
 
 _OF_TEXT = (
     Form(choices=2),
-    Form(usage=True, logprobs=2, thinking=False),
+    Form(usage=True, logprobs=2, thinking=False, outlasts=True),
     Form(wide_chunks=True),
     Form(logprobs=None),
-    Form(ids=False, choices=2),
-    Form(ids=False, usage=True, thinking=False),
+    Form(ids=False, outlasts=True),
+    Form(ids=False, usage=True, thinking=False, choices=2),
     Form(ids=False, wide_chunks=True),
     Form(ids=False, logprobs=None, thinking=False),
 )
 _OF_GENERATE = (
-    Form(),
-    Form(usage=True, logprobs=None),
-    Form(ids=False, choices=2),
-    Form(ids=False, usage=True),
+    Form(logprobs=None),
+    Form(usage=True, outlasts=True),
+    Form(ids=False, outlasts=True),
+    Form(ids=False, usage=True, choices=2),
     Form(ids=False, wide_chunks=True, logprobs=2),
 )
 _FORMS: dict[Route, Sequence[Form]] = {"generate": _OF_GENERATE, "chat": _OF_TEXT, "completions": _OF_TEXT}
@@ -56,12 +58,13 @@ _FORMS: dict[Route, Sequence[Form]] = {"generate": _OF_GENERATE, "chat": _OF_TEX
 
 @st.composite
 def alternating_words(draw: st.DrawFn, target: Target) -> list[Request]:
-    length = min(draw(st.integers(_SHORTEST, _LONGEST)), target.context_length // 2, target.output_cap or _LONGEST)
+    length = draw(st.integers(_SHORTEST, _LONGEST))
+    most = min(target.context_length // 2, target.output_cap or target.context_length)
     cast = cycle(draw(words(target, len(target.words))))
     routes = [*target.routes, *(["completions"] if target.has("completions") and target.has("stop_strings") else [])]
     return [
         _asking(form, target.saying(route, [next(cast)]), target).with_params(
-            **_alternating(next(cast), next(cast), target), max_tokens=length
+            **_alternating(next(cast), next(cast), target), max_tokens=min(length + _OUTLASTING * form.outlasts, most)
         )
         for route in _FORMS
         if route in routes
