@@ -102,3 +102,9 @@ def _offsets_restart(reply: Reply, violation: Violation, target: Target) -> bool
     first = len(next(piece["logprobs"]["tokens"] for piece in reply.stream.pieces[0] if piece.get("logprobs")))
     prompt = len(reply.request.extra.get("prompt", ""))
     return bool(violation.observed == [due - prompt * (nth >= first) for nth, due in enumerate(violation.expected)])
+
+
+@symptom("streamed-echo-unscored")
+def _prompt_unscored(reply: Reply, violation: Violation, target: Target) -> bool:
+    params = reply.request.params
+    return bool(reply.stream and params.get("echo") and 0 < params["max_tokens"] == violation.observed)
