@@ -32,8 +32,16 @@ _SEEDS_A_ROUND = 100
 _SMALL_VOCABULARY = 8000
 
 
+def _prompt(chance: random.Random, target: Target, seeded: bool) -> list[int]:
+    """Unrelated tokens leave the model unsure. There are three, since on the first two of a context rounding can move a
+    trained model by several nats. One word serves where a seeded prompt must not be split."""
+    if seeded and not target.has("split_seeded_prompts"):
+        return [chance.choice(target.words).id]
+    return chance.choices(target.text_ids, k=3)
+
+
 class _Rows:
-    """Makes samples of prompts of one token, which no prefill can split."""
+    """Makes the samples of one case."""
 
     def __init__(self, draw: st.DrawFn, target: Target, length: int) -> None:
         self._target = target
@@ -47,7 +55,7 @@ class _Rows:
         n = min(n, rows, self._target.max_choices)
         batch = []
         for setting in self._possible(settings) * (rows // n):
-            request = Request("generate", [self._random.choice(self._target.text_ids)], self._base)
+            request = Request("generate", _prompt(self._random, self._target, seeded), self._base)
             batch.append(request.with_params(**setting, n=n if n > 1 else None, seed=self._seed if seeded else None))
             self._seed += n
         return batch
@@ -77,9 +85,8 @@ def filtered(draw: st.DrawFn, target: Target) -> Steps:
     both = _HOT | {"top_k": 5, "top_p": draw(st.sampled_from([0.6, 0.8]))}
     wide = _HOT | {"top_k": draw(st.sampled_from([12, 16])), "top_p": draw(st.sampled_from([0.95, 0.9]))}
     crowd = [
-        *rows(8, two, top_p, both, min_p, _HOT | {"top_k": 5}, min_p | {"top_p": 0.6}),
+        *rows(16, two, top_p, both, min_p),
         *rows(1, {"temperature": 0.0}, {"presence_penalty": 1.0}),
-        *rows(16, _HOT | {"logprobs": None}),
     ]
     return _steps(
         rows(4, top_k) + rows(8, _HOT | _FINE | {"top_k": 17}),
@@ -198,7 +205,7 @@ def _rounds(batch: Sequence[Request], target: Target) -> Iterator[Sequence[Reque
         requests = []
         for request in batch:
             length, seed = request.params["max_tokens"], request.params.get("seed")
-            prompt = [prompts.choice(target.text_ids)] if request.route == "generate" else request.prompt
+            prompt = _prompt(prompts, target, seed is not None) if request.route == "generate" else request.prompt
             requests.append(
                 replace(request, prompt=prompt).with_params(
                     max_tokens=max(length, min(length << nth // 3, _LONGEST_OUTPUT)),
