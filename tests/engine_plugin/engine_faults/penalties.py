@@ -42,7 +42,7 @@ def _windowed(wrap, name, window):
         return logits
 
 
-@plants(PRESENCE, kind=9, cause="too little")
+@plants(PRESENCE, kind=9, cause="too little", extended=True)
 def presence_penalty_a_tenth_too_small(wrap):
     _scaled(wrap, "presence_penalties", lambda value: 0.9 * value)
 
@@ -53,7 +53,7 @@ def presence_penalty_a_tenth_too_large(wrap):
     _scaled(wrap, "presence_penalties", lambda value: 1.1 * value)
 
 
-@plants(FREQUENCY, kind=9, cause="too much", extended=True)
+@plants(FREQUENCY, kind=9, cause="too much")
 def frequency_penalty_a_tenth_too_large(wrap):
     _scaled(wrap, "frequency_penalties", lambda value: 1.1 * value)
 

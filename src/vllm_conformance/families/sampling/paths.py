@@ -30,6 +30,7 @@ _FINE = {"logprobs": FULL_LIST}
 _LONGEST_OUTPUT = 48
 _SEEDS_A_ROUND = 100
 _SMALL_VOCABULARY = 8000
+_SLOW = 0.005
 
 
 def _prompt(chance: random.Random, target: Target, seeded: bool) -> list[int]:
@@ -84,9 +85,13 @@ def filtered(draw: st.DrawFn, target: Target) -> Steps:
     min_p = _HOT | {"min_p": draw(st.sampled_from([0.4, 0.3, 0.6]))}
     both = _HOT | {"top_k": 5, "top_p": draw(st.sampled_from([0.6, 0.8]))}
     wide = _HOT | {"top_k": draw(st.sampled_from([12, 16])), "top_p": draw(st.sampled_from([0.95, 0.9]))}
+    # The neighbours come first and last longer, so that the batch is full. A GPU's steps are short, and its rows cheap.
+    neighbours, lasting = (20, 8) if target.on_a_cpu or target.seconds_per_token > _SLOW else (68, 32)
+    around = {"logprobs": None, "max_tokens": lasting}
     crowd = [
-        *rows(16, two, top_p, both, min_p),
-        *rows(1, {"temperature": 0.0}, {"presence_penalty": 1.0}),
+        *rows(1, around | {"temperature": 0.0}, around | {"presence_penalty": 1.0}),
+        *rows(neighbours, around | _HOT),
+        *rows(12, *(each | {"max_tokens": 3} for each in (two, top_p, both, min_p))),
     ]
     return _steps(
         rows(4, top_k) + rows(8, _HOT | _FINE | {"top_k": 17}),
@@ -94,7 +99,7 @@ def filtered(draw: st.DrawFn, target: Target) -> Steps:
         rows.on_chat(4, both) + rows(8, wide | _FINE),
         rows.on_chat(4, min_p) + rows(4, min_p | _FINE),
         rows(4, top_k, top_p, min_p, seeded=True),
-        [each.with_params(max_tokens=each.params["max_tokens"] // 2) for each in crowd],
+        crowd,
         rows(1, two),
         rows(1, both),
         rows(4, *(each | {"logprobs": None} for each in (two, both)), n=1) if target.has("prompt_logprobs") else [],
