@@ -7,10 +7,11 @@ import pytest
 from made_up import TARGET, exchange
 from stub_server import SENDER
 
+from vllm_conformance.judging import pool
 from vllm_conformance.judging.judge import Judge
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.wire import dialect, slices
-from vllm_conformance.wire.exchange import Recorder, read_exchanges, sample_exchanges
+from vllm_conformance.wire.exchange import Recorder, read_exchanges
 
 
 def choice(tokens):
@@ -74,17 +75,39 @@ def test_a_long_reply_is_recorded_exactly(tmp_path):
     assert json.loads((tmp_path / "main.jsonl").read_text("ascii").splitlines()[0])["response"] == sent[0].response
 
 
-def test_only_the_sender_of_long_replies_is_thinned_for_the_pooled_rules(tmp_path):
-    recorder = Recorder(tmp_path, "main")
+@pytest.mark.parametrize("response", ["short", "x" * 300_000, "\udcff" * 50_000], ids=["short", "long", "no UTF-8"])
+def test_a_response_that_is_not_needed_is_left_out(tmp_path, response):
+    first, second = (replace(GROUP, id=name, response=response) for name in "12")
+    for each in (first, second):
+        Recorder(tmp_path, "main").add(each)
+    found = read_exchanges(tmp_path, needs_response=lambda each: each.id == "2")
+    assert list(found) == [replace(first, response=""), second]
+
+
+def test_only_the_sender_of_long_replies_is_thinned_for_the_pooled_rules(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_BYTES_A_SENDER", 1)
     for nth in range(12):
-        recorder.add(replace(GROUP, id=f"long-{nth}", sender="long", response="x" * 30_000))
+        recorder = Recorder(tmp_path, f"worker{nth // 6}")
+        recorder.add(replace(GROUP, id=f"long-{nth}", sender="long", response="x" * 120_000))
         recorder.add(replace(GROUP, id=f"short-{nth}", sender="short", response=""))
 
-    def taken(most):
-        return [each.id for each in sample_exchanges(tmp_path, most, most_bytes_a_sender=100_000)]
+    def taken(most, wants=lambda each: True):
+        return [each.id for each in pool.Pool.of(tmp_path, most, wants)]
 
     assert [each for each in taken(100) if "long" in each] == ["long-0", "long-4", "long-8"]
     assert (len(taken(100)), len(taken(4))) == (15, 4)
+    assert taken(2, lambda each: each.id in ("short-1", "short-7")) == ["short-1", "short-7"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "notes"), [(2, []), (4, ["It judged an even sample: 2 of the 4 replies that it could use."])]
+)
+def test_a_pooled_rule_that_got_only_a_sample_says_so(tmp_path, monkeypatch, sent, notes):
+    monkeypatch.setattr("vllm_conformance.judging.judge.MOST_POOLED_REPLIES", 2)
+    judge, rule = Judge(TARGET, RunFolder.create(tmp_path / "run")), replace(SENDER, pooled=True)
+    for _ in range(sent):
+        Recorder(judge.folder.exchanges, "main").add(GROUP)
+    assert judge.judge(rule, lambda replies: list(replies), {"replies": judge.pooled_replies(rule)}).notes == notes
 
 
 def test_a_pooled_rule_reads_only_the_replies_to_requests_that_it_accepts(tmp_path):

@@ -1,6 +1,7 @@
 """Holds replies to a clause, and turns its ledger into an outcome with findings. It needs no connection."""
 
 import json
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,6 +18,7 @@ from vllm_conformance.contract.expect import Ledger, Symptom, recording_into, sh
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.files import is_full_disk
+from vllm_conformance.judging.pool import Pool
 from vllm_conformance.judging.watch import (
     VIEWS,
     Body,
@@ -37,13 +39,12 @@ from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.api_key import ApiKey
 from vllm_conformance.wire.completion import Reply
-from vllm_conformance.wire.exchange import Exchange, read_exchanges, sample_exchanges
+from vllm_conformance.wire.exchange import Exchange, count_exchanges, read_exchanges
 
 STOPPED_EARLY = "the run stopped early"
 
 MOST_POOLED_REPLIES = 20_000
-_MOST_SAMPLED_BYTES_A_SENDER = 2**25
-"""These keep the end of a long run within minutes."""
+"""It keeps the end of a long run within minutes."""
 _LONGEST_INLINE_BODY = 700
 
 
@@ -75,23 +76,27 @@ class Judge:
         self.watch = Watch({}, target, self._running)
         self.gathered = Harvest()
         """In the controlling process: what every process's watch has found."""
+        self._sample_notes: dict[str, str] = {}
 
     def start_watching(self, rules: Mapping[Clause, Body]) -> None:
         self.watch = Watch(rules, self.target, self._running)
 
     def recording(self, most: int | None = None) -> Iterator[Reply]:
-        """The folder's replies so far, or an even sample of up to about `most`. No process may be sending."""
-        return map(self.target.dialect.read, self._exchanges(most))
+        """The folder's replies so far, or an even sample of about `most`. No process may be sending."""
+        every = math.ceil(count_exchanges(self.folder.exchanges) / most) if most else 1
+        return map(self.target.dialect.read, read_exchanges(self.folder.exchanges, every=max(every, 1)))
 
     def pooled_replies(self, clause: Clause | None) -> Iterator[Reply]:
-        dialect, exchanges = self.target.dialect, self._exchanges(MOST_POOLED_REPLIES)
-        if clause and callable(accepts := clause.pooled):
-            exchanges = filter(lambda exchange: accepts(dialect.request_of(exchange)), exchanges)
-        return map(dialect.read, exchanges)
+        """If they are only a sample, the clause's judgement says so."""
+        dialect = self.target.dialect
 
-    def _exchanges(self, most: int | None) -> Iterator[Exchange]:
-        folder = self.folder.exchanges
-        return sample_exchanges(folder, most, _MOST_SAMPLED_BYTES_A_SENDER) if most else read_exchanges(folder)
+        def wants(exchange: Exchange) -> bool:
+            return not (clause and callable(clause.pooled)) or clause.pooled(dialect.request_of(exchange))
+
+        pool = Pool.of(self.folder.exchanges, MOST_POOLED_REPLIES, wants)
+        if clause and pool.note:
+            self._sample_notes[clause.id] = pool.note
+        yield from map(dialect.read, pool)
 
     @property
     def replies(self) -> list[Reply]:
@@ -129,6 +134,8 @@ class Judge:
         else:
             with self._running(ledger):
                 self._call(clause, body, arguments, ledger)
+        if sample_note := self._sample_notes.pop(clause.id, None):
+            ledger.notes.append(sample_note)
         cut_short = ledger.cut_short
         findings = [self._finding(clause, symptom, ledger) for symptom in ledger.symptoms.values()]
         outcome: Outcome = "pass"

@@ -1,16 +1,14 @@
 """One request with its answer, and the files that keep them."""
 
 import json
-import math
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import chain, islice
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count, islice
 from operator import methodcaller
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -22,7 +20,7 @@ from vllm_conformance.wire.text import as_bytes
 Purpose = Literal["check", "probe", "shrink", "private"]
 
 _PIECE = 2**18
-_SENDER = re.compile(rb'"sender": "([^"]*)"')
+_Parsed = TypeVar("_Parsed")
 
 
 @dataclass(frozen=True)
@@ -79,30 +77,43 @@ def _in_pieces(exchange: Exchange) -> Iterator[str]:
     yield '"}'
 
 
-def read_exchanges(folder: Path, containing: str = "", every: int = 1) -> Iterator[Exchange]:
-    """`containing` skips, without parsing them, the lines that lack that text, and `every` all but each nth."""
+def read_exchanges(
+    folder: Path, containing: str = "", every: int = 1, needs_response: Callable[[Exchange], bool] | None = None
+) -> Iterator[Exchange]:
+    """`containing` skips, without parsing them, the lines that lack that text, and `every` all but each nth. One
+    that `needs_response` turns down comes with an empty response, which saves memory."""
     wanted = containing.encode()
-    for path in sorted(folder.glob("*.jsonl")):
-        yield from _read(path, filter(lambda line: wanted in line, islice(_lines(path), 0, None, every)))
+
+    def parsed(line: bytes) -> Exchange:
+        return _parsed(line) if not needs_response or needs_response(bare := _without_response(line)) else bare
+
+    for path in _files(folder):
+        yield from _read(path, parsed, filter(lambda line: wanted in line, islice(_lines(path), 0, None, every)))
 
 
-def sample_exchanges(folder: Path, most: int, most_bytes_a_sender: int) -> Iterator[Exchange]:
-    """Each nth of a sender's exchanges, so that whether one is taken does not depend on its own reply."""
-    paths, sizes, seen, count = sorted(folder.glob("*.jsonl")), Counter[bytes](), Counter[bytes](), 0
-    for sender, size in map(lambda line: (_sender_of(line), len(line)), chain.from_iterable(map(_lines, paths))):  # noqa: C417
-        sizes[sender] += size
-        count += 1
+def read_requests(folder: Path) -> Iterator[tuple[Exchange, int]]:
+    """Each exchange with an empty response, and the bytes that it takes whole."""
+    for path in _files(folder):
+        yield from _read(path, lambda line: (_without_response(line), len(line)), _lines(path))
 
-    def is_taken(line: bytes) -> bool:
-        seen[sender := _sender_of(line)] += 1
-        return (seen[sender] - 1) % math.ceil(max(count / most, sizes[sender] / most_bytes_a_sender)) == 0
 
-    for path in paths:
-        yield from _read(path, filter(is_taken, _lines(path)))
+def read_numbered(folder: Path, numbers: Container[int]) -> Iterator[Exchange]:
+    """They count from 0, in the order in which the others read them."""
+    counter = count()
+    for path in _files(folder):
+        yield from _read(path, _parsed, filter(lambda line: next(counter) in numbers, _lines(path)))
 
 
 def count_exchanges(folder: Path) -> int:
-    return sum(1 for path in folder.glob("*.jsonl") for _ in _lines(path))
+    total = 0
+    for path in _files(folder):
+        with path.open("rb") as file:
+            total += sum(piece.count(b"\n") for piece in iter(partial(file.read, _PIECE), b""))
+    return total
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.jsonl"))
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -111,16 +122,19 @@ def _lines(path: Path) -> Iterator[bytes]:
         yield from filter(methodcaller("endswith", b"\n"), file)
 
 
-def _sender_of(line: bytes) -> bytes:
-    return found[1] if (found := _SENDER.search(line)) else b""
-
-
-def _read(path: Path, lines: Iterable[bytes]) -> Iterator[Exchange]:
+def _read(path: Path, parse: Callable[[bytes], _Parsed], lines: Iterable[bytes]) -> Iterator[_Parsed]:
     """`map` keeps no line once it has been parsed, as the variable of a loop would."""
     try:
-        yield from map(_parsed, lines)
+        yield from map(parse, lines)
     except (ValueError, TypeError) as error:
         raise ConformanceError(f"{path} is damaged ({error}).") from error
+
+
+def _without_response(line: bytes) -> Exchange:
+    if len(line) > _PIECE:
+        with suppress(msgspec.MsgspecError):
+            line = msgspec.json.encode(msgspec.json.decode(line, type=dict[str, msgspec.Raw]) | {"response": ""})
+    return replace(_parsed(line), response="")
 
 
 def _parsed(line: bytes) -> Exchange:
