@@ -4,11 +4,13 @@ import base64
 import copy
 import io
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from vllm_conformance.reference.jobs import LADDERS, Job
+from vllm_conformance.servers.room import GIB
 from vllm_conformance.wire.request import NEUTRAL
 
 VOCABULARY, CHUNK = 300, 24
@@ -145,6 +147,31 @@ def test_the_second_pass_is_a_model_loaded_in_bfloat16(tmp_path):
 
     (scores,) = score(model, [job_of(model, prompt, output)], "bfloat16")
     assert 0.7 < np.abs(list(scores.rounded) - exact).mean() / np.abs(rounded - exact).mean() < 1.3
+
+
+def test_the_second_pass_keeps_in_float32_what_transformers_does(tmp_path):
+    import torch
+    import transformers
+
+    from vllm_conformance.reference.rounding import in_precision
+
+    def exact(model):
+        return {name for name, each in model.named_parameters() if each.dtype == torch.float32}
+
+    config = transformers.AutoConfig.for_model("ernie4_5_moe", **SIZES, moe_intermediate_size=16, moe_num_experts=8)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path)
+    with in_precision(model, "bfloat16"):
+        assert exact(model) == exact(type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)) != set()
+
+
+def test_the_cache_must_fit_the_gpu_that_holds_most_of_the_layers(monkeypatch):
+    from vllm_conformance.reference import model
+
+    weights = [SimpleNamespace(is_cuda=True, device=gpu, nbytes=size) for gpu, size in enumerate([9, 1])]
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda gpu: ([10 * GIB, 70 * GIB][gpu], 80 * GIB))
+    monkeypatch.setattr(model, "cache_bytes_per_token", lambda _: 2**20)
+    assert model.longest_that_fits(SimpleNamespace(parameters=lambda: weights)) == 10 * 1024
 
 
 def test_routing_is_replayed_across_chunks(monkeypatch):

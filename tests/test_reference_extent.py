@@ -100,6 +100,14 @@ def test_the_note_says_how_much_was_the_users_own(judged):
     assert "3 under a grammar (3 of your own traffic)" in judged([reply(), own])[1].notes[0]
 
 
+def test_a_sequences_positions_serve_as_the_list_that_they_were(judged):
+    first, second = (each.positions for each in judged([reply(), reply(prompt=[8])])[0].scored)
+    listed = reply().only.positions
+
+    assert listed == first == second != listed[1:]
+    assert listed + first == first + listed == 2 * listed
+
+
 def test_a_stream_is_compared(judged):
     chunks = [{"request_id": "r", "choices": [{"index": 0} | choice([token], [-9.0])]} for token in (5, 6)]
     chunks[-1]["choices"][0]["finish_reason"] = "length"

@@ -14,6 +14,7 @@ from vllm_conformance.commands import score as score_module
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.conclude import conclude
 from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.judging.tally import without_notes_of
 from vllm_conformance.reference import reference
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.servers.catalog import resolve_model
@@ -132,3 +133,9 @@ def test_the_notes_are_those_of_the_latest_pass(made_with, copy, monkeypatch):
         little_memory.setattr("vllm_conformance.reference.model.longest_that_fits", lambda model: 12)
         assert "whose cache fits the memory" in score(run).notes[-1]
     assert not [text for text in score(run).notes if "left out" in text]
+
+
+def test_a_note_that_several_clauses_gave_is_renewed_too():
+    kept = ["Of 2 lines, one was sent: the first.", "chat.turns: a, b: c"]
+    notes = ["reference.sampled, rollout.reference: stale", "reference.sampled, own.rule: shared", *kept]
+    assert list(without_notes_of({"reference.sampled", "rollout.reference"}, notes)) == ["own.rule: shared", *kept]

@@ -12,6 +12,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.conclude import conclude
 from vllm_conformance.judging.judge import Judge, Judgement
 from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.judging.tally import each_note_once, without_notes_of
 from vllm_conformance.reference.reference import Reference, absent_features
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.merge import merge_findings, point_to_findings
@@ -124,7 +125,6 @@ def _replace_outcomes(report: Report, judgements: list[Judgement]) -> None:
     report.findings = merge_findings([*kept, *(finding for each in judgements for finding in each.findings)])
     for name in renewed.keys() & listed.keys():
         renewed[name] = replace(renewed[name], required=listed[name].required, incidental=listed[name].incidental)
-    report.notes = [text for text in report.notes if text.partition(": ")[0] not in renewed]
-    report.notes += [f"{each.result.id}: {text}" for each in judgements for text in each.notes]
+    report.notes = [*without_notes_of(renewed, report.notes), *each_note_once(judgements)]
     results = listed | renewed
     report.clauses = [point_to_findings(result, report.findings, {}) for result in results.values()]

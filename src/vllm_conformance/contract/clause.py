@@ -154,8 +154,8 @@ def clause(
 
     Without `cases` it is a reply rule, which sends nothing. It takes `completions`, `replies` or `exchanges` (refusals
     and streams too), and is called many times, on a few replies each. A `pooled` one is called once, with an iterator
-    over the whole run; if `pooled` is a function, only the replies to the requests that it accepts are read.
-    The scenarios that it is `fed_by` run whenever it does.
+    over the whole run or, of a large one, an even sample. If `pooled` is a function, only the replies to the requests
+    that it accepts are read. The scenarios that it is `fed_by` run whenever it does.
 
     With `cases`, a function from the target to a Hypothesis strategy, it is a scenario. It takes `server` and one
     `case` at a time: the strategy's simplest first, then drawn ones until they have cost `tokens`. A `quiet` one has

@@ -1,7 +1,7 @@
 """Collects a run's judgements and problems, and builds its report from them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -66,7 +66,7 @@ class Tally:
             clauses=[point_to_findings(self._result(each), findings, spoiled) for each in self.clauses],
             findings=findings,
             problems=list(dict.fromkeys([*problems, *self.problems, *self._missing_requirements().values()])),
-            notes=[*self.notes, *_each_note_once(judgements)],
+            notes=[*self.notes, *each_note_once(judgements)],
             waivers=self.waivers,
             interrupted=interrupted,
             edition=EDITION,
@@ -143,9 +143,17 @@ class Tally:
         }
 
 
-def _each_note_once(judgements: Sequence[Judgement]) -> list[str]:
+def each_note_once(judgements: Sequence[Judgement]) -> list[str]:
+    """After the ids of the clauses that gave it."""
     clauses: dict[str, list[str]] = {}
     for judgement in judgements:
         for text in judgement.notes:
             clauses.setdefault(text, []).append(judgement.result.id)
     return [f"{', '.join(ids)}: {text}" for text, ids in clauses.items()]
+
+
+def without_notes_of(clause_ids: Container[str], notes: Iterable[str]) -> Iterator[str]:
+    for note in notes:
+        givers, colon, text = note.partition(": ")
+        if others := [each for each in givers.split(", ") if each not in clause_ids]:
+            yield ", ".join(others) + colon + text

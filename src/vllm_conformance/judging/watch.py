@@ -120,7 +120,7 @@ class Watch:
                 self.flush()
 
     def flush(self) -> None:
-        """Between cases, where the time that it takes disturbs nothing."""
+        """Mostly between cases, where the time that it takes disturbs nothing."""
         pending, self._pending, self._pending_characters = self._pending, [], 0
         if not pending:
             return

@@ -22,7 +22,7 @@ WIDE_TOP_K = 1000
 _LONGEST_UNSCORED = 2048
 """Without logprobs, only the draws would pay for the pass."""
 _KNOWN_TO_BE_HARMLESS = {*NEUTRAL, "max_tokens", "n", "seed", "logprobs", "ignore_eos", "stop", "stop_token_ids"}
-"""A user may set anything, such as a budget that forces the end of the reasoning."""
+"""One of the user's own lines gives draws only if it sets nothing else."""
 
 
 class Cut(NamedTuple):

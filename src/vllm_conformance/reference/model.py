@@ -1,5 +1,6 @@
 """Loads the reference model, in the best precision that fits."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,9 +55,15 @@ def load_model(orders: Orders) -> Any:
 
 def longest_that_fits(model: Any) -> int:
     """The tokens whose cache has room beside the weights. Running out would end the pass, or a server beside it."""
-    gpus = {each.device for each in model.parameters() if each.is_cuda}
-    free = len(gpus) * min(torch.cuda.mem_get_info(each)[0] for each in gpus) if gpus else free_memory()
-    return max((free - _FOR_ONE_CHUNK) // cache_bytes_per_token(model), _ALWAYS_FITS)
+    weights = Counter[torch.device]()
+    for parameter in (each for each in model.parameters() if each.is_cuda):
+        weights[parameter.device] += parameter.nbytes
+    # A layer's cache lies where its weights do, so the GPU with the most layers may be the first to fill.
+    rooms = (
+        (torch.cuda.mem_get_info(gpu)[0] - _FOR_ONE_CHUNK) * weights.total() // size for gpu, size in weights.items()
+    )
+    room = min(rooms) if weights else free_memory() - _FOR_ONE_CHUNK
+    return max(room // cache_bytes_per_token(model), _ALWAYS_FITS)
 
 
 def cache_bytes_per_token(model: Any) -> int:

@@ -34,7 +34,7 @@ class Asked:
 
 
 class _Positions(Sequence[Position]):
-    """A source's first positions. They are made when read, since they take much memory."""
+    """A source's first positions, which serve as a list. They are made when read, since they take much memory."""
 
     def __init__(self, source: Source, count: int) -> None:
         self._source, self._count = source, count
@@ -49,6 +49,18 @@ class _Positions(Sequence[Position]):
 
     def __getitem__(self, index: Any) -> Any:
         return self._listed[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self._listed == other
+
+    def __add__(self, other: Iterable[Position]) -> list[Position]:
+        return [*self._listed, *other]
+
+    def __radd__(self, other: Iterable[Position]) -> list[Position]:
+        return [*other, *self._listed]
+
+    def __repr__(self) -> str:
+        return repr(self._listed)
 
 
 def questions(replies: Iterable[Reply], target: Target) -> Iterator[Asked]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -36,7 +37,11 @@ def in_precision(model: Any, precision: str) -> Iterator[None]:
 
 
 def _cast(model: Any, dtype: torch.dtype) -> None:
-    """Buffers keep float32, as when transformers loads in that dtype: rotary frequencies need it."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
+    """As when transformers loads in that dtype, buffers keep float32, and so do such weights as a router's bias.
+    Rounding those would move the scores further than any server does, and the limits with them."""
+    kept = list(model._keep_in_fp32_modules_strict or ())
+    kept += model._keep_in_fp32_modules or () if dtype == torch.float16 else ()
+    for name, parameter in model.named_parameters():
+        if not any(fnmatchcase(name, f"*{pattern}*") for pattern in kept):
+            parameter.data = parameter.data.to(dtype)
     torch.cuda.empty_cache()
