@@ -61,3 +61,12 @@ def test_choices_that_interleave_are_joined_by_index():
     chunks = [{"choices": [{"index": index, "token_ids": ids, "finish_reason": end}]} for index, ids, end in pieces]
     joined = [(each["token_ids"], each["finish_reason"]) for each in Stream(chunks).joined()["choices"]]
     assert joined == [([1, 2, 3], "stop"), ([7], "abort")]
+
+
+@pytest.mark.parametrize("names", [["content"], ["tokens", "token_logprobs", "top_logprobs", "text_offset"]])
+def test_a_joined_choice_has_only_its_own_routes_fields(names):
+    chunks = [{"choices": [{"index": 0, "logprobs": {name: [nth] for name in names}}]} for nth in (1, 2)]
+    (choice,) = Stream(chunks).joined()["choices"]
+
+    assert choice["logprobs"] == {name: [1, 2] for name in names}
+    assert "prompt_token_ids" not in choice

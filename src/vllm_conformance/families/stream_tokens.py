@@ -137,4 +137,4 @@ def _columns(reply: Reply, completion: Completion) -> Iterator[tuple[str, list[A
     if reply.stream and completion.request.route == "completions" and "logprobs" in completion.params:
         (choice,) = (each for each in reply.stream.joined()["choices"] if each["index"] == completion.index)
         for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset"):
-            yield name, choice["logprobs"][name]
+            yield name, choice["logprobs"].get(name, [])

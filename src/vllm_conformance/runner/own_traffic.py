@@ -20,7 +20,7 @@ from vllm_conformance.results.report import Report
 from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import Connection, error_message
-from vllm_conformance.wire.exchange import read_exchanges
+from vllm_conformance.wire.exchange import Exchange, read_exchanges
 from vllm_conformance.wire.own_lines import LINE_HEADER, is_refused_line, line_of
 from vllm_conformance.wire.request import Request
 
@@ -69,7 +69,7 @@ class OwnTraffic:
         prompts, target = self.prompts, judge.target
         due = {line.number for line in prompts.lines} - self.held_back.keys()
         sent, judged, refused = set(), set(), {}
-        for exchange in read_exchanges(judge.folder.exchanges, containing=LINE_HEADER):
+        for exchange in _stored_lines(judge):
             if exchange.sender == CLAUSE and (line := line_of(exchange.headers)) in due:
                 sent.add(line)
                 if exchange.id in judge.gathered.judged_lines:
@@ -112,10 +112,16 @@ class OwnTraffic:
 
 def refused_in_a_replay(judge: Judge) -> Iterator[str]:
     """A stored line that this server refuses cannot show whether its fault is gone."""
-    stored = read_exchanges(judge.folder.exchanges, containing=LINE_HEADER)
+    stored = _stored_lines(judge)
     replies = (judge.target.dialect.read(each) for each in stored if each.id not in judge.gathered.judged_lines)
     refused = {line_of(each.exchange.headers) or 0: _refusal(each, judge) for each in replies if is_refused_line(each)}
     return _by_reason("the stored prompts", "refused by the server", refused)
+
+
+def _stored_lines(judge: Judge) -> Iterator[Exchange]:
+    """Those that the reply rules have judged come without their responses, which may be huge."""
+    judged = judge.gathered.judged_lines
+    return read_exchanges(judge.folder.exchanges, LINE_HEADER, needs_response=lambda each: each.id not in judged)
 
 
 def _refusal(reply: Reply, judge: Judge) -> str:

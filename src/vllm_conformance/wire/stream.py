@@ -11,9 +11,9 @@ from vllm_conformance.wire.text import as_text
 
 DONE = "[DONE]"
 
-_LISTS = ("content", "tokens", "token_logprobs", "top_logprobs", "text_offset")
+_LISTS = {"content", "tokens", "token_logprobs", "top_logprobs", "text_offset"}
 """What `logprobs` holds: the first on generate and chat, and the others on completions."""
-_ONCE = ("finish_reason", "stop_reason", "routed_experts", "prompt_token_ids")
+_ONCE = ("finish_reason", "stop_reason", "routed_experts")
 
 Chunk = dict[str, Any]
 
@@ -66,14 +66,16 @@ def _last(parts: list[Chunk], name: str) -> Any:
 
 def _joined_choice(index: int, pieces: list[Chunk]) -> dict[str, Any]:
     scored = [piece["logprobs"] for piece in pieces if piece.get("logprobs")]
+    names = sorted(set().union(*scored) & _LISTS)
+    lists = {name: [item for each in scored for item in each.get(name) or ()] for name in names}
     choice = {
         "index": index,
         "token_ids": [token_id for piece in pieces for token_id in piece.get("token_ids") or ()],
-        "logprobs": {name: [item for each in scored for item in each.get(name) or ()] for name in _LISTS}
-        if scored
-        else None,
+        "logprobs": lists if scored else None,
         **{name: _last(pieces, name) for name in _ONCE},
     }
+    if (prompt_ids := _last(pieces, "prompt_token_ids")) is not None:
+        choice["prompt_token_ids"] = prompt_ids
     if "text" in pieces[0]:
         choice["text"] = "".join(piece.get("text") or "" for piece in pieces)
     if deltas := [piece["delta"] for piece in pieces if "delta" in piece]:
