@@ -139,3 +139,11 @@ def test_a_note_that_several_clauses_gave_is_renewed_too():
     kept = ["Of 2 lines, one was sent: the first.", "chat.turns: a, b: c"]
     notes = ["reference.sampled, rollout.reference: stale", "reference.sampled, own.rule: shared", *kept]
     assert list(without_notes_of({"reference.sampled", "rollout.reference"}, notes)) == ["own.rule: shared", *kept]
+
+
+def test_a_run_that_never_sent_a_clauses_traffic_does_not_gain_that_clause(made_with, copy, monkeypatch):
+    monkeypatch.setattr(reference, "draw_jobs", lambda sources: [])
+    report = score(made_with(copy(SERVED, "served")))
+
+    assert report.verdict == "pass"
+    assert {"rollout.reference", "sampling.tail"}.isdisjoint(clause.id for clause in report.clauses)

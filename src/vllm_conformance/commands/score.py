@@ -23,6 +23,8 @@ from vllm_conformance.servers.model_facts import load_model_facts
 from vllm_conformance.wire.exchange import count_exchanges
 from vllm_conformance.wire.own_lines import line_of
 
+_NEED_SPECIAL_TRAFFIC = ("rollout.", "sampling.")
+
 
 def score_run(
     path: Path,
@@ -111,11 +113,17 @@ def _target(target: Target, entry: ModelEntry, say: Callable[[str], None]) -> Ta
     return replace(target, model=facts, absent=absent | absent_features(facts, "cpu"))
 
 
+def _is_worth_adding(judgement: Judgement) -> bool:
+    """To a run that lacks the clause. That it never sent the traffic of such a clause does not make it incomplete."""
+    result = judgement.result
+    if result.outcome == "not-run" and not judgement.cut_short and result.id.startswith(_NEED_SPECIAL_TRAFFIC):
+        return False
+    return bool(judgement.findings) or result.id not in GUARDS
+
+
 def _replace_outcomes(report: Report, judgements: list[Judgement]) -> None:
     listed = {clause.id: clause for clause in report.clauses}
-    judgements = [
-        each for each in judgements if each.findings or each.result.id in listed or each.result.id not in GUARDS
-    ]
+    judgements = [each for each in judgements if each.result.id in listed or _is_worth_adding(each)]
     renewed = {judgement.result.id: judgement.result for judgement in judgements}
     kept = [
         replace(finding, also_breaks=[other for other in finding.also_breaks if other not in renewed])
