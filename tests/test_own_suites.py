@@ -12,8 +12,10 @@ from proxy import proxy
 from runs import COMMAND, RELEASED_RUN, VLLM, call
 
 from vllm_conformance.commands import bisect
+from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.resources import DATA_ROOT
 from vllm_conformance.runner.suites import MOST_FILES, load_suites
+from vllm_conformance.wire.exchange import read_exchanges
 
 EXAMPLE = DATA_ROOT / "examples" / "own_clauses"
 REPLAY, UPGRADE = ({"command": (*COMMAND, name)} for name in ("replay", "upgrade"))
@@ -183,7 +185,10 @@ def test_the_example_passes_and_its_rule_sees_every_workers_replies(run, miniatu
 
     assert (result.status, len(result.having("pass"))) == (0, 3), result.output
     checks = {clause["id"]: sum(clause["checks"].values()) for clause in result.report["clauses"]}
-    assert checks["acme.never-empty"] >= checks["finish.length"] > 50
+    stored = StoredRun.open(result.folder)
+    replies = map(stored.target.dialect.read, read_exchanges(stored.folder.exchanges))
+    shown = [reply for reply in replies if reply.exchange.purpose != "private" and not reply.stream]
+    assert checks["acme.never-empty"] == sum(len(reply.completions) for reply in shown) > 50
 
 
 @pytest.mark.live

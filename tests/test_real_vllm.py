@@ -10,6 +10,7 @@ import jsonschema
 import psutil
 import pytest
 from faults.contract import alternatives_carry_the_sampled_id, nan_logprob
+from faults.edits import each_piece
 from proxy import proxy
 from real_servers import GPU_NOISE
 from runs import VLLM
@@ -180,6 +181,7 @@ def test_one_fault_gives_one_finding_and_its_curl_line_shows_it(run, miniature):
 
 def test_a_server_that_returns_no_logprobs_blocks_the_clauses_that_need_them(run, miniature):
     def drops_logprobs(call):
+        each_piece(call, lambda piece: piece.update(logprobs=None))
         for choice in call.choices:
             choice["logprobs"] = None
 
