@@ -104,7 +104,7 @@ def test_draws_reach_far_into_the_tail(reference: Reference) -> None:
     expect_the_whole_tail(reference.draws)
 
 
-@clause("sampling.logit-bias", cases=contests.bias_contests, tokens=60, needs=["logit_bias"], quiet=True)
+@clause("sampling.logit-bias", cases=contests.bias_contests, tokens=60, needs=contests.NEEDS, quiet=True)
 def test_logit_bias(server: Server, target: Target, case: Case) -> None:
     """`logit_bias` adds just its value to a token's score: of two tokens, greedy takes the one that the bias puts
     ahead."""
@@ -115,7 +115,7 @@ def test_logit_bias(server: Server, target: Target, case: Case) -> None:
     "sampling.presence-penalty",
     cases=contests.output_penalty_contests("presence_penalty"),
     tokens=60,
-    needs=["logit_bias"],
+    needs=contests.NEEDS,
     quiet=True,
 )
 def test_presence_penalty(server: Server, target: Target, case: Case) -> None:
@@ -127,7 +127,7 @@ def test_presence_penalty(server: Server, target: Target, case: Case) -> None:
     "sampling.frequency-penalty",
     cases=contests.output_penalty_contests("frequency_penalty"),
     tokens=60,
-    needs=["logit_bias"],
+    needs=contests.NEEDS,
     quiet=True,
 )
 def test_frequency_penalty(server: Server, target: Target, case: Case) -> None:
@@ -135,7 +135,7 @@ def test_frequency_penalty(server: Server, target: Target, case: Case) -> None:
     expect_handicap(server, target, case, "token picked under frequency_penalty", due_bouts)
 
 
-@clause("sampling.repetition-penalty", cases=contests.repetition_contests, tokens=60, needs=["logit_bias"], quiet=True)
+@clause("sampling.repetition-penalty", cases=contests.repetition_contests, tokens=60, needs=contests.NEEDS, quiet=True)
 def test_repetition_penalty(server: Server, target: Target, case: Case) -> None:
     """`repetition_penalty` divides the positive logit of a token that is in the prompt or in the output, and multiplies
     a negative one, once."""

@@ -15,13 +15,15 @@ from hypothesis import strategies as st
 
 from vllm_conformance.checks.rescoring import scoring_request
 from vllm_conformance.contract.expect import left_unjudged
-from vllm_conformance.contract.target import OVERWHELMING_BIAS, Target
+from vllm_conformance.contract.target import OVERWHELMING_BIAS, Feature, Target
 from vllm_conformance.families.sampling.doubts import Claim, Doubt, Doubts, case_threshold
 from vllm_conformance.strategies.parameters import GREEDY
 from vllm_conformance.strategies.tokens import words
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.request import NO_PENALTIES, Request, Route
 from vllm_conformance.wire.server import Server
+
+NEEDS: list[Feature] = ["logit_bias", "prompt_logprobs"]
 
 TRIALS = 3
 """A case holds so many requests for each contest. Further trials are made from the first, with other words."""
@@ -245,9 +247,8 @@ def _hold(server: Server, target: Target, due: list[tuple[_Contest, Request]]) -
         for (contest, bout, request), reply in zip(together, _send(server, target, together), strict=True):
             if completion := _as_planned(request, reply):
                 won = set(completion.token_ids) == {request.favoured_ids[0]}
-                contest.doubt(bout).mostly(
-                    completion, won != bout.favourite_wins, 0.2 if bout.margin >= MARGIN else 0.5
-                )
+                is_clear = bout.margin >= MARGIN * target.tolerance.widening
+                contest.doubt(bout).mostly(completion, won != bout.favourite_wins, 0.2 if is_clear else 0.5)
 
 
 def _send(server: Server, target: Target, fights: list[tuple[_Contest, Bout, Request]]) -> list[Reply]:
@@ -268,7 +269,8 @@ def _staged(request: Request, bout: Bout, gap: float) -> Request:
     if gap > 0 and not _opening(request) and NO_PENALTIES.items() <= request.params.items():
         favourite, rival, gap = rival, favourite, -gap
     biases = [_lift(request) + bout.lead - gap, _lift(request)]
-    shift = max(max(biases) - OVERWHELMING_BIAS, 0) + min(min(biases) + OVERWHELMING_BIAS, 0)
+    # As high as they may go, or a token that the model is sure of, such as a chat's `<think>`, could beat both.
+    shift = max(biases) - OVERWHELMING_BIAS if _lift(request) > 0 else min(min(biases) + OVERWHELMING_BIAS, 0)
     return request.with_params(
         logit_bias={str(each): round(bias - shift, 3) for each, bias in zip((favourite, rival), biases, strict=True)},
         **({} if bout.penalised else NO_PENALTIES),

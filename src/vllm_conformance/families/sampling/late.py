@@ -19,7 +19,7 @@ from vllm_conformance.wire.completion import Completion, Position
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
-_LENGTH, _NIGHTLY_LENGTH = 144, 1000
+_LENGTH, _LONGEST = 144, 1000
 _HANDICAP = 36.0
 _SECOND_BIAS = 72.0
 """Unpenalised it beats a halved `OVERWHELMING_BIAS`, and halved it does not, by far more than a model's own gap."""
@@ -30,7 +30,9 @@ _MOST_OUTPUTS, _AT_ONCE = 32, 4
 @st.composite
 def long_outputs(draw: st.DrawFn, target: Target) -> list[Request]:
     """A free output under the presence penalty, a forced one for repetition, and a contest for frequency."""
-    length = min(draw(st.integers(_LENGTH, _NIGHTLY_LENGTH if target.nightly else _LENGTH)), target.context_length // 2)
+    # Only a run with rollouts has measured how long an output it has time for.
+    fixed = _LONGEST if target.depth.seconds and target.depth.output >= _LONGEST else _LENGTH
+    length = min(draw(st.integers(_LENGTH, _LONGEST)) if target.nightly else fixed, target.context_length // 2)
     base = GREEDY | {"max_tokens": length, "ignore_eos": True}
     free = Request("generate", draw(real_text(target)), base | scored(target, 8))
     if not target.has("logit_bias"):
