@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from vllm_conformance.checks.agreement import expect_same_answers
 from vllm_conformance.checks.conditions import cold
+from vllm_conformance.checks.template import shared_length
 from vllm_conformance.contract.expect import expect, not_applicable
 from vllm_conformance.contract.target import Target
 from vllm_conformance.strategies.parameters import GREEDY
@@ -20,6 +21,7 @@ from vllm_conformance.wire.server import Server
 
 _LENGTH, _NIGHTLY_LENGTH = 384, 4096
 _ROOM = 16
+_MOST_ENGINES = 16
 _BUSY = "other requests hide whose cache hits /metrics counts; --enable-prompt-tokens-details would show them"
 
 
@@ -88,6 +90,14 @@ class _Meter:
         alone = metrics.rise(before, after, metrics.CACHE_QUERIES) == length
         return reply, metrics.rise(before, after, metrics.CACHE_HITS) if alone else None
 
+    def repeat_until_served(self, request: Request, salt: str) -> tuple[Reply, float | None]:
+        """Under data parallelism each engine has a cache of its own, and they may take requests in turns."""
+        for _ in range(_MOST_ENGINES):
+            reply, hits = self.send(request, salt)
+            if hits != 0:
+                break
+        return reply, hits
+
 
 def expect_only_shared_prefixes_hit(server: Server, target: Target, case: Sequence[Request]) -> bool:
     """Returns whether the hits could be counted. A cache that serves nothing shows nothing about its key."""
@@ -97,19 +107,14 @@ def expect_only_shared_prefixes_hit(server: Server, target: Target, case: Sequen
     sent = [meter.send(request, salt) for request in case]
     if any(hits is None for _, hits in sent):
         return False
-    if any(hits for _, hits in sent) or meter.send(case[0], salt)[1]:
-        for nth, (reply, hits) in enumerate(sent[1:], start=1):
-            shared = max(_shared_length(case[nth].prompt, earlier.prompt) for earlier in case[:nth])
-            earlier = [each for each, _ in sent[:nth]]
-            expect(reply, *earlier, where="send the others first, one by one, with the same new salt").at_most(
-                "tokens served from the cache", observed=round(hits or 0), limit=shared
-            )
-    return True
-
-
-def _shared_length(one: list[int], other: list[int]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
+    served = any(hits for _, hits in sent) or meter.repeat_until_served(case[0], salt)[1]
+    for nth, (reply, hits) in enumerate(sent[1:], start=1) if served else ():
+        shared = max(shared_length(case[nth].prompt, earlier.prompt) for earlier in case[:nth])
+        earlier = [each for each, _ in sent[:nth]]
+        expect(reply, *earlier, where="send the others first, one by one, with the same new salt").at_most(
+            "tokens served from the cache", observed=round(hits or 0), limit=shared
+        )
+    return served is not None
 
 
 def expect_answers_as_if_cold(server: Server, target: Target, case: Sequence[Request]) -> None:
@@ -141,15 +146,18 @@ def expect_answers_as_if_cold(server: Server, target: Target, case: Sequence[Req
 
 
 def expect_salts_kept_apart(server: Server, case: Sequence[Request]) -> None:
-    """The two salts differ only at the end. The same salt again shows that there was a block to serve."""
+    """The two salts differ only at the end. The first is repeated until it shows that there is a block to serve."""
     meter = _Meter(server)
     for request in case:
         salt = secrets.token_hex(24)
         first, _ = meter.send(request, salt + "a")
+        _, served = meter.repeat_until_served(request, salt + "a")
         other, hits = meter.send(request, salt + "b")
-        if hits is None:
+        if hits and other.cached_tokens is None:  # `/metrics` may have counted the last repeat late.
+            other, hits = meter.send(request, salt + "c")
+        if hits is None or (served is None and not hits):
             not_applicable(_BUSY if other.exchange.status == 200 else f"the server answers {other.answer}")
-        elif hits or meter.send(request, salt + "b")[1]:
+        elif hits or served:
             expect(other, first, where="send the other first, and both with new salts").equal(
                 "tokens served from the cache under another salt", observed=round(hits), expected=0
             )

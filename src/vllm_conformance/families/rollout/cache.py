@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from vllm_conformance.checks.conditions import cold, send_warm
+from vllm_conformance.checks.template import shared_length
 from vllm_conformance.contract.clause import Case
 from vllm_conformance.contract.expect import expect
 from vllm_conformance.contract.target import Target
@@ -50,17 +49,11 @@ def answers_after(server: Server, target: Target, cached: Request, others: Case)
 
 def _expect_only_its_own_prefix(served: Served, earlier: Sequence[Request]) -> None:
     """It counts as a check only when it fails, since a cache that serves nothing would pass it."""
-    shared = max(_shared_length(served.reply.prompt_ids, each.prompt) for each in earlier)
+    shared = max(shared_length(served.reply.prompt_ids, each.prompt) for each in earlier)
     if served.cached is not None and served.cached > shared:
         expect(served.reply, where=f"it differs from every earlier prompt by position {shared}").at_most(
             "prompt tokens taken from the cache", observed=served.cached, limit=shared
         )
-
-
-def _shared_length(one: list[int], other: list[int]) -> int:
-    length = min(len(one), len(other))
-    differing = np.flatnonzero(np.array(one[:length]) != np.array(other[:length]))
-    return int(differing[0]) if len(differing) else length
 
 
 def converse(server: Server, target: Target, turns: Case) -> list[Completion]:
