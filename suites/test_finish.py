@@ -27,6 +27,9 @@ def test_length_exactly_when_due(completions: list[Completion], target: Target) 
         # A server may cap an omitted `max_tokens`; `finish.omitted-max-tokens` judges that.
         if "max_tokens" not in completion.params and reason == "length" and count <= limit:
             continue
+        # A configured `max_new_tokens` also caps one that is given, except on generate.
+        if reason == "length" and limit > count == target.output_cap and completion.request.route != "generate":
+            continue
         check = expect(completion, where=f"finish_reason {reason}")
         if reason == "length" or count > limit:
             check.equal("number of tokens", observed=count, expected=limit)

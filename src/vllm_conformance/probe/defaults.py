@@ -8,6 +8,9 @@ from vllm_conformance.wire.rendering import COMPLETIONS_RENDER, RENDER
 from vllm_conformance.wire.request import NEUTRAL
 from vllm_conformance.wire.strict_json import loads
 
+_LEAST_CAP = 512
+"""A lower one is not taken for a setting, so `finish.omitted-max-tokens` reports it."""
+
 
 def probe_defaults(connection: Connection, target: Target) -> dict[str, dict[str, int | float]]:
     """By route. Render fills in the model's and the server's defaults, and reaches no engine."""
@@ -27,13 +30,32 @@ def probe_defaults(connection: Connection, target: Target) -> dict[str, dict[str
     return defaults
 
 
-def _rendered(text: str) -> dict[str, int | float]:
+def probe_output_cap(connection: Connection, target: Target) -> int | None:
+    """A `max_new_tokens` in the model's files or in `--override-generation-config`. Where the run cannot read both,
+    render shows it."""
+    if target.output_cap or (target.model and target.has("dev_routes")):
+        return target.output_cap
+    path, body = RENDER, dict[str, Any](messages=target.chat("Go").messages)
+    if not target.has("chat"):
+        path, body = COMPLETIONS_RENDER, {"prompt": target.text_ids[:1], "max_tokens": target.context_length - 1}
+    match _document(connection.ask(path, {"model": target.served_name, **body}).text):
+        case {"token_ids": list(prompt), "sampling_params": {"max_tokens": int(cap)}}:
+            return cap if _LEAST_CAP <= cap < target.context_length - len(prompt) else None
+    return None
+
+
+def _document(text: str) -> Any:
+    """Completions renders a list, with an item for each prompt."""
     try:
         document = loads(text)
     except ValueError:
-        return {}
-    match document:
-        case {"sampling_params": dict(params)} | [{"sampling_params": dict(params)}]:
+        return None
+    return document[0] if isinstance(document, list) and document else document
+
+
+def _rendered(text: str) -> dict[str, int | float]:
+    match _document(text):
+        case {"sampling_params": dict(params)}:
             values = {name: params.get(name, neutral) for name, neutral in NEUTRAL.items()}
             if all(isinstance(value, int | float) for value in values.values()):
                 # At temperature 0 render drops the filters, which another temperature would bring back.

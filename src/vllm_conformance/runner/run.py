@@ -18,7 +18,7 @@ from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.tally import Tally
 from vllm_conformance.options import RunOptions
 from vllm_conformance.probe import identify, probe
-from vllm_conformance.probe.defaults import probe_defaults
+from vllm_conformance.probe.defaults import probe_defaults, probe_output_cap
 from vllm_conformance.probe.megatron import UNVERIFIED
 from vllm_conformance.probe.openapi import request_fields
 from vllm_conformance.reference.reference import absent_features
@@ -89,6 +89,8 @@ class Run:
             target = probe(connection, serving.model, serving.setup, self._open_recorder, self._say, found)
             self._request_fields = request_fields(connection)
             target = replace(target, dialect=replace(target.dialect, defaults=probe_defaults(connection, target)))
+            if not target.dialect.is_megatron and (options.deep or self.inputs.own_traffic):
+                target = replace(target, output_cap=probe_output_cap(connection, target))
         if target.dialect.is_megatron:
             self.tally.notes.append(UNVERIFIED)
         absent = target.absent | absent_features(serving.model, options.reference)
