@@ -106,6 +106,7 @@ def test_chats_names_and_nulls_are_understood():
         ('{"n": 1, "n": 2}', "duplicate key"),
         ("{'n': 1}", "not valid JSON"),
         ("temperature=1", "a JSON object or a file"),
+        ("~no-such-user/settings.json", "a JSON object or a file"),
         pytest.param(json.dumps({"allowed_token_ids": list(range(1025))}), "at most 1024", id="lethal"),
     ],
 )

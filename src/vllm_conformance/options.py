@@ -115,17 +115,21 @@ class RunOptions:
         )
 
 
+def _path(given: str) -> Path:
+    return Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib's raises on an unknown user)
+
+
 def _prompts_path(given: str | None) -> Path | None:
     if given is not None and not given.strip():
         raise ConformanceError("--prompts is empty.")
-    return None if given is None else Path(given).expanduser().absolute()
+    return None if given is None else _path(given).absolute()
 
 
 def _sampling(given: str | None) -> dict[str, Any] | None:
     """A JSON object, or the name of a file that holds one."""
     if given is None:
         return None
-    path = Path(given.removeprefix("@")).expanduser() if not given.lstrip().startswith("{") else None
+    path = _path(given.removeprefix("@")) if not given.lstrip().startswith("{") else None
     example = """as in --sampling '{"temperature": 0.7, "max_tokens": 1024}'"""
     if path and not (given.strip() and os.access(path, os.F_OK)):
         raise ConformanceError(f"--sampling takes a JSON object or a file that holds one, {example}.")
