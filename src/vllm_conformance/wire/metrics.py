@@ -8,6 +8,7 @@ DRAFT_TOKENS = "vllm:spec_decode_num_draft_tokens_total"
 CACHE_QUERIES = "vllm:prefix_cache_queries_total"
 PROMPT_TOKENS = "vllm:prompt_tokens_total"
 RUNNING = "vllm:num_requests_running"
+WAITING = "vllm:num_requests_waiting"
 ADAPTERS = "vllm:lora_requests_info"
 GENERATED_TOKENS = "vllm:generation_tokens_total"
 

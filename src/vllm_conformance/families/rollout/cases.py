@@ -81,12 +81,14 @@ def groups(target: Target, draws: random.Random) -> Case:
 
 @_one_case
 def seeded_groups(target: Target, draws: random.Random) -> Case:
-    """Prompts of one token, which no prefill can split."""
+    """Rounding can move a trained model far at the start of a context, so prompts have one token only where a split
+    prefill would kill the engine."""
     params, seed = _sampled(target, _MEMBER_TOKENS), draws.getrandbits(40)
     size, (one, other) = min(target.depth.group, target.largest_n), draws.sample(target.words, 2)
-    batch = [Request("generate", [one.id], params | {"n": size, "seed": seed})] if size > 1 else []
+    opening = _text(target, draws, OPENING // 2) if target.has("split_seeded_prompts") else []
+    batch = [Request("generate", [*opening, one.id], params | {"n": size, "seed": seed})] if size > 1 else []
     seeds = range(seed + size, seed + size + target.depth.group)
-    return batch + [Request("generate", [other.id], params | {"seed": each}) for each in seeds]
+    return batch + [Request("generate", [*opening, other.id], params | {"seed": each}) for each in seeds]
 
 
 @_one_case

@@ -23,7 +23,7 @@ _STRETCHES = (1, 4, 16)
 
 def send_together(server: Server, target: Target, case: Case) -> list[Reply]:
     """A fast engine ends the first requests before the last arrive, so the outputs grow until it runs them all."""
-    depth, peak = target.depth, 0
+    depth, peak, held = target.depth, 0, 0
     replies: list[Reply] = []
     due = min(len(case), depth.admitted, max(depth.room // target.block_size, 1))
     for stretch in _STRETCHES:
@@ -31,19 +31,21 @@ def send_together(server: Server, target: Target, case: Case) -> list[Reply]:
         longest = max(len(each.prompt) + each.params["max_tokens"] for each in requests)
         if replies and longest > min(target.context_length, depth.room // due):
             break
-        with _watching(server.connection) as running:
+        with _watching(server.connection) as loads:
             replies = server.send(requests)
-        earlier, peak = peak, max(peak, *running)
-        if peak >= due or peak <= earlier or target.frontend == "router":  # A router shows one worker's share.
+        earlier, peak = peak, max(peak, *(running for running, _ in loads))
+        # With the others waiting it is full, whatever it was thought to admit.
+        held = max(held, *(running and running + waiting for running, waiting in loads))
+        if peak >= due or (peak <= earlier and 4 * held >= due) or not target.has("metrics"):
             break
     if target.has("metrics"):
+        if 4 * held < due:
+            left_unjudged("the engine's batch")
         _say_how_many(peak, due, len(case), target)
     return replies
 
 
 def _say_how_many(peak: int, due: int, sent: int, target: Target) -> None:
-    if 4 * peak < due:
-        left_unjudged("the engine's batch")
     if peak < AIMS.crowd:
         limit = f"it admits {target.depth.admitted}" if target.depth.admitted <= peak else None
         limit = limit or ("time or the KV cache allowed no more" if peak >= due else "/metrics showed no more")
@@ -51,14 +53,16 @@ def _say_how_many(peak: int, due: int, sent: int, target: Target) -> None:
 
 
 @contextmanager
-def _watching(connection: Connection) -> Iterator[list[int]]:
-    """Yields a list that fills with how many requests the engine is running."""
-    seen, done = [0], threading.Event()
+def _watching(connection: Connection) -> Iterator[list[tuple[int, int]]]:
+    """Yields a list that fills with how many requests the engine is running, and how many wait."""
+    seen, done = [(0, 0)], threading.Event()
 
     def watch() -> None:
         with closing(Connection(connection.url, connection.key.value)) as own:
             while not done.wait(_POLL_SECONDS):
-                seen.append(int(metrics.counter(own.ask("/metrics").text, metrics.RUNNING) or 0))
+                shown = own.ask("/metrics").text
+                running, waiting = (metrics.counter(shown, name) for name in (metrics.RUNNING, metrics.WAITING))
+                seen.append((int(running or 0), int(waiting or 0)))
 
     with ThreadPoolExecutor(1) as pool:
         watcher = pool.submit(watch)
