@@ -201,10 +201,10 @@ class Copying:
             ended(job, "")
 
 
-def copied_matrix(names, **options):
+def copied_matrix(names, say=print, **options):
     options, runner = RunOptions(vllm="1", **options), Copying()
     jobs = [Job(name, replace(options, model=name), 0) for name in names]
-    return [cell.outcome for cell in run_matrix(jobs, runner, options, 0, False, print).cells], runner.ran
+    return [cell.outcome for cell in run_matrix(jobs, runner, options, 0, False, say).cells], runner.ran
 
 
 def test_a_cell_that_the_baseline_lacks_is_incomplete_and_is_the_next_nights_baseline(tmp_path, capsys):
@@ -216,6 +216,15 @@ def test_a_cell_that_the_baseline_lacks_is_incomplete_and_is_the_next_nights_bas
     assert "the baseline also has 1 a, which this matrix does not run" in capsys.readouterr().out
     copied_matrix("ab", out=first)
     assert copied_matrix("ab", out=second, baseline=first) == (["pass", "pass"], [("b", first / "b")])
+
+
+def test_a_verdict_that_was_announced_survives_an_interrupt(tmp_path):
+    def interrupting(line):
+        if line == "a: pass":
+            raise KeyboardInterrupt
+
+    assert copied_matrix("ab", interrupting, out=tmp_path)[0] == ["pass", "not-run"]
+    assert copied_matrix("ab", out=tmp_path) == (["pass", "pass"], [("b", None)])
 
 
 def test_a_baseline_with_no_usable_cell_does_not_block_the_matrix(tmp_path):

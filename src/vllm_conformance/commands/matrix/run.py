@@ -79,8 +79,8 @@ def run_matrix(
         def ended(job: Job, error: str) -> None:
             cell = _ended(job, error)
             cells[job.name] = _without_baseline(cell) if job.name in uncompared else cell
+            save()  # first, so that an interrupt cannot lose a verdict that was announced
             say(f"{job.name}: {cells[job.name].outcome}")
-            save()
 
         if list(cells.values()) != state.cells:
             save()
