@@ -99,11 +99,10 @@ def answer(path: str, body: Json) -> tuple[int, str]:
         return 400, '{"error": {"message": "there is no chat template"}}'
     if path in ROUTES:
         return (200, generated(ROUTES[path], body)) if body else (400, "{}")
-    pages = {
-        "/health": {},
-        "/v1/models": {"data": [{"id": "stub", "max_model_len": CONTEXT_LENGTH}]},
-        "/tokenize": {"tokens": [zlib.crc32(word.encode()) % 50000 for word in body.get("prompt", "").split()]},
-    }
+    if path == "/tokenize":
+        words = body.get("prompt", "").split()
+        return 200, json.dumps({"tokens": [zlib.crc32(word.encode()) % 50000 for word in words]})
+    pages = {"/health": {}, "/v1/models": {"data": [{"id": "stub", "max_model_len": CONTEXT_LENGTH}]}}
     return (200, json.dumps(pages[path])) if path in pages else (404, "{}")
 
 
