@@ -144,7 +144,8 @@ def compatibility_page(reports: list[Report]) -> str:
         "An intermittent [known fault](known-faults.md)\nshows only where its run met it.",
         *(f"{each.settings['vllm']} does not start: {each.problems[0]}" for each in reports if not each.server),
         table(["Family", *names], families),
-        "n/a: no clause of the family applies to this model and build. Routing needs an MoE, and on a CPU 0.30.",
+        "n/a: no clause of the family applies to this model, build and profile. Routing needs an MoE, and on a\n"
+        "CPU 0.30. Rollouts need `--profile deep`.",
         table(["Client", *names], [[each[0].name, *map(client_cell, each)] for each in by_client]),
         "\n".join(f"- {cause} ({', '.join(releases)})." for cause, releases in causes.items()),
     ]
