@@ -165,6 +165,26 @@ def test_the_second_pass_keeps_in_float32_what_transformers_does(tmp_path):
         assert exact(model) == exact(type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)) != set()
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_cpu_without_16_bit_kernels_rounds_as_far(monkeypatch, precision):
+    import torch
+    import transformers
+
+    from vllm_conformance.reference import rounding
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("qwen3", **SIZES, attention_bias=True)
+    model, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randint(VOCABULARY, (8, 50))
+    exact, distances = model(tokens).logits, []
+    for fast in (True, False):
+        monkeypatch.setattr(rounding, "_has_fast_kernels", lambda *_, fast=fast: fast)
+        with rounding.in_precision(model, precision):
+            logits = model(tokens).logits
+        assert logits.dtype == getattr(torch, precision)
+        distances.append((logits - exact).abs().mean().item())
+    assert distances[1] == pytest.approx(distances[0], rel=0.05)
+
+
 def test_the_cache_must_fit_the_gpu_that_holds_most_of_the_layers(monkeypatch):
     from vllm_conformance.reference import model
 

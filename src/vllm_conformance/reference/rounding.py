@@ -1,11 +1,12 @@
 """Makes the model compute as the server's precision does, which measures what that precision can explain."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from vllm_conformance.reference.jobs import QUANTISED
 from vllm_conformance.reference.wobble import rounding_noise
@@ -31,9 +32,27 @@ def in_precision(model: Any, precision: str) -> Iterator[None]:
         with rounding_noise(model, _ROUNDS_ANEW):
             yield
     else:
-        _cast(model, getattr(torch, precision))
-        yield
+        dtype = getattr(torch, precision)
+        _cast(model, dtype)
+        with nullcontext() if _has_fast_kernels(model.device, dtype) else _Float32Kernels():
+            yield
         _cast(model, torch.float32)
+
+
+def _has_fast_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or dtype == torch.float32:
+        return True
+    question = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, question)())
+
+
+class _Float32Kernels(TorchFunctionMode):
+    """A 16-bit kernel also sums in float32 and rounds once, but a CPU without one takes several times as long."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and not kwargs:
+            return func(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 def _cast(model: Any, dtype: torch.dtype) -> None:
