@@ -87,6 +87,7 @@ def test_only_a_lethal_clause_sends_prompt_logprobs_where_they_kill(tmp_path, ph
         ("prompt_logprobs", True, {"config": GPU | {"lora_config": {"max_loras": 1}}}),
         ("prompt_logprobs", False, {"config": CPU | {"lora_config": {"max_loras": 1}}}),
         ("prompt_logprobs", False, {"metrics": "# TYPE vllm:lora_requests_info gauge"}),
+        ("prompt_logprobs", True, {"metrics": "# TYPE vllm:lora_requests_info gauge", "handler": "rust"}),
         ("prompt_logprobs", False, {"serves_adapters": True}),
         ("offload", True, {"config": GPU | {"model_config": {"enable_sleep_mode": True}}}),
         ("offload", False, {"config": GPU | {"model_config": {"enable_sleep_mode": False}}}),

@@ -101,7 +101,9 @@ def _no_routing(identity: Identity, replies: Sequence[Reply], model: ModelFacts 
 
 def no_prompt_logprobs(identity: Identity) -> str | None:
     """Sending them one at a time would not do, since anyone's request makes a batch."""
-    has_lora = identity.serves_adapters or identity.config.get("lora_config") or metrics.ADAPTERS in identity.metrics
+    # The Rust frontend shows that gauge with LoRA and without.
+    has_gauge = identity.handler != "rust" and metrics.ADAPTERS in identity.metrics
+    has_lora = identity.serves_adapters or identity.config.get("lora_config") or has_gauge
     if has_lora and identity.may_be_on_a_cpu:
         return "with --enable-lora, prompt logprobs in a batch kill an engine on a CPU"
     return None

@@ -43,7 +43,7 @@ def _has_fast_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or dtype == torch.float32:
         return True
     question = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, question)())
+    return bool(getattr(torch.ops.mkldnn, question, lambda: False)())  # A build without oneDNN may lack it.
 
 
 class _Float32Kernels(TorchFunctionMode):
