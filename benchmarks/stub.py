@@ -65,6 +65,8 @@ def choice(route: str, index: int, ids: list[int], asked: int, ends: bool = True
 
 def generated(route: str, body: Json) -> str:
     params, prompt = body.get("sampling_params", body), body.get("token_ids") or body.get("prompt") or CHAT_PROMPT
+    if isinstance(prompt[0], list):  # TRL sends its prompt as a batch of one.
+        (prompt,) = prompt
     count, temperature = params.get("max_tokens", 1), params.get("temperature", 1)
     asked = params.get("top_logprobs" if route == "chat" else "logprobs", 0)
     allowed = list(CHANCES)[: (params.get("top_k") or None) if temperature else 1]
