@@ -35,7 +35,8 @@ def test_a_budget_is_filled_with_longer_prompts_and_larger_batches(run, miniatur
 def test_a_rare_failure_is_retried_first_on_a_later_night(run, miniature, tmp_path):
     def ignores_one_drawn_stop(call):
         stops = call.params.get("stop_token_ids")
-        if stops and call.route == "generate":
+        # A batch arrives in any order, and losing a stop id shows only in a request that samples it.
+        if stops and call.route == "generate" and call.params.get("allowed_token_ids", [None])[0] in stops:
             seen.append((call.body["token_ids"], stops))
             if seen[-1] in seen[12:13]:
                 del call.params["stop_token_ids"]
