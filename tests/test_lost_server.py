@@ -3,6 +3,7 @@
 import itertools
 import signal
 import subprocess
+import sys
 import threading
 import time
 from dataclasses import replace
@@ -156,6 +157,32 @@ def test_a_killed_worker(miniature, tmp_path):
         result = finish(process, tmp_path)
     assert_incomplete_with_results(result, "could not run")
     assert result.having("pass")
+
+
+KILLS_A_WORKER_AS_IT_IS_GIVEN_WORK = """
+import itertools, runpy
+from xdist.workermanage import WorkerController
+
+send, sends = WorkerController.send_runtest_some, itertools.count()
+
+def send_late(node, indices):
+    if next(sends) == 3:
+        node.gateway._io.kill()
+        node.gateway._io.wait()
+    send(node, indices)
+
+WorkerController.send_runtest_some = send_late
+runpy.run_module("vllm_conformance", run_name="__main__")
+"""
+
+
+def test_a_worker_that_dies_as_it_is_given_work(miniature, tmp_path):
+    command = (sys.executable, "-c", KILLS_A_WORKER_AS_IT_IS_GIVEN_WORK, "run")
+    result = finish(start(tmp_path, "--url", miniature, "--only", "finish", "--workers", 2, command=command), tmp_path)
+    assert (result.status, result.report["verdict"]) == (2, "incomplete"), result.output
+    (problem,) = result.report["problems"]
+    assert "could not run" in problem
+    assert result.having("not-run") <= {problem.split()[0]}
 
 
 def test_a_full_disk(run, miniature, tmp_path):

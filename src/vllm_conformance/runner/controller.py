@@ -4,6 +4,7 @@ import pickle
 import signal
 import sys
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -74,6 +75,7 @@ class Controller:
         parallel = [nodeid for nodeid, clause in self._clauses.items() if clause.phase == Phase.PARALLEL]
         rules = [nodeid for nodeid, clause in self._clauses.items() if clause.phase == Phase.RECORDING]
         node.workerinput[BRIEFING_KEY] = {"briefing": pickle.dumps(self._briefing), "nodeids": parallel, "rules": rules}
+        _survive_its_death(node)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool:
@@ -211,6 +213,17 @@ class Controller:
         """Nothing may cut the stopping of the server short."""
         for number in self._handlers:
             signal.signal(number, lambda *_: None)
+
+
+def _survive_its_death(node: Any) -> None:
+    """xdist raises if it sends work to a worker that has just died. Left alone, it notices and hands the work on."""
+    send = node.send_runtest_some
+
+    def send_if_alive(indices: Sequence[int]) -> None:
+        with suppress(OSError):
+            send(indices)
+
+    node.send_runtest_some = send_if_alive
 
 
 OPTIONS = pytest.StashKey[RunOptions]()
