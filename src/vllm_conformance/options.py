@@ -54,6 +54,10 @@ class RunOptions:
     max_kl: float | None = None
     prompts: Path | None = None
     sampling: dict[str, Any] | None = None
+    weights: list[str] = field(default_factory=list)
+    """Each is `auto` or a folder."""
+    adapters: list[str] = field(default_factory=list)
+    """Each is `auto` or `NAME=FOLDER`."""
 
     def __post_init__(self) -> None:
         if self.vllm is not None:
@@ -112,6 +116,8 @@ class RunOptions:
             server_flags=server_flags,
             prompts=_prompts_path(getattr(arguments, "prompts", None)),
             sampling=_sampling(getattr(arguments, "sampling", None)),
+            weights=getattr(arguments, "weights", None) or [],
+            adapters=getattr(arguments, "adapters", None) or [],
         )
 
 

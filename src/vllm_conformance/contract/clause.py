@@ -22,7 +22,7 @@ from vllm_conformance.wire.steps import Steps
 
 FAMILIES = (
     *("shape", "logprobs", "finish", "sampling", "stream", "isolation", "rollout"),
-    *("chat", "render", "routing", "reference", "lifecycle", "errors", "client"),
+    *("chat", "tools", "render", "routing", "reference", "lifecycle", "weights", "adapters", "errors", "client"),
 )
 
 """Ours, in the order of reports. The families of a user's own suites follow."""

@@ -11,6 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_conformance.contract.depth import AIMS, Depth
 from vllm_conformance.contract.model_facts import ModelFacts
+from vllm_conformance.contract.origin import Origin
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.request import Request, Route
@@ -28,6 +29,7 @@ Feature = Literal[
     "chat_template",
     "reasoning",
     "reasoning_parser",
+    "tool_parser",
     "images",
     "streams",
     "abort",
@@ -35,6 +37,7 @@ Feature = Literal[
     "dev_routes",
     "disruption",
     "weight_reload",
+    "checkpoints",
     "offload",
     "one_api_process",
     "runner_v2",
@@ -50,12 +53,14 @@ Feature = Literal[
     "alternatives",
     "normalised_logprobs",
     "chosen_ids",
+    "sampling_mask",
     "batched_masks",
     "split_seeded_prompts",
     "prefix_cache",
     "chunked_prefill",
     "small_cache",
     "speculation",
+    "adapters",
     "routed_experts",
     "routing_replay",
     "model_facts",
@@ -170,6 +175,10 @@ class Target:
     """The id or folder that `/v1/models` says the served model was loaded from."""
     precision: Precision = Precision()
     depth: Depth = AIMS
+    checkpoints: dict[str, Origin] = field(default_factory=dict)
+    """Those of `--weights`, by name."""
+    adapters: dict[str, Origin] = field(default_factory=dict)
+    """Those of `--adapter`, by name."""
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent

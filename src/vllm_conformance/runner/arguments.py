@@ -40,6 +40,13 @@ def add_own_traffic_options(add: Callable[..., Any]) -> None:
     add("--sampling", metavar="JSON", help="your sampling settings for them: a JSON object, or a file that holds one")
 
 
+def add_policy_options(add: Callable[..., Any]) -> None:
+    checkpoints = "checkpoints to push to the server; auto derives them from --model; may be repeated"
+    add("--weights", metavar="auto|DIR", action="append", help=checkpoints)
+    adapters = "LoRA adapters to load or, if NAME is served already, to check; may be repeated"
+    add("--adapter", dest="adapters", metavar="auto|NAME=DIR", action="append", help=adapters)
+
+
 def add_check_options(add: Callable[..., Any]) -> None:
     """Those that do not say which server."""
     add_model_options(add)
@@ -52,6 +59,7 @@ def add_clause_options(add: Callable[..., Any]) -> None:
     add_client_option(add)
     add_suite_option(add)
     add_own_traffic_options(add)
+    add_policy_options(add)
     add("--waivers", metavar="FILE", type=Path, help="findings that your team accepts")
     add("--profile", type=str.lower, choices=list(PROFILES), default="quick", help=_PROFILE_HELP)
     add("--seed", metavar="N", type=int, help="seed of the drawn cases (default: a fresh one)")

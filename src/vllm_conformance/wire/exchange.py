@@ -14,6 +14,7 @@ import msgspec
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.files import append_line
+from vllm_conformance.wire.policy import Span
 from vllm_conformance.wire.text import as_bytes
 
 # A probe may be refused without fault, shrinking repeats failures on purpose, and only its sender judges a private one.
@@ -42,6 +43,8 @@ class Exchange:
     method: str = "POST"
     headers: dict[str, str | None] = field(default_factory=dict)
     """Those that the request set or removed. The API key is never among them."""
+    policies: list[Span] = field(default_factory=list)
+    """What should have generated its tokens, where a clause changed weights or named an adapter."""
 
     @property
     def ended(self) -> float:
@@ -65,13 +68,14 @@ class Recorder:
         return f"{self._name}-{self._count}"
 
     def add(self, exchange: Exchange) -> None:
-        append_line(self._path, _in_pieces(exchange) if len(exchange.response) > _PIECE else json.dumps(vars(exchange)))
+        is_long = len(exchange.response) > _PIECE
+        append_line(self._path, _in_pieces(exchange) if is_long else json.dumps(exchange, default=vars))
 
 
 def _in_pieces(exchange: Exchange) -> Iterator[str]:
     """So that a long reply is never copied whole."""
     others = {name: value for name, value in vars(exchange).items() if name != "response"}
-    yield json.dumps(others | {"response": ""}).removesuffix('"}')
+    yield json.dumps(others | {"response": ""}, default=vars).removesuffix('"}')
     for first in range(0, len(exchange.response), _PIECE):
         yield json.dumps(exchange.response[first : first + _PIECE])[1:-1]
     yield '"}'

@@ -12,6 +12,7 @@ from vllm_conformance.wire.connection import Answer, Call, Connection
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import Exchange, Purpose, Recorder
 from vllm_conformance.wire.flight import Flight
+from vllm_conformance.wire.policy import Span
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.size import Size, count
 
@@ -73,6 +74,8 @@ class Server:
     """Takes out of each request what this server must not get."""
     is_ours: bool = True
     """Whether the run started it, and so knows that nothing else has changed it."""
+    policies_of: Callable[[Request], list[Span]] = lambda request: []
+    """Asked as each reply arrives. The reference scores its tokens under these."""
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Sends the requests concurrently and returns their replies in the same order."""
@@ -132,6 +135,7 @@ class Server:
                 seconds=answer.seconds,
                 method=call.method,
                 headers=dict(call.headers),
+                policies=self.policies_of(requests[index]),
             )
             self.recorder.add(replace(exchange, response=answer.key.hidden_in_body(answer.text, answer.status)))
             reply = self.dialect.read(exchange)
