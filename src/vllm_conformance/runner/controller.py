@@ -183,6 +183,7 @@ class Controller:
             self._run.crashed(error)
         finally:
             self._run.stop_server(judge)
+            self._run.scratch.remove()
             if judge:
                 judge.close()
         self._screen = self._no_start_screen(report)

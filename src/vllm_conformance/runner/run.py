@@ -26,12 +26,15 @@ from vllm_conformance.results.folder import DISK_FULL, RunFolder
 from vllm_conformance.results.report import Report
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.budget import Budget
+from vllm_conformance.runner.checkpoints import provide_checkpoints
 from vllm_conformance.runner.death import add_death
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.kept_failures import failures_folder, keep_failures, recall_failures
 from vllm_conformance.runner.live_judge import LiveJudge
 from vllm_conformance.runner.own_traffic import REFERENCE, refused_in_a_replay
+from vllm_conformance.runner.provision import Needs, Provision
 from vllm_conformance.runner.recall import Recall, has_own_traffic, recall_baseline, recall_for_replay
+from vllm_conformance.runner.scratch import Scratch
 from vllm_conformance.runner.serving import Serving
 from vllm_conformance.wire.address import is_this_machine
 from vllm_conformance.wire.connection import Connection
@@ -39,6 +42,7 @@ from vllm_conformance.wire.exchange import Recorder, count_exchanges
 
 _SAVE_SECONDS = 2.0
 _UNFINISHED = "The run has not finished: it is still going, or it was killed."
+_PROVIDERS: list[Callable[[Needs], Provision]] = [provide_checkpoints]
 
 
 class Run:
@@ -48,6 +52,7 @@ class Run:
         self.tally = Tally(options)
         self._say = say
         self._serving = Serving(options, say)
+        self.scratch = Scratch(shared=options.url is not None)
         self._scored = False
         self._saved = 0.0
         self._request_fields: dict[str, str] = {}
@@ -69,12 +74,17 @@ class Run:
         serving.read_options()
         self.tally.entry = serving.entry
         folder = self._open_folder()
-        if installation := serving.prepare():
-            managed = serving.start(installation, folder.server_log)
+        installation = serving.prepare()
+        needs = Needs(
+            options, self.tally.clauses, serving.entry, lambda: serving.model, installation, self.scratch, self._say
+        )
+        provisions = [provide(needs) for provide in _PROVIDERS]
+        if installation:
+            managed = serving.start(installation, folder.server_log, provisions)
             self.tally.server_flags = list(managed.flags)
             self.tally.notes += managed.warnings
 
-        target = self.tally.target = self._probe()
+        target = self.tally.target = self._probe(provisions)
         folder.write_json(folder.target, asdict(target))
         folder.write_json(folder.contracts, asdict(self.inputs.contracts))
         recalled_only = self._recall(folder, target)
@@ -82,7 +92,7 @@ class Run:
         budget = Budget.start(options, target, planned, workers)
         return Briefing(options, folder.path, serving.api_key, budget, recalled_only)
 
-    def _probe(self) -> Target:
+    def _probe(self, provisions: Sequence[Provision]) -> Target:
         options, serving = self.options, self._serving
         with closing(Connection(serving.url, serving.api_key)) as connection:
             found = identify(connection, serving.setup)
@@ -91,6 +101,8 @@ class Run:
             target = replace(target, dialect=replace(target.dialect, defaults=probe_defaults(connection, target)))
             if not target.dialect.is_megatron and (options.deep or self.inputs.own_traffic):
                 target = replace(target, output_cap=probe_output_cap(connection, target))
+            for provision in provisions:
+                target = provision.complete(target, connection)
         if target.dialect.is_megatron:
             self.tally.notes.append(UNVERIFIED)
         absent = target.absent | absent_features(serving.model, options.reference)

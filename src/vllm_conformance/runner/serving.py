@@ -2,7 +2,9 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,8 +16,9 @@ from vllm_conformance.options import RunOptions
 from vllm_conformance.probe import Setup
 from vllm_conformance.probe.vocabulary import texts_to_encode
 from vllm_conformance.results.report import RELOAD
+from vllm_conformance.runner.provision import Provision
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
-from vllm_conformance.servers.command import check_flags, serve_environment
+from vllm_conformance.servers.command import check_flags, overridden, serve_environment
 from vllm_conformance.servers.fit import demand_of, require_gpu_count
 from vllm_conformance.servers.gpus import gpu_count, gpu_names
 from vllm_conformance.servers.install import Installation, install, is_cpu_build, require_runnable
@@ -78,9 +81,12 @@ class Serving:
     def model(self) -> ModelFacts | None:
         return load_model_facts(self.entry, texts_to_encode(), self._say) if self.entry else None
 
-    def start(self, installation: Installation, log: Path) -> ManagedServer:
+    def start(self, installation: Installation, log: Path, provisions: Sequence[Provision] = ()) -> ManagedServer:
         assert self.entry and self.model
-        managed = ManagedServer(installation, self.entry, self.model, self._options.server_flags, log, self._say)
+        flags = [flag for each in provisions for flag in each.flags]
+        entry = replace(self.entry, flags=tuple(overridden(flags, by=self.entry.flags)))
+        added = {name: value for each in provisions for name, value in each.environment.items()}
+        managed = ManagedServer(installation, entry, self.model, self._options.server_flags, log, self._say, added)
         with listing_flags(installation, serve_environment(installation, self.entry, os.environ, cores=1)) as offered:
             self._resources.enter_context(managed)
             self.offered_flags = offered()

@@ -96,6 +96,10 @@ def serve_arguments(
     return [location, *flags, "--host", HOST, "--port", str(port)]
 
 
+def overridden(flags: Sequence[str], by: Sequence[str]) -> list[str]:
+    return [word for words in (_options(flags) | _options(by)).values() for word in words]
+
+
 def _can_return_routing(release: tuple[int, ...], cpu: bool, given: _Options) -> bool:
     if cpu:
         return release == (0, 30)  # later ones need a model runner that CPU builds lack

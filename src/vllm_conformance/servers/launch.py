@@ -4,7 +4,7 @@ import os
 import socket
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -42,6 +42,7 @@ class ManagedServer:
         extra_flags: Sequence[str],
         log_path: Path,
         say: Say,
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         command.check_flags(entry.flags)
         command.check_flags(extra_flags)
@@ -59,6 +60,7 @@ class ManagedServer:
         self._extra_flags = list(extra_flags)
         self._given_flags = [*entry.flags, *extra_flags]
         self._say = say
+        self._added_environment = dict(environment or {})
         self._programs: list[Program] = []
         self._allotment: Allotment | None = None
         self._gpus_held: list[str] = []
@@ -117,6 +119,7 @@ class ManagedServer:
         routed = self.entry.frontend == "router"
         cores = _cores() // command.servers_of(self.entry)
         environment = command.serve_environment(self.installation, self.entry, os.environ, cores=cores)
+        environment = self._added_environment | environment
         environment |= {API_KEY_VARIABLE: key} if (key := api_key_from_environment()) else {}
         frontend = self._rust_environment() if self.entry.frontend == "rust" else {}
         router = install_router(self._say) if routed else None
