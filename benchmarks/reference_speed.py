@@ -34,7 +34,7 @@ from vllm_conformance.reference.jobs import Job, Orders
 from vllm_conformance.reference.model import load_model
 from vllm_conformance.reference.passes import plain_scores
 from vllm_conformance.reference.rounding import in_precision
-from vllm_conformance.reference.worker import score_all
+from vllm_conformance.reference.swapping import score_under_policies
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.model_facts import model_location
 from vllm_conformance.wire.completion import Completion, Position, Reply, Score, table_of
@@ -83,7 +83,8 @@ def everything(model: Any, replies: list[Reply], target: Target, entry: ModelEnt
 
     def here(entry: ModelEntry, jobs: list[Job], precision: str, **_: Any) -> Any:
         made.extend(jobs)
-        return pickle.loads(pickle.dumps(score_all(model, pickle.loads(pickle.dumps(jobs)), precision)))
+        orders, received = Orders("", "cpu", "float32", 0, False, precision), pickle.loads(pickle.dumps(jobs))
+        return pickle.loads(pickle.dumps(score_under_policies(lambda _: model, orders, received)))
 
     with patch.object(reference, "run_worker", here), recording_into(new_ledger(target)):
         found = reference.reference_pass(replies, target, entry, "cpu", "float32", lambda line: None)

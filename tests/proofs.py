@@ -157,6 +157,9 @@ def _reference_model(location, vocab_size):
 
 def _score_here(entry, jobs, *, vocab_size, precision, **_):
     """What the reference process does, without its start."""
-    from vllm_conformance.reference.worker import score_all
+    from vllm_conformance.reference.swapping import score_under_policies
 
-    return score_all(copy.deepcopy(_reference_model(model_location(entry), vocab_size)), list(jobs), precision)
+    orders = Orders(model_location(entry), "cpu", "float32", vocab_size, False, precision)
+    return score_under_policies(
+        lambda each: copy.deepcopy(_reference_model(each.location, vocab_size)), orders, list(jobs)
+    )

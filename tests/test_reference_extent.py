@@ -116,7 +116,7 @@ def test_a_stream_is_compared(judged):
 
 
 def test_what_the_memory_cannot_hold_is_cut_off_and_counted(judged, monkeypatch):
-    monkeypatch.setattr("vllm_conformance.reference.model.longest_that_fits", lambda model: 10)
+    monkeypatch.setattr("vllm_conformance.reference.swapping.longest_that_fits", lambda model: 10)
     miniature = target(model=replace(TARGET.model, vocab_size=1664))
     found, _ = judged([reply(tokens=range(30)), reply(prompt=range(20))], miniature, _score_here)
 

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_conformance.contract.origin import Origin
+from vllm_conformance.errors import ConformanceError
 from vllm_conformance.wire.request import NO_PENALTIES
 
 REPLAYABLE = ("qwen3_moe", "granitemoe")
@@ -44,6 +46,11 @@ class Job:
     routing: str | None = None
     drawn: Sequence[tuple[int, int]] = ()
     """Places in the output, with the tokens drawn there, whose ranks are wanted."""
+    weights: Origin | None = None
+    """If they are not the model's own."""
+    adapter: Origin | None = None
+    is_rival: bool = False
+    """It only shows whether the tokens fit other weights than were due, so rounding need not be measured."""
 
     @property
     def is_filtered(self) -> bool:
@@ -102,6 +109,8 @@ class Scores:
     drawn: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, DRAW_FIGURES), np.float32), compare=False)
     """For each drawn token: its rank, its probability, the likelier tokens' mass, its ratio to the best, and then the
     mass that each filter of `LADDERS` would remove."""
+    problem: str | None = None
+    """Why there are none: the job's checkpoint or adapter could not be loaded."""
 
 
 @dataclass(frozen=True)
@@ -115,3 +124,9 @@ class Orders:
     """The server's: a dtype, or a key of `QUANTISED`."""
     longest: int = 0
     """The tokens of the longest sequence, whose cache needs room too."""
+
+
+def why_it_failed(error: Exception) -> str:
+    if isinstance(error, ConformanceError):
+        return str(error)
+    return f"The reference failed: {type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -26,6 +26,7 @@ _ALWAYS_FITS = 2048
 
 def load_model(orders: Orders) -> Any:
     folder = Path(orders.location)
+    torch.cuda.empty_cache()  # What an earlier checkpoint held would count as taken.
     parameters = _count_parameters(folder)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=orders.trust_remote_code)
     if (size := config.get_text_config().vocab_size) != orders.vocab_size:

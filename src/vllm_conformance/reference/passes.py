@@ -22,7 +22,10 @@ from vllm_conformance.wire.routing import decode_routing
 def score_jobs(model: Any, jobs: list[Job], precision: str = "float32") -> list[Scores]:
     """`precision` is the server's."""
     with torch.no_grad():
-        return _score(Decoder(model, max((len(job.tokens) for job in jobs), default=0)), jobs, precision)
+        decoder = Decoder(model, max((len(job.tokens) for job in jobs), default=0))
+        due = iter(_score(decoder, [job for job in jobs if not job.is_rival], precision))
+        rivals = iter(plain_scores(decoder, [job for job in jobs if job.is_rival], values_only=True))
+        return [next(rivals if job.is_rival else due) for job in jobs]
 
 
 def _score(decoder: Decoder, jobs: list[Job], precision: str) -> list[Scores]:

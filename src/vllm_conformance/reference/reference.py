@@ -10,12 +10,14 @@ from vllm_conformance.checks.track import Track
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.reference import fit
 from vllm_conformance.reference.compared import Compared, most_used
 from vllm_conformance.reference.draws import Draws, draw_jobs, draws_of
 from vllm_conformance.reference.figures import figures
 from vllm_conformance.reference.jobs import REPLAYABLE
 from vllm_conformance.reference.launch import NOT_INSTALLED, is_installed, run_worker
 from vllm_conformance.reference.left_out import LeftOut
+from vllm_conformance.reference.policies import ask_of_policies, setting_aside, with_policy_scores
 from vllm_conformance.reference.questions import ask, with_known_context
 from vllm_conformance.reference.sample import sample
 from vllm_conformance.reference.scored import Scored, with_scores
@@ -37,6 +39,9 @@ class Reference:
     summary: dict[str, Any]
     draws: list[Draws] = field(default_factory=list)
     """Where the tokens of unfiltered, unpenalised samples lie in the model's distribution."""
+    under_policies: list[Scored] = field(default_factory=list)
+    """The sequences of the `weights.` and `adapters.` clauses, each scored under the checkpoint and adapter of its
+    `span`. They are in no other list."""
 
     @property
     def outputs(self) -> list[Scored]:
@@ -52,6 +57,14 @@ class Reference:
         """The tokens that came in those sequences. `.expect(subject)` holds them to `tolerance`."""
         sequences = [each for each in sequences if each.rows]
         return Compared(sequences, [each.of_tokens() for each in sequences], self.tolerance)
+
+    def expect_policies(self, subject: str, sequences: Sequence[Scored]) -> bool:
+        """Checks some of `under_policies`. A finding says which checkpoint or adapter they fit."""
+        return fit.expect_policies(subject, sequences, self.tolerance)
+
+    def gap(self, sequences: Sequence[Scored]) -> float:
+        """The mean absolute difference, over the tokens that came."""
+        return fit.gap(sequences)
 
     @cached_property
     def of_outputs(self) -> Compared:
@@ -91,10 +104,15 @@ def reference_pass(
     """`replies` may be a whole recording: it takes what it can, and counts the rest."""
     assert target.model
     started, left_out = time.monotonic(), LeftOut()
-    sources = list(with_known_context(sample(replies, left_out), target, left_out))
+    aside: list[Reply] = []
+    sources = list(with_known_context(sample(setting_aside(replies, aside, left_out), left_out), target, left_out))
     asked, drawn = list(ask(sources, target, left_out)), draw_jobs(sources)
-    say(f"Scoring {sum(len(each.positions) for each in asked)} tokens with transformers")
+    of_policies = list(ask_of_policies(aside, target, left_out))
+    tokens = sum(len(each.positions) for each in (*asked, *(each.asked for each in of_policies)))
+    say(f"Scoring {tokens} tokens with transformers")
     jobs = [*(each.job for each in asked), *(job for _, job in drawn)]
+    own_jobs = len(jobs)
+    jobs += [job for each in of_policies for job in each.jobs]
     size, precision, noise = target.model.vocab_size, str(target.precision), target.tolerance.noise
     summary, scores = run_worker(entry, jobs, device=device, dtype=dtype, vocab_size=size, say=say, precision=precision)
 
@@ -104,16 +122,16 @@ def reference_pass(
         if cut_off := len(whole.positions) - len(part.positions):
             left_out.add("memory", whole.source, cut_off)
     scored = list(with_scores(fitting, scores[: len(asked)], noise))
-    draws = [
-        draws_of(*each, found) for each, found in zip(drawn, scores[len(asked) :], strict=True) if len(found.drawn)
-    ]
+    of_draws = zip(drawn, scores[len(asked) : own_jobs], strict=True)
+    draws = [draws_of(*each, found) for each, found in of_draws if len(found.drawn)]
+    under_policies = list(with_policy_scores(of_policies, scores[own_jobs:], fits, noise))
 
     outputs = [each for each in scored if isinstance(each.source, Completion)]
     explained = Track.joined([each.of_tokens().track for each in outputs]).healthy_sizes
     in_replay = Track.joined([each.of_tokens(True).track for each in outputs if each.scores.replayed]).healthy_sizes
     own = Tolerance.for_reference(noise, summary["dtype"], target.model.moe, entry.tolerance).fitted(explained)
     replayed = Tolerance.for_reference(noise, summary["dtype"], False, entry.tolerance).fitted(in_replay)
-    reference = Reference(scored, own, replayed, summary, draws)
+    reference = Reference(scored, own, replayed, summary, draws, under_policies)
 
     summary["rounding"]["mean_abs_diff"] = round(float(explained.mean()), 6) if len(explained) else 0.0
     summary["tolerance_used"] = {
@@ -121,6 +139,7 @@ def reference_pass(
         "replayed": most_used(reference.of_replay),
     }
     summary |= _extent(scored, left_out) | figures(scored)
+    summary |= {"policies": fit.policy_figures(under_policies)} if under_policies else {}
     summary |= {"tolerance": asdict(own), "seconds": round(time.monotonic() - started, 1)}
     return reference
 

@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,7 @@ from vllm_conformance.reference.jobs import Job, Scores
 from vllm_conformance.reference.questions import Asked as Asked
 from vllm_conformance.reference.questions import questions as questions
 from vllm_conformance.wire.completion import Completion, Position, Reply
+from vllm_conformance.wire.policy import Policy, Span
 
 LONGEST_SEQUENCE = sys.maxsize
 """Release 0.1.0 had a limit, and this name for it."""
@@ -32,6 +33,12 @@ class Scored:
     repeats: int = 0
     noise: float = 0.0
     """The server's, between two passes."""
+    span: Span = field(default_factory=Span)
+    """What should have generated it."""
+    moment: int = 0
+    """It goes up whenever the server is given other weights."""
+    rivals: Mapping[Policy, "Scored"] = field(default_factory=dict)
+    """The same tokens under the run's other checkpoints or adapters."""
 
     def comparison(self, rows: Sequence[Sequence[float]], replayed: bool = False) -> Comparison:
         wobble = self.scores.replayed_wobble if replayed else self.scores.wobble
