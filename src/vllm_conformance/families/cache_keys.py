@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hypothesis import strategies as st
 
 from vllm_conformance.checks.agreement import expect_same_answers
+from vllm_conformance.checks.cache_meter import CacheMeter
 from vllm_conformance.checks.conditions import cold
 from vllm_conformance.checks.template import shared_length
 from vllm_conformance.contract.expect import expect, not_applicable
@@ -14,14 +15,12 @@ from vllm_conformance.contract.target import Target
 from vllm_conformance.strategies.parameters import GREEDY
 from vllm_conformance.strategies.prefixes import cacheable_length, greedy_probe
 from vllm_conformance.strategies.tokens import highest_id, long_text, words
-from vllm_conformance.wire import metrics, rendering
-from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire import rendering
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
 _LENGTH, _NIGHTLY_LENGTH = 384, 4096
 _ROOM = 16
-_MOST_ENGINES = 16
 _BUSY = "other requests hide whose cache hits /metrics counts; --enable-prompt-tokens-details would show them"
 
 
@@ -71,39 +70,11 @@ def one_prompt_a_route(draw: st.DrawFn, target: Target) -> list[Request]:
     return batch
 
 
-@dataclass
-class _Meter:
-    """Sends one request at a time, and tells how many of its tokens came from the cache."""
-
-    server: Server
-    _metrics: str | None = None
-
-    def send(self, request: Request, salt: str) -> tuple[Reply, float | None]:
-        """The count is `None` if neither the reply nor `/metrics` shows it."""
-        before = self._metrics or self.server.metrics()
-        salted = request.with_extra(cache_salt=salt) if request.route == "other" else replace(request, cache_salt=salt)
-        reply = self.server.send_alone(salted)
-        self._metrics = after = self.server.metrics()
-        if reply.exchange.status != 200 or reply.cached_tokens is not None:
-            return reply, reply.cached_tokens
-        length = len(reply.prompt_ids) or rendering.prompt_length_in(reply)
-        alone = metrics.rise(before, after, metrics.CACHE_QUERIES) == length
-        return reply, metrics.rise(before, after, metrics.CACHE_HITS) if alone else None
-
-    def repeat_until_served(self, request: Request, salt: str) -> tuple[Reply, float | None]:
-        """Under data parallelism each engine has a cache of its own, and they may take requests in turns."""
-        for _ in range(_MOST_ENGINES):
-            reply, hits = self.send(request, salt)
-            if hits != 0:
-                break
-        return reply, hits
-
-
 def expect_only_shared_prefixes_hit(server: Server, target: Target, case: Sequence[Request]) -> bool:
     """Returns whether the hits could be counted. A cache that serves nothing shows nothing about its key."""
     if not target.has("prefix_cache"):
         return False
-    meter, salt = _Meter(server), secrets.token_hex(8)
+    meter, salt = CacheMeter(server), secrets.token_hex(8)
     sent = [meter.send(request, salt) for request in case]
     if any(hits is None for _, hits in sent):
         return False
@@ -147,7 +118,7 @@ def expect_answers_as_if_cold(server: Server, target: Target, case: Sequence[Req
 
 def expect_salts_kept_apart(server: Server, case: Sequence[Request]) -> None:
     """The two salts differ only at the end. The first is repeated until it shows that there is a block to serve."""
-    meter = _Meter(server)
+    meter = CacheMeter(server)
     for request in case:
         salt = secrets.token_hex(24)
         first, _ = meter.send(request, salt + "a")

@@ -5,6 +5,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from vllm_conformance.checks.survival import harmless
 from vllm_conformance.contract.target import Target
 from vllm_conformance.strategies.parameters import GREEDY, seeds
 from vllm_conformance.strategies.tokens import long_text, real_text
@@ -12,10 +13,6 @@ from vllm_conformance.wire.request import NEUTRAL, Request
 
 _BEYOND_ANY_VOCABULARY = 10**7
 LONGEST_ID_LIST = 1024
-
-
-def harmless(target: Target) -> Request:
-    return Request("generate", [target.words[0].id], GREEDY | {"max_tokens": 1})
 
 
 def _first_id_outside(target: Target) -> int:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from vllm_conformance.checks.endings import expect_accepted
-from vllm_conformance.contract.expect import expect, note
+from vllm_conformance.checks.survival import expect_alive, harmless
+from vllm_conformance.contract.expect import expect
 from vllm_conformance.contract.target import Target
-from vllm_conformance.errors import ServerLostError
-from vllm_conformance.families.errors.invalid import harmless
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import BUSY_STATUSES
 from vllm_conformance.wire.request import Request
@@ -24,7 +23,7 @@ def expect_refused(server: Server, target: Target, requests: Sequence[Request]) 
             server.send_alone(harmless(target))
         (reply,) = server.begin([request]).land(REFUSAL_SECONDS)
         settled = _is_refusal(reply) and nth < len(requests) - 1
-        alive = settled or _expect_alive(server, target, reply, may_be_busy=_is_refusal(reply))
+        alive = settled or expect_alive(server, target, reply, may_be_busy=_is_refusal(reply))
         if alive and reply.exchange.status not in BUSY_STATUSES:
             _expect_refusal(reply)
 
@@ -37,7 +36,7 @@ def expect_survived(
     for request in requests:
         # Its `max_tokens` says nothing of the time that it may fairly take.
         (reply,) = server.begin([request]).land(server.patience.for_batch([request.with_params(max_tokens=1)]))
-        if not _expect_alive(server, target, reply):
+        if not expect_alive(server, target, reply):
             return
         (judge or _expect_answer)(reply)
 
@@ -48,29 +47,8 @@ def expect_survived_in_a_batch(server: Server, target: Target, request: Request,
             return
         (reply,) = server.begin([request]).land()
         beside = flight.drop()
-    if _expect_alive(server, target, reply, *beside):
+    if expect_alive(server, target, reply, *beside):
         expect_accepted(reply)
-
-
-def _expect_alive(server: Server, target: Target, culprit: Reply, *beside: Reply, may_be_busy: bool = False) -> bool:
-    try:
-        afterwards = server.send_alone(harmless(target))
-        ailment = None if afterwards.exchange.status == 200 else server.connection.key.hidden_in(afterwards.answer)
-    except ServerLostError as error:
-        # Other users can fill a healthy server's queue. That ends the run, but it is no fault of a refused request.
-        if may_be_busy and server.connection.ask("/health").status == 200:
-            raise
-        ailment = str(error)
-    if ailment:
-        server.killed = True
-        server.was_killed(culprit)
-        if not server.is_ours:
-            note("The server did not survive this clause. It has to be restarted.")
-        where = f"it got {culprit.answer}"
-        expect(culprit, *beside, where=where).that(
-            "server after this request", False, expected="alive", observed=ailment
-        )
-    return ailment is None
 
 
 def _is_refusal(reply: Reply) -> bool:

@@ -1,0 +1,34 @@
+"""Whether a server is still there after a request that may have killed it."""
+
+from vllm_conformance.contract.expect import expect, note
+from vllm_conformance.contract.target import Target
+from vllm_conformance.errors import ServerLostError
+from vllm_conformance.strategies.parameters import GREEDY
+from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.request import Request
+from vllm_conformance.wire.server import Server
+
+
+def harmless(target: Target) -> Request:
+    return Request("generate", [target.words[0].id], GREEDY | {"max_tokens": 1})
+
+
+def expect_alive(server: Server, target: Target, culprit: Reply, *beside: Reply, may_be_busy: bool = False) -> bool:
+    try:
+        afterwards = server.send_alone(harmless(target))
+        ailment = None if afterwards.exchange.status == 200 else server.connection.key.hidden_in(afterwards.answer)
+    except ServerLostError as error:
+        # Other users can fill a healthy server's queue. That ends the run, but it is no fault of a refused request.
+        if may_be_busy and server.connection.ask("/health").status == 200:
+            raise
+        ailment = str(error)
+    if ailment:
+        server.killed = True
+        server.was_killed(culprit)
+        if not server.is_ours:
+            note("The server did not survive this clause. It has to be restarted.")
+        where = f"it got {culprit.answer}"
+        expect(culprit, *beside, where=where).that(
+            "server after this request", False, expected="alive", observed=ailment
+        )
+    return ailment is None
