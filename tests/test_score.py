@@ -130,7 +130,7 @@ def test_a_fingerprint_ignores_how_the_tensors_are_split_and_sees_one_that_chang
 def test_the_notes_are_those_of_the_latest_pass(made_with, copy, monkeypatch):
     run = made_with(copy(SERVED, "served"))
     with monkeypatch.context() as little_memory:
-        little_memory.setattr("vllm_conformance.reference.model.longest_that_fits", lambda model: 12)
+        little_memory.setattr("vllm_conformance.reference.swapping.longest_that_fits", lambda model: 12)
         assert "whose cache fits the memory" in score(run).notes[-1]
     assert not [text for text in score(run).notes if "left out" in text]
 
