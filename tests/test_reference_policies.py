@@ -19,6 +19,7 @@ from vllm_conformance.contract.origin import Origin
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.watch import new_ledger
 from vllm_conformance.reference import reference
+from vllm_conformance.results.text import policy_gaps
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.derived import derive_adapter, derive_checkpoint
 from vllm_conformance.servers.model_facts import model_location
@@ -123,6 +124,7 @@ def test_tokens_on_a_cache_that_was_kept_are_measured_and_not_judged(judged, tar
     kept = found.summary["policies"][-1]
     assert (causes, kept["old_cache"], kept["tokens"]) == ([], True, OUTPUT - 10)
     assert kept["mean_abs_diff"] > 0.5
+    assert [row[0] for row in policy_gaps(found.summary)] == ["checkpoint b", "checkpoint c, on a kept cache"]
 
 
 def test_a_checkpoint_that_is_gone_is_never_a_pass(judged, target):

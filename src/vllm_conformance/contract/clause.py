@@ -94,6 +94,11 @@ class Clause:
         return all(map(target.has, self.all_needs))
 
     @property
+    def reads_traffic(self) -> bool:
+        """The rules on other checkpoints and on adapters judge only the scenarios that they are fed by."""
+        return self.cases is None and self.family not in ("weights", "adapters")
+
+    @property
     def family(self) -> str:
         return self.id.partition(".")[0]
 

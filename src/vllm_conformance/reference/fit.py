@@ -97,6 +97,7 @@ def policy_figures(sequences: Sequence[Scored]) -> list[dict[str, Any]]:
         others = [size for rival, size in gaps(members).items() if rival != policy]
         figures.append(
             {
+                "name": str(policy),
                 "weights": policy.weights or None,
                 "adapter": policy.adapter or None,
                 "old_cache": old_cache,

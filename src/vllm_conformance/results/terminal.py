@@ -9,7 +9,15 @@ from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import ClientResult, Report
-from vllm_conformance.results.text import depth, explanation, limits_used, nothing_checked, printable, rounding
+from vllm_conformance.results.text import (
+    depth,
+    explanation,
+    limits_used,
+    nothing_checked,
+    policy_gaps,
+    printable,
+    rounding,
+)
 
 _MOST_CHANGES = 30
 _MOST_FLAGS = 8
@@ -40,7 +48,7 @@ def last_screen(report: Report, folder: Path) -> list[str]:
     lines += [line for client in report.clients if client.named for line in _client(client)]
     lines += _unchecked(report)
     if report.reference:
-        lines += _mismatch(report.reference)
+        lines += _mismatch(report.reference) + _policies(report.reference)
     if report.server:
         lines += _server(report.server)
     if used := limits_used(report.clauses):
@@ -154,3 +162,12 @@ def _mismatch(reference: dict[str, Any]) -> list[str]:
         values = "".join(f"{figures[key]:13.4f}" for figures in columns.values())
         lines.append(f"  {label:30}{values}   {reference['thresholds'].get(key, '')}".rstrip())
     return [*lines, *(f"  {text}" for text in rounding(reference)), ""]
+
+
+def _policies(reference: dict[str, Any]) -> list[str]:
+    if not (rows := policy_gaps(reference)):
+        return []
+    width = max(len(name) for name, *_ in rows)
+    table = [("", "tokens", "from it", "from the nearest other"), *rows]
+    lines = (f"  {name:{width}}{tokens:>9}{own:>10}{other:>25}".rstrip() for name, tokens, own, other in table)
+    return ["Mean |d| from transformers, by the checkpoint or adapter that was due:", *lines, ""]

@@ -94,6 +94,19 @@ def rounding(reference: dict[str, Any]) -> list[str]:
     return [f"Rounding in {found['precision']} and the server's noise explain {mean}."]
 
 
+def policy_gaps(reference: dict[str, Any]) -> list[tuple[str, int, str, str]]:
+    """For each checkpoint or adapter: its name, its tokens, their mean |d| from it, and from the nearest other."""
+    return [
+        (
+            each["name"] + ", on a kept cache" * each["old_cache"],
+            each["tokens"],
+            f"{each['mean_abs_diff']:.4f}",
+            "" if each["from_the_nearest_other"] is None else f"{each['from_the_nearest_other']:.4f}",
+        )
+        for each in reference.get("policies", ())
+    ]
+
+
 def weighed_findings(report: Report) -> list[tuple[Finding, str | None]]:
     """Each with its excuse, if every clause that it breaks has one. Those that weigh most come first."""
     excuses = {clause.id: clause.excused for clause in report.clauses}

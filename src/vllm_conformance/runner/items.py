@@ -120,7 +120,7 @@ def plan(
         item.stash[SELECTED] = True
     feeding = {name for item in items for name in clauses[item].fed_by}
     items += [item for item, clause in clauses.items() if clause.id in feeding and item not in items]
-    if any(clauses[item].cases is None for item in items):
+    if any(clauses[item].reads_traffic for item in items):
         wanted = {None, *(clauses[item].id for item in items)}
         items = [item for item, clause in clauses.items() if not clause.judges and clause.only_for in wanted] + items
     guards = {*GUARDS, *(clause.id for clause in clauses.values() if every_rule and clause.cases is None)}
