@@ -118,18 +118,25 @@ def every_case(run: StoredRun, prefix: str = "") -> Iterator[Sent]:
         yield from ((path.stem, case) for case in read_cases(run.folder.cases, path.stem))
 
 
+def _cases_of(run: StoredRun, senders: Iterable[str]) -> Iterator[Sent]:
+    return ((sender, case) for sender in senders for case in read_cases(run.folder.cases, sender))
+
+
 def has_own_traffic(run: StoredRun | None) -> bool:
     return run is not None and (run.folder.cases / f"{OWN_TRAFFIC}.jsonl").exists()
 
 
 def failing_cases(run: StoredRun, findings: Sequence[Finding]) -> Iterator[Sent]:
-    """A scenario's is its smallest case. A reply rule's is the requests that were under way with its evidence."""
+    """A scenario's is its smallest case. A reply rule's is the requests that were under way with its evidence or,
+    where other weights or an adapter were served, the cases that put them there."""
     findings = [finding for finding in findings if not is_client(finding.clause)]
     yield from ((each.clause, case_from_json(each.case)) for each in findings if each.case)
     wanted = {shown.id for finding in findings if not finding.case for shown in finding.exchanges}
     if not wanted:
         return
-    shown = [each for each in read_exchanges(run.folder.exchanges) if each.id in wanted and _may_be_resent(each)]
+    found = [each for each in read_exchanges(run.folder.exchanges) if each.id in wanted]
+    yield from _cases_of(run, sorted({each.sender for each in found if each.policies}))
+    shown = list(filter(_may_be_resent, found))
     batches: dict[str, list[Exchange]] = defaultdict(list)
     for exchange in filter(_may_be_resent, read_exchanges(run.folder.exchanges)):
         for evidence in shown:
@@ -177,7 +184,7 @@ def recall_for_replay(
                 f"{clause.id}: some stored cases were not sent: {why}." for why in {*recall.refused.values()}
             ]
         recall.refused.clear()
-        lacks_traffic = clause.cases is None and _takes_all_traffic(run, clause) and not has_traffic
+        lacks_traffic = clause.reads_traffic and _takes_all_traffic(run, clause) and not has_traffic
         draws_traffic |= lacks_traffic
         if clause.id not in had:
             unmatched["did not have"].append(clause.id)
@@ -204,16 +211,18 @@ def _require_fit(recall: Recall, senders: set[str]) -> None:
 
 def _other_cases(run: StoredRun, clause: Clause, has_own_finding: bool) -> Iterator[Sent]:
     if clause.cases and not has_own_finding:
-        yield from ((clause.id, case) for case in read_cases(run.folder.cases, clause.id))
-    elif clause.cases is None and _takes_all_traffic(run, clause):
+        yield from _cases_of(run, [clause.id])
+    elif not clause.reads_traffic:
+        yield from _cases_of(run, clause.fed_by)
+    elif _takes_all_traffic(run, clause):
         yield from failing_cases(run, [finding for finding in run.report.findings_of(clause.id) if not finding.case])
         yield from every_case(run, "traffic.")
         yield from ((RECALLED_TRAFFIC, case) for case in read_cases(run.folder.cases, OWN_TRAFFIC))
 
 
 def _may_be_resent(exchange: Exchange) -> bool:
-    """A private one may be meant to harm the server."""
-    return exchange.purpose != "private" and exchange.path in ROUTES
+    """A private one may be meant to harm the server, and one with policies means nothing without them."""
+    return exchange.purpose != "private" and not exchange.policies and exchange.path in ROUTES
 
 
 def _together(one: Exchange, other: Exchange) -> bool:
