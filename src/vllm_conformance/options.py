@@ -17,6 +17,7 @@ from vllm_conformance.wire import strict_json
 from vllm_conformance.wire.address import base_url
 from vllm_conformance.yaml_document import read_text
 
+AUTO = "auto"
 PROFILES = {"quick": 1, "deep": 1, "nightly": 20}
 """A profile is a token budget: how many times its quick share each scenario may spend."""
 
@@ -55,7 +56,7 @@ class RunOptions:
     prompts: Path | None = None
     sampling: dict[str, Any] | None = None
     weights: list[str] = field(default_factory=list)
-    """Each is `auto` or a folder."""
+    """Each is `auto` or an absolute folder."""
     adapters: list[str] = field(default_factory=list)
     """Each is `auto` or `NAME=FOLDER`."""
 
@@ -116,7 +117,7 @@ class RunOptions:
             server_flags=server_flags,
             prompts=_prompts_path(getattr(arguments, "prompts", None)),
             sampling=_sampling(getattr(arguments, "sampling", None)),
-            weights=getattr(arguments, "weights", None) or [],
+            weights=_weights(getattr(arguments, "weights", None) or []),
             adapters=getattr(arguments, "adapters", None) or [],
         )
 
@@ -129,6 +130,12 @@ def _prompts_path(given: str | None) -> Path | None:
     if given is not None and not given.strip():
         raise ConformanceError("--prompts is empty.")
     return None if given is None else _path(given).absolute()
+
+
+def _weights(given: list[str]) -> list[str]:
+    if not all(map(str.strip, given)):
+        raise ConformanceError("--weights is empty. Give auto, or a checkpoint's folder.")
+    return list(dict.fromkeys(AUTO if each.strip().lower() == AUTO else str(_path(each).absolute()) for each in given))
 
 
 def _sampling(given: str | None) -> dict[str, Any] | None:

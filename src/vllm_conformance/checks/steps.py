@@ -1,79 +1,215 @@
 """Carries out a case's steps."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 
 from vllm_conformance.checks.endings import expect_ok
+from vllm_conformance.checks.updates import FEATURE_OF, Updater, usable_way
 from vllm_conformance.contract.expect import not_applicable
 from vllm_conformance.contract.target import Feature, Target
-from vllm_conformance.wire import control
+from vllm_conformance.wire import control, metrics
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.flight import Flight
 from vllm_conformance.wire.interrupts import postponing_interrupts
+from vllm_conformance.wire.policy import Policy, Span
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 from vllm_conformance.wire.steps import Step, Steps
 
-_CALLS = {"sleep": control.SLEEP, "reset_cache": control.RESET_CACHE}
 _RELEASES = {"resume": control.RESUME, "wake_up": control.WAKE_UP}
 _RELEASED_BY = {"pause": "resume", "sleep": "wake_up"}
+_CHUNKS_IN_TRANSIT_SECONDS = 0.1
 
 
 def play(server: Server, target: Target, steps: Steps) -> list[list[Reply]] | None:
-    """Carries out the steps, and returns each one's replies. The server is never left paused or asleep.
+    """Carries out the steps, and returns each one's replies. The server is never left paused or asleep, and gets its
+    original weights back. Where steps update them, each exchange's `policies` say which weights were due.
 
     It returns `None` if the steps did not happen as written, so there is nothing to judge: the server lacks a route
     (`not-applicable`), it refused a step (a finding), or a request that was begun had ended before the next step.
     """
+    with staged(server, target, steps) as stage:
+        return stage.replies[:-1] if stage and stage.play(steps) else None
+
+
+@contextmanager
+def staged(server: Server, target: Target, steps: Steps) -> Iterator["Stage | None"]:
+    """A stage on which these steps can be played, for a clause that sends more before the weights are put back."""
+    if lack := next(_lacks(target, steps), None):
+        not_applicable(lack)
+        yield None
+        return
+    updates = any(map(_changes_weights, steps))
+    with postponing_interrupts(), Stage(server, target, updates) as stage:
+        yield stage if not updates or stage.updater.take_custody() else None
+
+
+def _changes_weights(step: Step) -> bool:
+    return step.action == "update" or step.arguments.get("level") == 2
+
+
+def _lacks(target: Target, steps: Steps) -> Iterator[str]:
     needs: list[Feature] = ["disruption", "dev_routes"] if any(step.disrupts for step in steps) else []
     needs += ["streams"] if any(step.action == "begin" for step in steps) else []
-    if lacking := [feature for feature in needs if not target.has(feature)]:
-        not_applicable(target.absent[lacking[0]])
-        return None
-    with postponing_interrupts(), _Stage(server) as stage:
-        # A held server would never finish what was begun.
-        played = all(map(stage.take, steps)) and stage.release() and stage.take(Step.land())
-        return stage.replies[:-1] if played else None
+    needs += ["checkpoints"] if any(map(_changes_weights, steps)) else []
+    updates = [step.arguments for step in steps if step.action == "update"]
+    needs += [FEATURE_OF[each["way"]] for each in updates if each.get("way")]
+    needs += ["weight_versions" for each in updates if each.get("version")]
+    yield from (target.absent[feature] for feature in needs if not target.has(feature))
+    known = {"", *target.checkpoints, *target.updating.unfit}
+    for name in (each["weights"] for each in updates if each["weights"] not in known):
+        yield f"the case has a checkpoint {name}, and this run has none of that name; give --weights as it was"
+    ranks = [request.headers.get(control.REPLICA_HEADER) for step in steps for request in step.requests]
+    if updates and not set(ranks) <= {None, *map(str, range(target.updating.replicas))}:
+        yield "the case is for a server with more data-parallel replicas"
 
 
-class _Stage(ExitStack):
-    def __init__(self, server: Server) -> None:
+@dataclass
+class _Begun:
+    flight: Flight
+    requests: Sequence[Request]
+    replies: list[Reply]
+
+
+class Stage(ExitStack):
+    def __init__(self, server: Server, target: Target, updates: bool) -> None:
         super().__init__()
         self.replies: list[list[Reply]] = []
-        self._server = server
-        self._flights: list[tuple[Flight, list[Reply]]] = []
+        """Of each step so far."""
+        self.updater = Updater(server, target)
+        self._server, self._target = server, target
+        self._begun: list[_Begun] = []
         self._owed: list[str] = []
+        self._spans: list[tuple[Request, list[Span]]] = []
+        self._cached: dict[object, Policy] = {}
+        self._recomputes = False
+        """Whether the running requests have lost their keys and values since they last ran."""
         self.callback(self.release)
+        if updates:
+            self.callback(setattr, server, "policies_of", server.policies_of)
+            server.policies_of = self._policies_of
+            self.callback(self.updater.put_back)
+
+    def play(self, steps: Steps) -> bool:
+        """Whether they happened as written."""
+        # A held server would never finish what was begun.
+        return all(map(self.take, steps)) and self.release() and self.take(Step.land())
 
     def take(self, step: Step) -> bool:
         self.replies.append(replies := [])
         if step.action == "send":
-            replies += self._server.send(step.requests)
+            replies += self.send(step.requests)
         elif step.action == "begin":
-            flight = self.enter_context(self._server.begin([request.streamed() for request in step.requests]))
-            self._flights.append((flight, replies))
-            sent = range(len(step.requests))
+            requests = self._tagged([request.streamed(usage=self._tags) for request in step.requests])
+            flight = self.enter_context(self._server.begin(requests))
+            self._begun.append(_Begun(flight, requests, replies))
+            sent = range(len(requests))
             return bool(self._owed) or (all(map(flight.await_tokens, sent)) and not any(map(flight.ended, sent)))
         elif step.action == "land":
-            while self._flights:
-                flight, begun = self._flights.pop(0)
-                begun += flight.land()
+            while self._begun:
+                begun = self._begun.pop(0)
+                begun.replies += begun.flight.land()
+        elif step.action == "update":
+            return self._update(replies, **step.arguments)
         else:
-            replies.append(self._steer(step))
-            return expect_ok(replies[0])
+            return self._steer(step, replies)
         return True
 
-    def _steer(self, step: Step) -> Reply:
-        if step.action in _RELEASED_BY:  # Owed before it is sent, since the call may act and its reply be lost.
-            self._owed.append(_RELEASED_BY[step.action])
-        reply = self._server.send_alone(_call(step))
-        self._owed = [each for each in self._owed if each != step.action or reply.exchange.status != 200]
-        return reply
+    def send(self, requests: Sequence[Request]) -> list[Reply]:
+        return self._server.send(self._tagged(requests))
+
+    def send_counting_hits(self, request: Request) -> tuple[Reply, int | None]:
+        """With its cached tokens, unless other requests hide them."""
+        before = self._server.metrics()
+        (reply,) = self.send([request])
+        if reply.cached_tokens is not None:
+            return reply, reply.cached_tokens
+        after = self._server.metrics()
+        only_ours = metrics.rise(before, after, metrics.CACHE_QUERIES) == len(request.prompt)
+        return reply, round(metrics.rise(before, after, metrics.CACHE_HITS)) if only_ours else None
+
+    def _update(self, replies: list[Reply], weights: str, way: control.Way | None, version: str | None) -> bool:
+        if (way := way or usable_way(self._server, self._target)) is None:
+            return False
+        if not self._owed:  # Nobody knows at which token it will act, so those from now on are only measured.
+            self._split(Policy(weights))
+        replies += self.updater.push(weights, way, version)
+        return replies[-1].exchange.status == 200
+
+    def _steer(self, step: Step, replies: list[Reply]) -> bool:
+        action, arguments = step.action, step.arguments
+        if _changes_weights(step):
+            if (way := usable_way(self._server, self._target)) is None:
+                return False
+            self.updater.endanger(way)
+        if action in _RELEASED_BY:  # Owed before it is sent, since the call may act and its reply be lost.
+            self._owed.append(_RELEASED_BY[action])
+        ends_a_hold = action in _RELEASES and arguments.get("part") != "weights"
+        if ends_a_hold:
+            self._before_release()
+        replies.append(reply := self._server.send_alone(_call(step)))
+        if ends_a_hold and reply.exchange.status == 200:
+            self._owed = [each for each in self._owed if each != action]
+        if action in ("sleep", "reset_cache") or (action == "pause" and arguments.get("clear_cache", True)):
+            reaches_running = action != "reset_cache" or bool(arguments.get("running"))
+            self._recomputes |= reaches_running and bool(self._owed)
+            if reaches_running or not any(self._running()):
+                self._cached.clear()
+        return expect_ok(reply)
 
     def release(self) -> bool:
+        if self._owed and not self._server.connection.called_off:
+            self._before_release()
         owed, self._owed = self._owed, []
+        if self._server.killed or self._server.custody.given_up:
+            return False  # Putting the weights back has released it, as far as it could be.
         replies = [self._server.send_last(_RELEASES[action]) for action in reversed(owed)]
         return all(map(expect_ok, replies))
 
+    @property
+    def _tags(self) -> bool:
+        return self._server.policies_of == self._policies_of
+
+    def _tagged(self, requests: Sequence[Request]) -> list[Request]:
+        """A prompt that earlier weights may have left in the cache is only measured."""
+        copies, policy, block = [replace(each) for each in requests], self.updater.policy, self._target.block_size
+        for request in copies:
+            key = (request.cache_salt, *request.prompt[:block])
+            cacheable = self._target.has("prefix_cache") and len(request.prompt) >= block
+            old_cache = cacheable and self._cached.setdefault(key, policy) != policy
+            self._spans.append((request, [Span(policy, old_cache=old_cache)]))
+        return copies
+
+    def _policies_of(self, request: Request) -> list[Span]:
+        spans = next((spans for each, spans in self._spans if each is request), [Span(self.updater.policy)])
+        return [] if request.route == "other" else list(spans)
+
+    def _running(self) -> Iterator[tuple[int, list[Span]]]:
+        """How many tokens each has, and its spans."""
+        for begun in self._begun:
+            for nth, request in enumerate(begun.requests):
+                if not begun.flight.ended(nth):
+                    yield begun.flight.tokens(nth), next(spans for each, spans in self._spans if each is request)
+
+    def _before_release(self) -> None:
+        if any(spans[-1].policy != self.updater.policy for _, spans in self._running()):
+            for begun in self._begun:
+                begun.flight.await_all(_CHUNKS_IN_TRANSIT_SECONDS)
+            self._split(self.updater.policy, old_cache=not self._recomputes or self._target.updating.holds_tokens_back)
+        self._recomputes = False
+
+    def _split(self, policy: Policy, old_cache: bool = True) -> None:
+        for tokens, spans in self._running():
+            if spans[-1].policy != policy:
+                spans[:] = [*(each for each in spans if each.start < tokens), Span(policy, tokens, old_cache)]
+
 
 def _call(step: Step) -> Request:
-    return control.pause(**step.arguments) if step.action == "pause" else (_CALLS | _RELEASES)[step.action]
+    if step.action == "pause":
+        return control.pause(**step.arguments) if step.arguments else control.PAUSE
+    if step.action == "resume":
+        return control.RESUME
+    if step.action == "sleep":
+        return control.sleep(**step.arguments)
+    return (control.wake_up if step.action == "wake_up" else control.reset_cache)(**step.arguments)

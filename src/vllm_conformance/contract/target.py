@@ -13,6 +13,7 @@ from vllm_conformance.contract.depth import AIMS, Depth
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.origin import Origin
 from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.contract.updating import Updating
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.request import Request, Route
 
@@ -38,6 +39,10 @@ Feature = Literal[
     "disruption",
     "weight_reload",
     "checkpoints",
+    "weight_transfer",
+    "weight_versions",
+    "bad_updates",
+    "gpu_transport",
     "offload",
     "one_api_process",
     "runner_v2",
@@ -179,6 +184,7 @@ class Target:
     """Those of `--weights`, by name."""
     adapters: dict[str, Origin] = field(default_factory=dict)
     """Those of `--adapter`, by name."""
+    updating: Updating = field(default_factory=Updating)
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent

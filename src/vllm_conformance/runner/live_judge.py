@@ -19,6 +19,7 @@ from vllm_conformance.runner.scenario import Scenario
 from vllm_conformance.wire.cases import AnyCase, add_case, read_cases
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import Connection
+from vllm_conformance.wire.custody import Custody
 from vllm_conformance.wire.exchange import Purpose, Recorder
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Patience, Server
@@ -39,6 +40,7 @@ class LiveJudge(Judge):
         self.restart: Callable[[], None] | None = None
         """Set if the server is the run's own."""
         self.killed_by: Reply | None = None
+        self.custody = Custody()
 
     def close(self) -> None:
         self._connection.close()
@@ -68,20 +70,24 @@ class LiveJudge(Judge):
             witness=self.watch.add,
             precaution=partial(with_precautions, target=target, may_kill=clause.phase == Phase.LETHAL),
             is_ours=options.url is None,
+            custody=self.custody,
         )
 
     def _revive(self) -> None:
         """Only when there is more to send, since a start takes a minute."""
-        if self.killed_by is None:
+        if killer := self.killed_by:
+            cause = f"The server did not survive {killer.exchange.sender} (exchange {killer.exchange.id})"
+        elif self.custody.given_up and self.restart:
+            cause = "The server's weights could not be put back"
+        else:
             return
-        cause = f"The server did not survive {self.killed_by.exchange.sender} (exchange {self.killed_by.exchange.id})"
         if self.restart is None:
             raise ServerLostError(f"{cause}. Only a server that the run starts (--vllm) can be restarted.")
         try:
             self.restart()
         except ConformanceError as error:
             raise ServerLostError(f"{cause}, and its restart failed. {error}") from error
-        self.killed_by = None
+        self.killed_by, self.custody.astray, self.custody.given_up = None, None, False
 
     def _call(self, clause: Clause, body: Body, arguments: dict[str, Any], ledger: Ledger) -> None:
         if clause.cases is None:

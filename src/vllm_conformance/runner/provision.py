@@ -31,6 +31,9 @@ class Needs:
     """`None` with `--url`."""
     scratch: Scratch
     say: Say
+    add_note: Say = lambda text: None
+    add_problem: Say = lambda text: None
+    """For what was asked for and cannot be checked. The run goes on, and ends as incomplete."""
 
     def model_folder(self) -> Path:
         """The weights of `--model` on this machine, downloaded if need be."""

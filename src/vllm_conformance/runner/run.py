@@ -26,7 +26,7 @@ from vllm_conformance.results.folder import DISK_FULL, RunFolder
 from vllm_conformance.results.report import Report
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.budget import Budget
-from vllm_conformance.runner.checkpoints import provide_checkpoints
+from vllm_conformance.runner.checkpoints import not_restored, provide_checkpoints
 from vllm_conformance.runner.death import add_death
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.kept_failures import failures_folder, keep_failures, recall_failures
@@ -78,6 +78,7 @@ class Run:
         needs = Needs(
             options, self.tally.clauses, serving.entry, lambda: serving.model, installation, self.scratch, self._say
         )
+        needs = replace(needs, add_note=self.tally.notes.append, add_problem=self.add_problem)
         provisions = [provide(needs) for provide in _PROVIDERS]
         if installation:
             managed = serving.start(installation, folder.server_log, provisions)
@@ -198,7 +199,7 @@ class Run:
         self.add_problem(problem)
 
     def stop_server(self, judge: LiveJudge | None = None) -> None:
-        death_is_a_finding = judge and judge.killed_by
+        death_is_a_finding = judge and (judge.killed_by or judge.custody.given_up)
         if (death := self._serving.death) is not None and not death_is_a_finding:
             self.add_problem(death)
         self._serving.stop()
@@ -211,6 +212,8 @@ class Run:
         self.folder.release_reserve()
         if judge:
             self._add_what_the_watch_found(judge)
+            if judge.custody.astray and self.options.url is not None:
+                self.add_problem(not_restored(judge.custody.astray, judge.target))
         halted = self.folder.halted()
         report = self.tally.report([halted] if halted else [], self.interrupted or halted == DISK_FULL)
         report.requests = count_exchanges(self.folder.exchanges)

@@ -105,7 +105,7 @@ class Serving:
             server_flags=self.managed.flags if self.managed else (),
             render_url=companions.render_url,
             worker_urls=companions.worker_urls,
-            keeps_weights=options.url is not None and RELOAD not in names_in(options.only),
+            keeps_weights=options.url is not None and not options.weights and RELOAD not in names_in(options.only),
             sizes_rollouts=options.deep and (not options.only or "rollout" in named),
             rollout_seconds=options.budget and 60 * options.budget * _SHARE_FOR_ROLLOUTS[options.nightly],
         )

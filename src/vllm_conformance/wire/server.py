@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from vllm_conformance.errors import ServerLostError
 from vllm_conformance.wire import control, metrics
 from vllm_conformance.wire.completion import Completion, Reply, completions_of
 from vllm_conformance.wire.connection import Answer, Call, Connection
+from vllm_conformance.wire.custody import Custody
 from vllm_conformance.wire.dialect import Dialect
 from vllm_conformance.wire.exchange import Exchange, Purpose, Recorder
 from vllm_conformance.wire.flight import Flight
@@ -76,6 +77,8 @@ class Server:
     """Whether the run started it, and so knows that nothing else has changed it."""
     policies_of: Callable[[Request], list[Span]] = lambda request: []
     """Asked as each reply arrives. The reference scores its tokens under these."""
+    custody: Custody = field(default_factory=Custody)
+    """Shared by all the clauses of a run."""
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Sends the requests concurrently and returns their replies in the same order."""
@@ -102,14 +105,29 @@ class Server:
         transfers = self.connection.begin(*self._prepare(requests, replies.__setitem__))
         return Flight(transfers, partial(_in_order, replies), self.patience.for_batch(requests), requests)
 
-    def send_last(self, request: Request) -> Reply:
-        """Goes out even when the run has been called off, so that no server is left paused or asleep."""
+    def send_risky(self, request: Request) -> Reply:
+        """If the server dies of it, the reply has no status and says so. The run goes on."""
+        replies: dict[int, Reply] = {}
+        try:
+            self.feed([request], replies.__setitem__)
+        except ServerLostError:
+            if self.connection.called_off or not replies:
+                raise
+        return replies[0]
+
+    def send_last(self, request: Request, patient: bool = False) -> Reply:
+        """Goes out even when the run has been called off, so that no server is left paused or asleep.
+
+        A `patient` one then still gets all its time, if the server is healthy.
+        """
         try:
             return self.send_alone(request)
         except ServerLostError as loss:
             replies: dict[int, Reply] = {}
             (call,), record = self._prepare([request], replies.__setitem__)
-            answer = self.connection.ask(call.path, call.body, _LAST_WORD_SECONDS)
+            waits = patient and self.connection.called_off and self.connection.ask("/health").status == 200
+            seconds = self.patience.for_batch([request]) if waits else _LAST_WORD_SECONDS
+            answer = self.connection.ask(call.path, call.body, seconds)
             record(0, answer if answer.status else replace(answer, text=str(loss)))
             return replies[0]
 

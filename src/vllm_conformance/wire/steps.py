@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, get_args
 
-from vllm_conformance.wire.control import PauseMode
+from vllm_conformance.wire.control import PauseMode, Way
 from vllm_conformance.wire.request import Request
 
-Action = Literal["send", "begin", "land", "pause", "resume", "sleep", "wake_up", "reset_cache"]
+Action = Literal["send", "begin", "land", "pause", "resume", "sleep", "wake_up", "reset_cache", "update"]
 
 
 @dataclass(frozen=True)
@@ -51,19 +51,28 @@ class Step:
         return cls("resume")
 
     @classmethod
-    def sleep(cls) -> Self:
-        """Puts the engine to sleep at level 1."""
-        return cls("sleep")
+    def sleep(cls, level: int = 1) -> Self:
+        """Puts the engine to sleep. Level 2 drops the weights, so an `update` must follow."""
+        return cls("sleep", arguments={} if level == 1 else {"level": level})
 
     @classmethod
-    def wake_up(cls) -> Self:
-        """Ends a sleep."""
-        return cls("wake_up")
+    def wake_up(cls, part: Literal["weights", "kv_cache"] | None = None) -> Self:
+        """Ends a sleep, or wakes one part."""
+        return cls("wake_up", arguments={"part": part} if part else {})
 
     @classmethod
-    def reset_cache(cls) -> Self:
-        """Empties the prefix cache."""
-        return cls("reset_cache")
+    def reset_cache(cls, running: bool = False) -> Self:
+        """Empties the prefix cache. With `running`, paused requests lose their keys and values too."""
+        return cls("reset_cache", arguments={"running": True} if running else {})
+
+    @classmethod
+    def update(cls, weights: str, way: Way | None = None, version: str | None = None) -> Self:
+        """Loads a checkpoint of `Target.checkpoints`, or with `""` the original weights, and perhaps labels it.
+
+        The way is `reload` or `transfer`; without one, either that the server has. It neither pauses nor clears
+        the cache. The end of the case puts the original weights back.
+        """
+        return cls("update", arguments={"weights": weights, "way": way, "version": version})
 
 
 Steps = list[Step]
