@@ -1,6 +1,7 @@
 """Reads the tensors of a model folder with numpy alone. The safetensors library needs torch to read bfloat16."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ Floats = NDArray[np.float32]
 
 INDEX = "model.safetensors.index.json"
 FLOATS: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+ROWS_TOGETHER = 256
+_LEAST_IN_A_BLOCK = 2**18
 _PICKLES = ("*.bin", "*.pt", "*.pth")
 
 
@@ -31,6 +34,7 @@ class Stored:
 
     file: Path
     start: int
+    size: int
     dtype: str
     shape: tuple[int, ...]
 
@@ -49,6 +53,14 @@ class Stored:
             self.file, dtype, rows * self.width, offset=self.start + first * self.width * dtype.itemsize
         )
         return values.reshape(rows, self.width).astype(np.float32, copy=False)
+
+    def blocks(self) -> Iterator[tuple[int, Floats]]:
+        """Each with its first row, which is a multiple of `ROWS_TOGETHER`. They are small enough for a CPU's cache."""
+        step = ROWS_TOGETHER * math.ceil(_LEAST_IN_A_BLOCK / (ROWS_TOGETHER * self.width))
+        return ((first, self.read(first, first + step)) for first in range(0, self.rows, step))
+
+    def raw(self) -> bytes:
+        return np.fromfile(self.file, np.uint8, self.size, offset=self.start).tobytes()
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -76,8 +88,9 @@ def _listed(file: Path) -> dict[str, Stored]:
         raise ConformanceError(f"Cannot read {file}: {error.strerror or error}.") from error
     except SafetensorError as error:
         raise ConformanceError(f"{file} is cut short or damaged ({error}). Is it still being written?") from error
+    header.pop("__metadata__", None)
+    spans = {name: entry["data_offsets"] for name, entry in header.items()}
     return {
-        name: Stored(file, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-        for name, entry in header.items()
-        if name != "__metadata__"
+        name: Stored(file, 8 + length + start, end - start, header[name]["dtype"], tuple(header[name]["shape"]))
+        for name, (start, end) in spans.items()
     }
