@@ -33,6 +33,8 @@ models:
         flags: [--tensor-parallel-size, "2"]
       dp2: &dp2
         flags: [--data-parallel-size, "2"]
+      lora: &lora
+        flags: [--enable-lora, --max-loras, "2"]
 
   # 61 GB of weights: one 80 GB GPU, or smaller ones with `-- --tensor-parallel-size N`.
   qwen3-30b-a3b:
@@ -73,6 +75,7 @@ models:
       router: *router
       render-server: *render-server
       dp2: *dp2
+      lora: *lora
 
   smollm2-rust:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -135,6 +138,7 @@ models:
       render-server: *render-server
       tp2: *tp2
       dp2: *dp2
+      lora: *lora
 
   mini-qwen3-moe:
     miniature: {architecture: qwen3-moe, seed: 0}

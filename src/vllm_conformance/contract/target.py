@@ -66,6 +66,8 @@ Feature = Literal[
     "small_cache",
     "speculation",
     "adapters",
+    "adapter_loading",
+    "base_reload",
     "routed_experts",
     "routing_replay",
     "model_facts",
@@ -185,6 +187,12 @@ class Target:
     adapters: dict[str, Origin] = field(default_factory=dict)
     """Those of `--adapter`, by name."""
     updating: Updating = field(default_factory=Updating)
+    served_adapters: list[str] = field(default_factory=list)
+    """The adapters that `/v1/models` listed when the run began."""
+    max_adapter_rank: int | None = None
+    """Its `--max-lora-rank`, where it shows that."""
+    adapter_staging: str | None = None
+    """A folder of the run's own, which clauses rewrite to load one adapter after another from the same path."""
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent

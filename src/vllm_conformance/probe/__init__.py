@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.probe.adapters import probe_adapters
 from vllm_conformance.probe.chat import probe_chat
 from vllm_conformance.probe.control import WEIGHTS_KEPT, probe_control
 from vllm_conformance.probe.depth import probe_depth
@@ -88,7 +89,7 @@ def probe(
             server.precaution = lambda request: request.with_params(prompt_logprobs=None)
         say(f"Probing vLLM {found.version or '(no version)'} at {connection.url}, serving {found.served_name}")
         target = survey_engine(server, found, vocabulary, setup.entry, model, setup.disruptive)
-        target = replace(target, served_root=found.root)
+        target = probe_adapters(connection, found, replace(target, served_root=found.root))
         target = probe_control(server, _with_surroundings(target, setup), setup.disruptive, setup.has_key)
         target = probe_frontend(server, target).lacking(
             {"weight_reload": WEIGHTS_KEPT if setup.keeps_weights else None}

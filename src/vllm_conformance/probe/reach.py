@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.wire.adapters import is_an_adapter
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.metrics import cache_config
@@ -62,6 +63,7 @@ class Identity:
 def reach(connection: Connection, has_key: bool, model_source: str | None) -> Identity:
     cards = _model_cards(connection, has_key)
     models = list(filter(_is_a_model, cards))
+    models = [card for card in models if not is_an_adapter(card)] or models
     model = next((card for card in models if model_source in (card["id"], card.get("root"))), models[0])
     versions = connection.ask("/version").json()
     handler = _handler(model, versions)
@@ -80,7 +82,7 @@ def reach(connection: Connection, has_key: bool, model_source: str | None) -> Id
         handler=handler,
         behind_router=listed_workers(connection) is not None,
         root=root if isinstance(root := model.get("root"), str) and root else None,
-        serves_adapters=any(card.get("parent") for card in cards),
+        serves_adapters=any(map(is_an_adapter, cards)),
         chooses_runner_v2=runner if isinstance(runner, bool) else None,
     )
 

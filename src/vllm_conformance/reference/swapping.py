@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from vllm_conformance.reference.jobs import Job, Orders, Scores, why_it_failed
 from vllm_conformance.reference.model import cache_bytes_per_token, longest_that_fits
 from vllm_conformance.reference.passes import score_jobs
 from vllm_conformance.reference.rounding import is_estimated
-from vllm_conformance.servers.derived import derive_adapter, derive_checkpoint
+from vllm_conformance.servers.derived import ADAPTER_RANK, derive_adapter, derive_checkpoint
 
 _ByAdapter = dict[Origin | None, list[int]]
 
@@ -48,7 +49,8 @@ def score_under_policies(
         score(by_adapter.get(None, []))
         for adapter in filter(None, by_adapter):
             indexes = by_adapter[adapter]
-            with spoiling(indexes), _at_hand(adapter, source, derive_adapter) as folder, adapted(model, folder):
+            derive = partial(derive_adapter, rank=adapter.rank or ADAPTER_RANK)
+            with spoiling(indexes), _at_hand(adapter, source, derive) as folder, adapted(model, folder):
                 score(indexes)
 
     score_adapters(wanted[None])

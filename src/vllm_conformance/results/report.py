@@ -30,6 +30,7 @@ GUARDS = tuple(GUARD_NEEDS)
 """Other clauses skip what these reject, so they always run. Unless selected, they are reported only when they fail."""
 
 RELOAD = "lifecycle.reload-weights"
+BASE_RELOAD = "adapters.base-reload"
 """With `--url` it runs only if the user names it."""
 
 LOST_SERVER = "server under valid requests"

@@ -130,5 +130,6 @@ def plan(
 
 def _place(clause: Clause) -> tuple[int, int]:
     """The dearest parallel scenarios start first, so that no worker is left alone with one at the end. Rollouts
-    take minutes, so they end their phase."""
-    return clause.phase, -clause.tokens if clause.phase == Phase.PARALLEL else int("deep" in clause.needs)
+    take minutes, so they come late in their phase. Adapters stay in the engine's slots, so they come last."""
+    lateness = 2 if "adapters" in clause.needs else int("deep" in clause.needs)
+    return clause.phase, -clause.tokens if clause.phase == Phase.PARALLEL else lateness

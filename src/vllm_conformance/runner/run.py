@@ -24,6 +24,7 @@ from vllm_conformance.probe.openapi import request_fields
 from vllm_conformance.reference.reference import absent_features
 from vllm_conformance.results.folder import DISK_FULL, RunFolder
 from vllm_conformance.results.report import Report
+from vllm_conformance.runner.adapters import provide_adapters
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.budget import Budget
 from vllm_conformance.runner.checkpoints import not_restored, provide_checkpoints
@@ -42,7 +43,7 @@ from vllm_conformance.wire.exchange import Recorder, count_exchanges
 
 _SAVE_SECONDS = 2.0
 _UNFINISHED = "The run has not finished: it is still going, or it was killed."
-_PROVIDERS: list[Callable[[Needs], Provision]] = [provide_checkpoints]
+_PROVIDERS: list[Callable[[Needs], Provision]] = [provide_checkpoints, provide_adapters]
 
 
 class Run:

@@ -1,0 +1,113 @@
+"""`adapters.`: a request that names a LoRA adapter gets that adapter, whole, and no other request gets it."""
+
+from vllm_conformance import Case, Feature, Phase, Reference, Server, Target, clause, cold
+from vllm_conformance.families.adapters import cases, replacing, routes, scoring, sharing
+from vllm_conformance.families.adapters.answers import Baselines, expect_readable
+from vllm_conformance.families.adapters.loading import serving
+
+LOADING: list[Feature] = ["adapters", "adapter_loading"]
+
+
+@clause("adapters.applied", cases=cases.with_rollouts, tokens=300, needs=["adapters"], quiet=True, private=True)
+def test_an_adapter_changes_the_answers(server: Server, target: Target, case: Case) -> None:
+    """A request that names an adapter gets another answer than the base model's, and than another adapter's."""
+    with serving(server, target, case) as served:
+        Baselines(served, cases.probes_in(served.requests)).expect_all_different()
+        for batch in cases.rollouts_in(served.requests):  # for `adapters.logprobs`
+            for request, reply in zip(batch, server.send(list(map(cold, batch))), strict=True):
+                expect_readable(served, request, reply)
+
+
+@clause("adapters.logprobs", needs=["adapters", "reference"], fed_by=[scoring.SENDER])
+def test_an_adapter_gives_the_logprobs_of_peft(reference: Reference, target: Target) -> None:
+    """On generate, chat and completions, the logprobs under an adapter are those that transformers and PEFT give with
+    that adapter. The base model's stay the base model's."""
+    scoring.expect_as_in_peft(reference, target)
+
+
+@clause("adapters.routes", cases=cases.conversation, tokens=300, needs=["adapters"], quiet=True, private=True)
+def test_every_route_applies_an_adapter(server: Server, target: Target, case: Case) -> None:
+    """Generate, completions and chat give an adapter's answer: streamed or not, for every choice of a group, and after
+    render. Tokenize, derender and responses know its name."""
+    with serving(server, target, case) as served:
+        baselines = Baselines(served, requests := routes.on_generate(served))
+        for request in requests[1:]:
+            routes.expect_applied_on_each_route(served, baselines, request)
+            routes.expect_applied_after_render(served, baselines, request)
+            routes.expect_known_to_the_other_routes(served, request)
+
+
+@clause("adapters.batch", cases=cases.short, tokens=300, needs=["adapters", "streams"], quiet=True, private=True)
+def test_policies_in_one_batch_never_mix(server: Server, target: Target, case: Case) -> None:
+    """Requests for the base model and for different adapters get the same answers in one batch as alone."""
+    with serving(server, target, case) as served:
+        if served.requests:
+            sharing.expect_kept_apart_in_a_batch(served, Baselines(served, served.requests))
+
+
+@clause(
+    "adapters.cache", cases=cases.cacheable, tokens=600, needs=["adapters", "prefix_cache"], quiet=True, private=True
+)
+def test_policies_never_share_a_cached_prefix(server: Server, target: Target, case: Case) -> None:
+    """A prefix that was cached for the base model or for one adapter never serves a request for another."""
+    with serving(server, target, case) as served:
+        requests = sharing.never_sent(served)
+        sharing.expect_kept_apart_in_the_cache(served, Baselines(served, requests), requests)
+
+
+@clause("adapters.eviction", cases=cases.short, tokens=100, needs=LOADING, phase=Phase.DISRUPTIVE, private=True)
+def test_more_adapters_than_slots(server: Server, target: Target, case: Case) -> None:
+    """With more adapters loaded than `--max-loras`, each still gives its own answer."""
+    with serving(server, target, case) as served:
+        if served.loaded:
+            sharing.expect_kept_apart_in_the_slots(served, Baselines(served, served.requests))
+
+
+@clause("adapters.busy-load", cases=cases.short, needs=[*LOADING, "streams"], phase=Phase.DISRUPTIVE, private=True)
+def test_a_load_leaves_running_requests_alone(server: Server, target: Target, case: Case) -> None:
+    """Requests that are running under adapters keep their own adapters while another one is loaded."""
+    with serving(server, target, case) as served:
+        if served.loaded:
+            sharing.expect_undisturbed_by_a_load(served)
+
+
+@clause("adapters.reload", cases=cases.cacheable, tokens=600, needs=LOADING, phase=Phase.DISRUPTIVE, private=True)
+def test_a_reloaded_name_is_the_new_adapter(server: Server, target: Target, case: Case) -> None:
+    """A name that is loaded again, in place or after an unload, from a new folder or the same one, gives the new
+    adapter's answer. That holds for a prompt that the old adapter has cached too."""
+    with serving(server, target, case) as served:
+        baselines = Baselines(served, served.requests)
+        if pair := replacing.unlike_pair(served, baselines):
+            for way in replacing.WAYS:
+                replacing.expect_replaced(served, baselines, *pair, way)
+
+
+@clause("adapters.refused-load", cases=cases.short, needs=LOADING, phase=Phase.DISRUPTIVE, private=True)
+def test_a_refused_load_changes_nothing(server: Server, target: Target, case: Case) -> None:
+    """A load from a missing folder is refused. After a refused load, a name is what it was before."""
+    with serving(server, target, case) as served:
+        if served.loaded:
+            replacing.expect_unharmed_by_refusals(served, Baselines(served, served.requests))
+
+
+@clause("adapters.unload", cases=cases.conversation, needs=LOADING, phase=Phase.DISRUPTIVE, private=True)
+def test_an_unloaded_name_is_refused(server: Server, target: Target, case: Case) -> None:
+    """An unloaded adapter is no longer listed, and every route that generates refuses its name. The base model and
+    the other adapters answer as before."""
+    with serving(server, target, case) as served:
+        if served.loaded and (requests := routes.on_generate(served)):
+            replacing.expect_unloaded(served, Baselines(served, requests), requests)
+
+
+@clause(
+    "adapters.base-reload",
+    cases=cases.short,
+    needs=["adapters", "dev_routes", "base_reload"],
+    phase=Phase.LETHAL,
+    private=True,
+)
+def test_adapters_survive_a_reload_of_the_base(server: Server, target: Target, case: Case) -> None:
+    """A server with adapters survives a reload of the same base weights, and every policy then answers as before."""
+    with serving(server, target, case) as served:
+        if served.requests:
+            replacing.expect_intact_after_a_base_reload(served, Baselines(served, served.requests))
