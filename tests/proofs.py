@@ -4,6 +4,7 @@ A scenario sends its cases through a proxy that has the fault. A reply rule judg
 healthy traffic, which the fault has edited. A request that the fault changes is put to that server again.
 """
 
+import atexit
 import copy
 import io
 import json
@@ -25,9 +26,12 @@ from vllm_conformance.probe.vocabulary import texts_to_encode
 from vllm_conformance.reference import reference
 from vllm_conformance.reference.jobs import Orders
 from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.runner.adapters import provide_adapters
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.live_judge import LiveJudge
 from vllm_conformance.runner.own_traffic import OwnTraffic
+from vllm_conformance.runner.provision import Needs
+from vllm_conformance.runner.scratch import Scratch
 from vllm_conformance.runner.suites import our_suite
 from vllm_conformance.servers.model_facts import load_model_facts, model_location
 from vllm_conformance.wire.cases import add_case
@@ -36,7 +40,7 @@ from vllm_conformance.wire.exchange import Recorder, read_exchanges
 from vllm_conformance.wire.text import as_bytes, as_text
 
 DECLARED = {each.clause.id: each for each in our_suite().declarations}
-_NEEDING_FACTS = {"model_facts", "reference", "routed_experts", "chat_template", "images"}
+_NEEDING_FACTS = {"model_facts", "reference", "routed_experts", "chat_template", "images", "adapters"}
 
 
 def needs_the_model(fault):
@@ -89,7 +93,15 @@ class Prover:
         setup = replace(setup, sizes_rollouts=deep)
         with closing(Connection(url, key)) as connection:
             target = probe(connection, model, setup, lambda: Recorder(next(self._folders).exchanges, "probe"))
+            if entry and target.max_adapter_rank:
+                target = self._with_adapters(target, connection)
         return target.lacking(reference.absent_features(model, "cpu"))
+
+    def _with_adapters(self, target, connection):
+        options, clauses = RunOptions(adapters=["auto"]), [each.clause for each in DECLARED.values()]
+        atexit.register((scratch := Scratch(shared=False)).remove)
+        needs = Needs(options, clauses, self._entry, lambda: target.model, None, scratch, print)
+        return provide_adapters(needs).complete(target, connection)
 
     def _run(self, target, scenarios, folder, key=None):
         judgements = []
@@ -109,7 +121,7 @@ class Prover:
     def _judge_recording(self, declared, fault, target):
         clause, memory, exchanges = declared.clause, {}, []
         traffic = [each.clause for each in DECLARED.values() if not each.clause.judges]
-        senders = fault.senders or [each.id for each in traffic if each.only_for in (None, clause.id)]
+        senders = fault.senders or clause.fed_by or [each.id for each in traffic if each.only_for in (None, clause.id)]
         with ThreadPoolExecutor(16) as pool:
             # Senders stay apart as in a run, since some requests must not share a batch.
             for batch in (self._recording(sender, fault.in_engine) for sender in senders):

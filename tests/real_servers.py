@@ -16,6 +16,7 @@ from proofs import DECLARED, Prover, needs_the_model
 from proxy import proxy
 from runs import VLLM, VLLM_WITH_ROUTING, finish, start
 
+from vllm_conformance.probe.adapters import RUNTIME_LOADING
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.install import install
 from vllm_conformance.servers.launch import ManagedServer
@@ -27,6 +28,7 @@ SERVERS = {
     "preemption": ("mini-qwen3", "preemption", []),
     "ngram": ("mini-qwen3", "ngram", []),
     "fp8-cache": ("mini-qwen3", None, ["--kv-cache-dtype", "fp8"]),
+    "lora": ("mini-qwen3", "lora", []),
     "moe": ("mini-qwen3-moe", None, []),
     "long": ("mini-qwen3-long", None, []),
     "vlm": (miniature_vlm, None, ["--max-model-len", "512"]),
@@ -76,7 +78,8 @@ class RealServers(ExitStack):
         """A server that starts when it is entered."""
         entry, installation = resolve_model(model).with_variant(variant), install(spec, print)
         facts, log = load_model_facts(entry, []), self._logs / f"{name}.log"
-        return ManagedServer(forking(installation, self._logs / name), entry, facts, flags, log, print)
+        environment = {RUNTIME_LOADING: "1"} if variant == "lora" else {}
+        return ManagedServer(forking(installation, self._logs / name), entry, facts, flags, log, print, environment)
 
     def url(self, name):
         """Only the latest server is kept, since each holds about 2.5 GB."""
@@ -139,6 +142,8 @@ class RealServers(ExitStack):
             words += ["--only", fault.clause, "--workers", 0]
         if whole_suite or needs_the_model(fault):
             words += ["--model", model_of(fault.server)]
+        if fault.server == "lora":
+            words += ["--adapter", "auto"]
         words += self.companions(fault.server)
         with (
             self.under(fault.server, noise, fault.in_engine) as real,

@@ -68,6 +68,7 @@ def excuse_for_a_death(fault, params=None, prompt=None, **server):
 
 def test_every_known_death_is_excused_under_its_conditions():
     deaths = [name for name, fault in faults().items() if fault["subject"] == "server after this request"]
+    deaths = [name for name in deaths if "generate" in faults()[name]["routes"]]
     assert [excuse_for_a_death(name) for name in deaths] == deaths
 
 

@@ -36,7 +36,7 @@ OLDER_FAULTS = {
     *("isolation.allowed-ids", "stream.choices", "lifecycle.abort", "lifecycle.pause-abort"),
     "stream.routing",
 }
-NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offload", "own_traffic")
+NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offload", "own_traffic", "adapters")
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 
 

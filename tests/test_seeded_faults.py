@@ -11,11 +11,11 @@ from vllm_conformance.runner.suites import all_clauses
 
 REPLY_RULES = {clause.id for clause in all_clauses() if clause.cases is None}
 QUICK = [fault for fault in SEEDED if not (fault.rare or fault.extended or fault.server in EXTENDED)]
-# On these two servers, test_real_vllm.py shows that the scenarios pass.
+# On these servers, test_real_vllm.py and test_adapters.py show that the scenarios pass.
 CONTROLS = {
     (fault.clause, fault.server): fault
     for fault in QUICK
-    if fault.clause in REPLY_RULES or fault.server not in ("dense", "moe")
+    if fault.clause in REPLY_RULES or fault.server not in ("dense", "moe", "lora")
 }
 with_and_without_noise = pytest.mark.parametrize(
     "noise", [pytest.param(GPU_NOISE, id="noisy"), pytest.param(0, id="quiet", marks=pytest.mark.extended)]
