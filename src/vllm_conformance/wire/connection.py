@@ -17,6 +17,7 @@ import httpx
 from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.wire.address import is_this_machine
 from vllm_conformance.wire.api_key import ApiKey
+from vllm_conformance.wire.exchange import BROKE_OFF, NO_SECOND_TRY
 from vllm_conformance.wire.text import as_text
 
 MAX_BODY_BYTES = 64 * 2**20
@@ -283,7 +284,7 @@ class Connection:
             undelivered = answer.status is None or answer.status in BUSY_STATUSES
             if (undelivered or (answer.status or 0) >= 500) and (ailment := await self._ailment(health_seconds)):
                 return answer, f"{_DIED}: {call} got {answer}; then {_HEALTH} got {ailment}."
-            if not undelivered:
+            if not undelivered or answer.text.startswith(BROKE_OFF):
                 return answer, None
             if pause:
                 await asyncio.sleep(pause)
@@ -314,16 +315,18 @@ class Connection:
     async def _attempt(self, call: Call, seconds: float | None, content: bytearray | None = None) -> Answer:
         started, clock = time.time(), time.monotonic()
         status: int | None = None
+        content = bytearray() if content is None else content
         try:
             async with asyncio.timeout(seconds), self._client(call) as client:
-                status, text = await self._read(client, call, bytearray() if content is None else content)
+                status, text = await self._read(client, call, content)
         except TimeoutError:
             waited = seconds or 0.0
             return Answer(None, f"no answer within {waited:.0f} s", started, waited)
         except _TooLargeError as error:
             return Answer(None, str(error), started, time.monotonic() - clock, too_large=True)
         except httpx.HTTPError as error:
-            text = f"no answer ({str(error) or type(error).__name__})"
+            is_final = content and NO_SECOND_TRY.items() <= call.headers.items()
+            text = f"{BROKE_OFF if is_final else 'no answer'} ({str(error) or type(error).__name__})"
         text = self.key.without_echoes(text, model_names=_model_names(call, text) if self.key.value else ())
         return Answer(status, text, started, time.monotonic() - clock, key=self.key)
 

@@ -20,6 +20,11 @@ from vllm_conformance.wire.text import as_bytes
 # A probe may be refused without fault, shrinking repeats failures on purpose, and only its sender judges a private one.
 Purpose = Literal["check", "probe", "shrink", "private"]
 
+NO_SECOND_TRY = {"x-conformance-retry": "no"}
+"""If the answer to a call with this header breaks off on a live server, its sender gets it as `BROKE_OFF`."""
+
+BROKE_OFF = "the answer broke off"
+
 _PIECE = 2**18
 _Parsed = TypeVar("_Parsed")
 
