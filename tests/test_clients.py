@@ -71,7 +71,7 @@ def test_the_shipped_contracts_name_real_clauses_and_faults():
         ("breaks: silent", "break: silent", "did you mean breaks"),
         ("logprobs.rescoring", "logprobs.rescore", "is no clause"),
         ("{type: number}", "{type: real}", "no JSON Schema"),
-        ("token_ids: $prompt", "stream: true", "streamed"),
+        ("token_ids: $prompt", "stream: [1]", "streamed"),
         ("path: /inference/v1/generate", "path: http://elsewhere/", "path"),
         ("    body:", "    headers: {Authorization: Bearer k}\n    body:", "VLLM_API_KEY"),
         ("token_ids: $prompt", "token_ids: 5", "list or a text"),

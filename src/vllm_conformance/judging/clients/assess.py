@@ -6,13 +6,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from vllm_conformance.contract.target import Target
-from vllm_conformance.judging.clients.contract import CALL_HEADER, Call, Contract, Reliance
+from vllm_conformance.judging.clients.chunks import WHOLE_STREAM, flaw, is_stream, whole
+from vllm_conformance.judging.clients.contract import CALL_HEADER, Call, Contract, Reliance, shipped_files
 from vllm_conformance.judging.clients.mode import assess_mode
-from vllm_conformance.judging.clients.reading import assumption, misreadings
+from vllm_conformance.judging.clients.reading import assumption, is_declined, misreadings
+from vllm_conformance.judging.clients.references import UnusableError
+from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import EDITION, Breach, ClauseResult, ClientResult, Report
 from vllm_conformance.wire.completion import Reply
-from vllm_conformance.wire.exchange import read_exchanges
+from vllm_conformance.wire.exchange import BROKE_OFF, read_exchanges
 from vllm_conformance.wire.request import ROUTES
 
 _MOST_STAND_INS = 10
@@ -33,7 +36,7 @@ def assess(
     """The clients in `kept` are judged by their reads and reliances alone, as the first edition did."""
     by_call: dict[str | None, list[Reply]] = defaultdict(list)
     for exchange in read_exchanges(folder.exchanges, containing=CALL_HEADER) if contracts else ():
-        if exchange.status is not None:
+        if exchange.status is not None or exchange.response.startswith(BROKE_OFF):
             by_call[exchange.headers.get(CALL_HEADER)].append(target.dialect.read(exchange))
 
     def replies_to(call: Call, result: ClientResult) -> list[Reply]:
@@ -43,7 +46,8 @@ def assess(
             result.notes.append(f"The run did not send its {call.path} request, so replies to similar ones were read.")
         return stand_ins
 
-    return [_assess(each, each.name in named, each.name in kept, replies_to, report, target) for each in contracts]
+    run = StoredRun(folder, report, target)
+    return [_assess(each, each.name in named, each.name in kept, replies_to, run) for each in contracts]
 
 
 def _assess(
@@ -51,66 +55,126 @@ def _assess(
     named: bool,
     kept: bool,
     replies_to: Callable[[Call, ClientResult], list[Reply]],
-    report: Report,
-    target: Target,
+    run: StoredRun,
 ) -> ClientResult:
+    report, target = run.report, run.target
     result = ClientResult(contract.name, contract.version, named, notes=list(contract.notes))
-    answers = [(call, replies_to(call, result)) for call in contract.calls]
-    whole = [_assess_call(call, replies, result) for call, replies in answers]
+    judged, replies = _assess_calls(contract, replies_to, target, result)
     if not kept:
-        _assess_lengths([reply for _, replies in answers for reply in replies], target, result)
-    whole.append(assess_mode(contract, target, result, binding=not kept))
+        _assess_lengths(replies, target, result)
+    judged.append(assess_mode(contract, target, result, binding=not kept))
     clauses = {each.id: each for each in report.clauses} if kept else report.with_guards(target.absent)
     # A replay is after one fault, and the first edition left the choice of clauses to `--only`.
     may_leave_out = report.edition < EDITION or bool(report.settings.get("replay"))
     for reliance in contract.relies_on:
         if clause := clauses.get(reliance.clause):
-            whole.append(_assess_reliance(reliance, clause, contract, result))
+            judged.append(_assess_reliance(reliance, clause, contract, result))
         else:
             result.unchecked.append(f"{reliance.clause}: it was not selected")
-            whole.append(may_leave_out)
-    result.status = "broken" if result.breaches else "works" if all(whole) else "unchecked"
+            judged.append(may_leave_out or (reliance.optional and _came_later(reliance, contract, run)))
+    result.status = "broken" if result.breaches else "works" if all(judged) else "unchecked"
     result.notes = list(dict.fromkeys(result.notes))
+    result.breaches = list(dict.fromkeys(result.breaches))
     return result
+
+
+def _came_later(reliance: Reliance, contract: Contract, run: StoredRun) -> bool:
+    """Whether a shipped contract has gained it since the run, which was whole by the contract of its day."""
+    stored = run.contracts
+    return contract.name in shipped_files() and any(
+        each.name == contract.name and reliance.clause not in (old.clause for old in each.relies_on)
+        for each in (*stored.named, *stored.others)
+    )
+
+
+def _assess_calls(
+    contract: Contract, replies_to: Callable[[Call, ClientResult], list[Reply]], target: Target, result: ClientResult
+) -> tuple[list[bool], list[Reply]]:
+    """Returns whether each left no gap, and the replies that were read."""
+    judged: list[bool] = []
+    read: list[Reply] = []
+    sound: dict[str, Reply] = {}
+    for call in contract.calls:
+        spoilt = (f"it needs a sound reply to {name}" for name in call.sources if name not in sound)
+        reason = call.why_left_out(target) or next(spoilt, None)
+        if not reason and (breach := _unusable(call, sound, target)):
+            result.breaches.append(breach)
+            continue
+        replies = [] if reason else replies_to(call, result)
+        if not replies or is_declined(call, replies[0]):
+            reason = replies[0].answer if replies else reason or "no such request got an answer in this run"
+            result.unchecked.append(f"{_answered(call)}: {reason}")
+            judged.append(call.optional)
+            continue
+        breaches = len(result.breaches)
+        judged.append(_assess_call(call, replies, result))
+        read += replies
+        if len(result.breaches) == breaches:
+            sound[call.name] = replies[0]
+    return [*judged, bool(read) or not contract.calls], read
+
+
+def _unusable(call: Call, sound: dict[str, Reply], target: Target) -> Breach | None:
+    """A reply that only stands in for a call's own says nothing about what the next call would take from that."""
+    if call.sources and all(
+        sound[name].exchange.headers.get(CALL_HEADER) == call.sources[name] for name in call.sources
+    ):
+        try:
+            call.request(target, {name: whole(sound[name]) for name in call.sources})
+        except UnusableError as error:
+            return Breach(error.assumption, error.observed, "raises", "it cannot make its next call")
+    return None
 
 
 def _like_replies(call: Call, folder: RunFolder, target: Target) -> Iterator[Reply]:
     wanted = _shape(call.body or {})
     for exchange in read_exchanges(folder.exchanges, containing=f'"path": "{call.path}"'):
         if exchange.status == 200 and exchange.purpose == "check" and _shape(exchange.request) == wanted:
-            yield target.dialect.read(exchange)
+            reply = target.dialect.read(exchange)
+            if not flaw(reply):  # Its sender may have aborted it, and has judged that.
+                yield reply
 
 
 def _shape(body: dict[str, Any]) -> list[bool]:
     """Which of the fields that decide a reply's shape are switched on."""
     fields = body | body.get("sampling_params", {})
-    return [fields.get(name) is not None and fields[name] is not False for name in _SHAPING]
+    shape = [fields.get(name) is not None and fields[name] is not False for name in _SHAPING]
+    options = body.get("stream_options")
+    counted = isinstance(options, dict) and bool(options.get("include_usage"))
+    has_ids = "token_ids" in body or bool(body.get("return_token_ids"))
+    return [*shape, counted, has_ids] if body.get("stream") else shape
+
+
+def _answered(call: Call) -> str:
+    return f"{call.path}{', streamed,' * call.streams} answers HTTP {call.status}"
 
 
 def _assess_call(call: Call, replies: list[Reply], result: ClientResult) -> bool:
     """Returns whether all of it could be judged."""
-    answered = f"{call.path} answers HTTP {call.status}"
-    if not replies:
-        result.unchecked.append(f"{answered}: no such request got an answer in this run")
-        return False
+    answered, route = _answered(call), ROUTES.get(call.path, call.path) + ", streamed" * call.streams
+    if call.streams and (cut := next(filter(None, map(flaw, replies)), None)):
+        effect = "unless it looks for this, it takes a part of the output for the whole"
+        result.breaches.append(Breach(f"{route}: {WHOLE_STREAM}", cut, "silent", effect))
+        return True
     if refused := next((reply for reply in replies if reply.exchange.status != call.status), None):
         result.breaches.append(Breach(answered, refused.answer, "raises", "the request fails"))
         return True
     result.held.append(answered)
-    whole, seen = True, set()
+    result.held += [f"{route}: {WHOLE_STREAM}"] * call.streams
+    complete, seen = True, set()
     for read in call.reads:
-        assumed = f"{ROUTES.get(call.path, call.path)}: {assumption(read)}"
+        assumed = f"{route}: {assumption(read)}"
         judged = [wrong for reply in replies for wrong in misreadings(read, reply)]
         wrong = next(filter(None, judged), None)
         if not judged:
-            whole = False
+            complete = False
             result.unchecked.append(f"{assumed}: the list around it was empty")
         elif wrong is None:
             result.held.append(assumed)
         elif (wrong, read.breaks) not in seen:  # One missing field breaks every read below it.
             seen.add((wrong, read.breaks))
             result.breaches.append(Breach(assumed, wrong, read.breaks, read.effect))
-    return whole
+    return complete
 
 
 def _assess_lengths(replies: list[Reply], target: Target, result: ClientResult) -> None:
@@ -128,13 +192,14 @@ def _assess_lengths(replies: list[Reply], target: Target, result: ClientResult) 
 
 def _lengths(reply: Reply, target: Target) -> list[tuple[int, int, int]]:
     """For outputs that ended by length: how many were counted together, their tokens, and the least that is due."""
-    if not (reply.readable and (due := _least_due(reply, target))):
+    if not (reply.readable and (due := _least_due(reply, target))) or flaw(reply):
         return []
-    if reply.completions:
+    if reply.completions and (reply.request.asks_for_ids or not is_stream(reply)):
         return [(1, len(each.token_ids), due) for each in reply.completions if each.finish_reason == "length"]
     # Without ids there is only the usage, which is the sum over all choices.
-    reasons = [choice.get("finish_reason") for choice in reply.document.get("choices", ())]
-    count = (reply.document.get("usage") or {}).get("completion_tokens")
+    document = whole(reply)
+    reasons = [choice.get("finish_reason") for choice in document.get("choices", ())]
+    count = (document.get("usage") or {}).get("completion_tokens")
     if "length" not in reasons or not isinstance(count, int):
         return []
     return [(len(reasons), count, due * reasons.count("length"))]

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from vllm_conformance.contract.target import Target
+from vllm_conformance.judging.clients.references import JOIN, is_join, joined, reference_of
 from vllm_conformance.judging.clients.scalars import Kind, settle_scalar
 from vllm_conformance.yaml_document import Document, Location, dotted
 
@@ -48,11 +49,16 @@ _FIELDS: dict[Kind, re.Pattern[str]] = {
 }
 
 
-def filled(value: Any, target: Target) -> Any:
+def filled(value: Any, target: Target, earlier: Mapping[str, Any] = {}, in_list: bool = False) -> Any:
+    """`earlier` has the replies by their calls' names. What is taken from one is never searched for placeholders."""
+    if reference := reference_of(value):
+        return reference.value(earlier, may_be_null=not in_list)
+    if is_join(value):
+        return joined(filled(value[JOIN], target, earlier))
     if isinstance(value, dict):
-        return {key: filled(member, target) for key, member in value.items()}
+        return {key: filled(member, target, earlier) for key, member in value.items()}
     if isinstance(value, list):
-        return [filled(member, target) for member in value]
+        return [filled(member, target, earlier, in_list=True) for member in value]
     return _PLACEHOLDERS[value](target) if isinstance(value, str) and value in _PLACEHOLDERS else value
 
 
@@ -65,7 +71,9 @@ def settle_body(document: Document, body: Location, is_refused: bool) -> Iterato
 
 def _kinds(keys: Location) -> Iterator[Kind]:
     path = "".join("[]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
-    return (kind for kind, fields in _FIELDS.items() if fields.fullmatch(path))
+    # A part of a join is an item of the field, or else of the same kind as the field.
+    paths = (path.replace(f".{JOIN}", ""), path.replace(f".{JOIN}[]", ""))
+    return (kind for each in paths for kind, fields in _FIELDS.items() if fields.fullmatch(each))
 
 
 def check_placeholders(document: Document, call: Location) -> Iterator[str]:

@@ -13,15 +13,24 @@ import msgspec
 from hypothesis.strategies import just
 
 from vllm_conformance.contract.clause import Clause, Phase
-from vllm_conformance.contract.target import Target
+from vllm_conformance.contract.target import Feature, Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.body import check_placeholders, filled, settle_body
+from vllm_conformance.judging.clients.chunks import Chunks
 from vllm_conformance.judging.clients.fits import settle_fits
+from vllm_conformance.judging.clients.references import (
+    UnusableError,
+    check_references,
+    is_join,
+    reference_of,
+    references_in,
+)
 from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.resources import FIXTURES, SCHEMAS
 from vllm_conformance.results.report import GUARDS as GUARDS
 from vllm_conformance.results.report import Breaks, client_id
 from vllm_conformance.wire.address import API_KEY_VARIABLE
+from vllm_conformance.wire.exchange import NO_SECOND_TRY
 from vllm_conformance.wire.request import ROUTES, Request
 from vllm_conformance.yaml_document import Document, Location
 from vllm_conformance.yaml_file import did_you_mean, read_document, require_finite
@@ -30,6 +39,14 @@ CALL_HEADER = "x-conformance-call"
 """Ties a recorded exchange to the call that it was made from."""
 
 _SECRET_HEADER = re.compile("auth|cookie|key|token|secret", re.IGNORECASE)
+_PROMPTS = ("token_ids", "prompt", "messages")
+_NEEDS: dict[str, tuple[Feature, ...]] = {
+    "/inference/v1/generate": ("generate",),
+    "/v1/chat/completions": ("chat",),
+    "/v1/completions": ("completions",),
+    "/v1/chat/completions/render": ("render", "chat"),
+    "/tokenize": ("tokenize",),
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,8 @@ class Read:
     fits: dict[str, Any] | None = None
     one_per: Literal["token", "prompt_token", "sample"] | None = None
     names_token: str | None = None
+    chunks: Chunks | None = None
+    """Of a stream. Without it the field is read from what they add up to."""
 
 
 @dataclass(frozen=True)
@@ -49,18 +68,35 @@ class Call:
     headers: dict[str, str] = field(default_factory=dict)
     status: int = 200
     reads: list[Read] = field(default_factory=list)
+    name: str = ""
+    optional: bool = False
+    sources: dict[str, str] = field(default_factory=dict)
+    """The mark of each call that its body takes from, by name. No file gives it: it is set on loading."""
 
     @property
     def mark(self) -> str:
-        sent = json.dumps([self.path, self.body, self.headers], sort_keys=True)
+        sent = json.dumps([self.path, self.body, self.headers, *sorted(self.sources.values())], sort_keys=True)
         return hashlib.sha256(sent.encode()).hexdigest()[:12]
 
-    def request(self, target: Target) -> Request:
+    @property
+    def streams(self) -> bool:
+        return self.path in ROUTES and self.status == 200 and (self.body or {}).get("stream") is True
+
+    def why_left_out(self, target: Target) -> str | None:
+        """An optional call is not made on a server that lacks its route, or streams."""
+        needs = [*_NEEDS.get(self.path, ()), *["streams"] * self.streams] if self.optional else []
+        return next((target.absent[need] for need in needs if need in target.absent), None)
+
+    def request(self, target: Target, earlier: Mapping[str, Any] = {}) -> Request:
+        """`earlier` has the replies of its `sources`. Raises `UnusableError` if they make no request."""
         headers: dict[str, str | None] = {**self.headers, CALL_HEADER: self.mark}
         if self.body is None:
             return replace(Request.to(self.path, method="GET"), headers=headers)
-        body = {"model": target.served_name} | filled(self.body, target)
-        return replace(Request.verbatim(self.path, body), headers=headers)
+        body = {"model": target.served_name} | filled(self.body, target, earlier)
+        for name in _mistyped(self.path, body):
+            for reference in references_in(self.body[name]):
+                raise UnusableError(reference, f"{name} would be {json.dumps(body[name]):.80}")
+        return replace(Request.verbatim(self.path, body), headers=headers | (NO_SECOND_TRY if self.streams else {}))
 
 
 @dataclass(frozen=True)
@@ -84,6 +120,10 @@ class Contract:
     @property
     def clause_id(self) -> str:
         return client_id(self.name)
+
+    def opening_calls(self, target: Target) -> list[Call]:
+        """Those that wait for no reply."""
+        return [call for call in self.calls if not (call.sources or call.why_left_out(target))]
 
 
 def shipped_files() -> dict[str, Path]:
@@ -131,9 +171,12 @@ def load_contract(path: Path) -> Contract:
     notes = [note for nth in range(len(document.content["calls"])) for note in _settle_call(document, ("calls", nth))]
     require_finite(document)
     contract = msgspec.convert(document.content, Contract, strict=False)  # JSON Schema counts 200.0 as an integer.
+    calls: list[Call] = []
     for nth, call in enumerate(contract.calls):
         if problem := _problem(call):
             raise document.error(("calls", nth), problem)
+        names = {reference.call for reference in references_in(call.body)}
+        calls.append(replace(call, sources={each.name: each.mark for each in calls if each.name in names}))
     relies_on = [
         replace(each, clause=each.clause.strip().lower(), unless=[fault.strip().lower() for fault in each.unless])
         for each in contract.relies_on
@@ -141,7 +184,7 @@ def load_contract(path: Path) -> Contract:
     for nth, reliance in enumerate(relies_on):
         for problem in filter(None, map(unknown_fault, reliance.unless)):
             raise document.error(("relies_on", nth, "unless"), problem)
-    return replace(contract, name=contract.name.lower(), relies_on=relies_on, notes=contract.notes + notes)
+    return replace(contract, name=contract.name.lower(), calls=calls, relies_on=relies_on, notes=contract.notes + notes)
 
 
 def unknown_fault(name: str) -> str | None:
@@ -155,6 +198,7 @@ def unknown_fault(name: str) -> str | None:
 def _settle_call(document: Document, location: Location) -> Iterator[str]:
     """Reads and checks the parts that the file's schema leaves open. Yields notes for the report."""
     call = document[location]
+    check_references(document, int(location[-1]))
     yield from check_placeholders(document, location)
     if "headers" in call:
         document.require_distinct((*location, "headers"))
@@ -169,19 +213,28 @@ def _problem(call: Call) -> str | None:
     body = call.body or {}
     if secret := next((name for name in call.headers if _SECRET_HEADER.search(name)), None):
         return f"remove the header {secret}, which reports would show. The key is read from {API_KEY_VARIABLE}."
-    prompts = (body[name] for name in ("token_ids", "prompt", "messages") if name in body and call.path in ROUTES)
-    if not all(isinstance(prompt, list | str) for prompt in prompts):
+    mistyped = [name for name in _mistyped(call.path, body) if not (reference_of(body[name]) or is_join(body[name]))]
+    if any(name in _PROMPTS for name in mistyped):
         return "its prompt must be a list or a text."
-    if body.get("stream"):
-        return "a streamed call cannot be read here. Rely on the `stream.` clauses instead."
-    if call.path in ROUTES and not (call.body and isinstance(body.get("sampling_params", {}), dict)):
+    if call.path in ROUTES and (mistyped or not call.body or is_join(body.get("sampling_params"))):
         return f"{call.path} needs a `body`, and its `sampling_params` must be a mapping."
+    # Render answers at once, and only hands `stream` on.
+    if body.get("stream") and call.status == 200 and not (call.streams or call.path.endswith("/render")):
+        return f"a streamed call needs `stream: true`, and one of the paths {', '.join(ROUTES)}."
     for read in call.reads:
+        if read.chunks and not call.streams:
+            return f"{read.field} is read from `chunks`, but the call gets no stream. That takes `stream: true`."
         if (read.one_per == "token" or read.names_token) and not read.field.startswith("choices[]."):
             return f"{read.field} is compared with a choice's tokens, so it must start with `choices[].`"
         if read.names_token and read.field.count("[]") != 2:
             return f"`names_token` needs a field with one value for each token of each choice, not {read.field}."
     return None
+
+
+def _mistyped(path: str, body: Mapping[str, Any]) -> list[str]:
+    """The fields of which no request to a generating route can be made."""
+    kinds = {"sampling_params": (dict,), **dict.fromkeys(_PROMPTS, (list, str))} if path in ROUTES else {}
+    return [name for name, kind in kinds.items() if name in body and not isinstance(body[name], kind)]
 
 
 def client_clause(contract: Contract, named: bool = True) -> Clause:
@@ -191,7 +244,7 @@ def client_clause(contract: Contract, named: bool = True) -> Clause:
         contract.clause_id,
         f"What {contract.name} ({contract.version}) sends is answered, and what it reads and assumes holds.",
         Phase.QUIET,
-        lambda target: just([call.request(target) for call in contract.calls]),
+        lambda target: just([call.request(target) for call in contract.opening_calls(target)]),
         tokens=0,
         needs=("prompt_logprobs",) if any("prompt_logprobs" in each for each in params) else (),
         private=True,

@@ -5,11 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_conformance.judging.clients.contract import Read
+from vllm_conformance.judging.clients.chunks import is_stream, picked, whole
+from vllm_conformance.judging.clients.contract import Call, Read
 from vllm_conformance.judging.clients.fits import fits
 from vllm_conformance.wire.completion import Reply
 
 _SHOWN_CHARACTERS = 80
+_CHUNKS = {
+    None: "",
+    "every": " in every chunk",
+    "with_tokens": " in every chunk with tokens",
+    "first": " in the first chunk",
+    "last": " in the last chunk",
+}
 
 
 @dataclass(frozen=True)
@@ -21,8 +29,19 @@ class _Found:
 
 def misreadings(read: Read, reply: Reply) -> list[str | None]:
     """For each value of the field, what is wrong with it, if anything. An empty list holds no value."""
-    found = _walk(reply.document, _steps(read.field), "", ())
-    return [each.missing or _wrong(read, each, reply) for each in found]
+    steps = _steps(read.field)
+    by_chunk = read.chunks if is_stream(reply) else None
+    documents = picked(reply, by_chunk, of_choices=steps[:2] == ["choices", "[]"]) if by_chunk else [whole(reply)]
+    return [
+        each.missing or _wrong(read, each, document, reply)
+        for document in documents
+        for each in _walk(document, steps, "", ())
+    ]
+
+
+def is_declined(call: Call, reply: Reply) -> bool:
+    """Whether the call is optional, and the server turns out not to have its route."""
+    return call.optional and reply.exchange.status == 404 != call.status
 
 
 def assumption(read: Read) -> str:
@@ -31,7 +50,7 @@ def assumption(read: Read) -> str:
         read.one_per and f"has one item for each {read.one_per.replace('_', ' ')}",
         read.names_token and f"is {read.names_token.replace('{}', 'N')} for token N",
     ]
-    return f"{read.field} {' and '.join(filter(None, demands)) or 'is there'}"
+    return f"{read.field} {' and '.join(filter(None, demands)) or 'is there'}{_CHUNKS[read.chunks]}"
 
 
 def _steps(field: str) -> list[str]:
@@ -54,15 +73,20 @@ def _walk(value: Any, steps: list[str], place: str, indexes: tuple[int, ...]) ->
         yield _Found(None, missing=f"`{step}` is missing; {place or 'the body'} has {_clipped(', '.join(value))}")
 
 
-def _wrong(read: Read, found: _Found, reply: Reply) -> str | None:
+def _wrong(read: Read, found: _Found, document: dict[str, Any], reply: Reply) -> str | None:
     value = found.value
     holds = fits(read.fits, value) if read.fits else value is not None
-    if read.one_per and holds and isinstance(value, list) and len(value) != (due := _count(read, found, reply)):
+    if (
+        read.one_per
+        and holds
+        and isinstance(value, list)
+        and len(value) != (due := _count(read, found, document, reply))
+    ):
         return f"it has {len(value)} for {due}"
     if read.one_per:
         holds &= isinstance(value, list)
     if read.names_token:
-        ids = _token_ids(found, reply)[found.indexes[1] :][:1]
+        ids = _token_ids(found, document)[found.indexes[1] :][:1]
         # A lone {} stands for the id itself, not for its digits.
         holds &= [value] == [
             each if read.names_token == "{}" else read.names_token.replace("{}", str(each)) for each in ids
@@ -70,9 +94,9 @@ def _wrong(read: Read, found: _Found, reply: Reply) -> str | None:
     return None if holds else f"it is {_shown(value)}"
 
 
-def _count(read: Read, found: _Found, reply: Reply) -> int:
+def _count(read: Read, found: _Found, document: dict[str, Any], reply: Reply) -> int:
     if read.one_per == "token":
-        return len(_token_ids(found, reply))
+        return len(_token_ids(found, document))
     prompt: Any = reply.request.prompt
     prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], list | str) else [prompt]
     samples: int = reply.request.params.get("n") or 1
@@ -82,8 +106,8 @@ def _count(read: Read, found: _Found, reply: Reply) -> int:
     return len(own if own and isinstance(own, list) else reply.echoed_prompt or ())
 
 
-def _token_ids(found: _Found, reply: Reply) -> list[Any]:
-    ids = reply.document["choices"][found.indexes[0]].get("token_ids")
+def _token_ids(found: _Found, document: dict[str, Any]) -> list[Any]:
+    ids = document["choices"][found.indexes[0]].get("token_ids")
     return ids if isinstance(ids, list) else []
 
 
