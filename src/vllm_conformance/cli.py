@@ -39,6 +39,7 @@ from vllm_conformance.runner.arguments import (
     add_client_option,
     add_model_options,
     add_own_traffic_options,
+    add_policy_options,
     add_reference_options,
     add_run_options,
     add_server_options,
@@ -166,6 +167,7 @@ def _add_rerun_options(add: Callable[..., Any]) -> None:
     add_model_options(add)
     add_suite_option(add)
     add_own_traffic_options(add)
+    add_policy_options(add)
     add("--out", metavar="DIR", type=Path, help="a new or empty folder for the results (default: under ./runs)")
 
 

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from vllm_conformance.commands.child import ChildRun, log_of
 from vllm_conformance.commands.matrix.plan import NO_CLUSTER, Job
+from vllm_conformance.commands.matrix.policies import with_absolute_folders
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import contract_file, shipped_files
 from vllm_conformance.options import RunOptions
@@ -82,7 +83,8 @@ class Cluster:
         for job in jobs:
             self._say(f"Submitting {job.name}")
             needs = {"num_gpus": job.gpus, "num_cpus": 0 if job.gpus else cores, "name": job.name}
-            pending[task.options(**needs).remote(job.options, workers, _pack(_inputs(job.options)), version)] = job
+            options = with_absolute_folders(job.options)
+            pending[task.options(**needs).remote(options, workers, _pack(_inputs(options)), version)] = job
         while pending:
             for done in ray.wait(list(pending), timeout=1)[0]:
                 job = pending.pop(done)

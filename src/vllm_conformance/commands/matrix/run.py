@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from vllm_conformance.commands.matrix import folder as matrix_folder
+from vllm_conformance.commands.matrix import policies
 from vllm_conformance.commands.matrix.folder import State
 from vllm_conformance.commands.matrix.plan import NO_CLUSTER, Job, Runner
 from vllm_conformance.errors import ConformanceError
@@ -133,6 +134,7 @@ def _state(options: RunOptions, inputs: Inputs, resumed: State | None, seed_give
             settings["prompts"] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
     if options.sampling is not None:
         settings["sampling"] = cache_key(json.dumps(options.sampling, sort_keys=True))
+    settings |= policies.digests(options)
     if resumed is None:
         return State(options.seed, settings)
     # Earlier versions had one digest for all contracts, the shipped ones too, and those have changed since.
