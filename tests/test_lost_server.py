@@ -106,6 +106,34 @@ def test_a_server_that_dies_under_the_probes(run, miniature):
     assert "curl " in (result.folder / "junit.xml").read_text()
 
 
+@pytest.mark.parametrize(("was_well", "status"), [(True, 2), pytest.param(False, 0, marks=pytest.mark.extended)])
+def test_a_server_that_dies_after_its_last_answer(run, miniature, tmp_path, was_well, status):
+    """The other one stands behind a gateway that never passes /health on."""
+
+    def ails(call):
+        return Raw(503) if call.path == "/health" and (has_probed(tmp_path) or not was_well) else None
+
+    with proxy(miniature, ails, every_path=True) as url:
+        result = run("--url", url, "--only", "finish.immediate-stop", "--workers", 0)
+    assert (result.status, result.outcomes) == (status, {"finish.immediate-stop": "pass"}), result.output
+    assert ("The server died: after the last request" in result.output) == was_well
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("runner_v2", "status", "outcome"), [(False, 1, "fail"), (True, 0, "known")])
+def test_a_death_is_known_only_on_its_runner_and_the_verdict_names_it(run, miniature, runner_v2, status, outcome):
+    def dies_of_a_long_list(call):
+        if call.path.startswith("/server_info"):
+            call.forward()["vllm_env"]["VLLM_USE_V2_MODEL_RUNNER"] = runner_v2
+        call.memory["dead"] = call.memory.get("dead") or len(call.params.get("allowed_token_ids") or ()) > 1024
+        return Raw(500) if call.memory["dead"] else None
+
+    with proxy(miniature, dies_of_a_long_list, every_path=True) as url:
+        result = run("--url", url, "--only", "errors.long-id-lists", "--disruptive")
+    assert (result.status, result.outcomes) == (status, {"errors.long-id-lists": outcome}), result.output
+    assert "did not survive errors.long-id-lists" in result.output.partition("Verdict:")[2]
+
+
 def test_an_engine_that_hangs_behind_a_healthy_frontend(run, miniature, tmp_path):
     released = threading.Event()
     with proxy(miniature, after(40, lambda call: released.wait(), tmp_path)) as url:

@@ -59,11 +59,14 @@ def test_moving_the_weights_may_take_longer_than_a_request(tmp_path, monkeypatch
             server.send_alone(SCORED)
 
 
-def test_a_server_that_closes_its_connection_after_a_500_is_alive(tmp_path):
+@pytest.mark.parametrize("behind_a_gateway", [False, True])
+def test_a_server_that_closes_its_connection_after_a_500_is_alive(tmp_path, behind_a_gateway):
     looks = count()
 
     def resets_the_first_look(call):
         if call.path == "/health" and next(looks) == 0:
+            if behind_a_gateway:
+                return Raw(502)
             raise Hangup
         return Raw(500) if call.route else None
 

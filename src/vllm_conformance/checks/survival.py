@@ -3,6 +3,7 @@
 from vllm_conformance.contract.expect import expect, note
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ServerLostError
+from vllm_conformance.results.report import KILLED_SERVER
 from vllm_conformance.strategies.parameters import GREEDY
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.request import Request
@@ -28,7 +29,5 @@ def expect_alive(server: Server, target: Target, culprit: Reply, *beside: Reply,
         if not server.is_ours:
             note("The server did not survive this clause. It has to be restarted.")
         where = f"it got {culprit.answer}"
-        expect(culprit, *beside, where=where).that(
-            "server after this request", False, expected="alive", observed=ailment
-        )
+        expect(culprit, *beside, where=where).that(KILLED_SERVER, False, expected="alive", observed=ailment)
     return ailment is None

@@ -3,14 +3,21 @@
 import shlex
 from collections.abc import Iterator
 
-from vllm_conformance.results.report import Report
+from vllm_conformance.results.report import KILLED_SERVER, Report
 
 
 def caveats(report: Report) -> list[str]:
     if not report.server:
         return []
     about_the_model = _with_a_model if report.settings.get("model") else _without_a_model
-    return [*about_the_model(report), *_earlier_scores(report), *_replayed_clients(report)]
+    return [*_left_dead(report), *about_the_model(report), *_earlier_scores(report), *_replayed_clients(report)]
+
+
+def _left_dead(report: Report) -> Iterator[str]:
+    """If a known fault or a waived one killed it, the verdict can be a pass."""
+    killers = [finding.clause for finding in report.findings if finding.subject == KILLED_SERVER]
+    if killers and report.settings.get("url"):
+        yield f"the server did not survive {killers[0]}, and has to be restarted"
 
 
 def _without_a_model(report: Report) -> Iterator[str]:

@@ -36,6 +36,9 @@ BASE_RELOAD = "adapters.base-reload"
 LOST_SERVER = "server under valid requests"
 """The subject of the finding that lists the requests in flight. It proves no fault, so it fails nothing."""
 
+KILLED_SERVER = "server after this request"
+"""The subject of a finding that names the request that killed the server."""
+
 
 def client_id(name: str) -> str:
     return f"client.{name}"

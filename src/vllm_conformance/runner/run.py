@@ -98,6 +98,7 @@ class Run:
         options, serving = self.options, self._serving
         with closing(Connection(serving.url, serving.api_key)) as connection:
             found = identify(connection, serving.setup)
+            serving.watch(connection)
             target = probe(connection, serving.model, serving.setup, self._open_recorder, self._say, found)
             self._request_fields = request_fields(connection)
             target = replace(target, dialect=replace(target.dialect, defaults=probe_defaults(connection, target)))
@@ -202,6 +203,8 @@ class Run:
     def stop_server(self, judge: LiveJudge | None = None) -> None:
         death_is_a_finding = judge and (judge.killed_by or judge.custody.given_up)
         if (death := self._serving.death) is not None and not death_is_a_finding:
+            self.add_problem(death)
+        if judge and not (death_is_a_finding or judge.folder.halted()) and (death := self._serving.look_last()):
             self.add_problem(death)
         self._serving.stop()
 

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -27,6 +27,7 @@ from vllm_conformance.servers.model_facts import load_model_facts
 from vllm_conformance.servers.offered_flags import listing_flags
 from vllm_conformance.servers.process import Say
 from vllm_conformance.wire.address import api_key_from_environment, base_url
+from vllm_conformance.wire.connection import Connection
 
 _SHARE_FOR_ROLLOUTS = {False: 0.8, True: 0.5}
 """Of `--budget`, by whether the run is a nightly one."""
@@ -42,6 +43,7 @@ class Serving:
         self.entry: ModelEntry | None = None
         self.managed: ManagedServer | None = None
         self.offered_flags: dict[str, str] = {}
+        self._is_watched = False
 
     def read_options(self) -> None:
         """Refuses what was mistyped. It reaches no server, index or hub."""
@@ -110,11 +112,22 @@ class Serving:
             rollout_seconds=options.budget and 60 * options.budget * _SHARE_FOR_ROLLOUTS[options.nightly],
         )
 
+    def watch(self, connection: Connection) -> None:
+        """A gateway may never pass /health on, so only a server that was well at first can be found dead at the end."""
+        self._is_watched = self.managed is None and connection.death() is None
+
+    def look_last(self) -> str | None:
+        """Someone else's server may have died of the last request, after it had answered it."""
+        if not self._is_watched:
+            return None
+        with closing(Connection(self.url, self.api_key)) as connection:
+            return connection.death()
+
     @property
     def death(self) -> str | None:
         """How our own server ended, if it has."""
         return self.managed.death() if self.managed else None
 
     def stop(self) -> None:
-        self.managed = None
+        self.managed, self._is_watched = None, False
         self._resources.close()

@@ -76,6 +76,10 @@ class Answer:
     too_large: bool = False
     key: ApiKey = field(default_factory=ApiKey)
 
+    @property
+    def ails(self) -> bool:
+        return self.status is None or self.status >= 500
+
     def json(self) -> dict[str, Any]:
         return json_object(self.text)
 
@@ -221,6 +225,11 @@ class Connection:
             answer = self._loop.run(self._attempt(Call(path, body, OWN_CONNECTION), seconds))
         return answer
 
+    def death(self) -> str | None:
+        """Why the server counts as dead, if it does. It is for when no request is under way."""
+        ailment = self._loop.run(self._ailment(HEALTH_SECONDS))
+        return ailment and f"{_DIED}: after the last request, {_HEALTH} got {ailment}."
+
     def begin(self, calls: Sequence[Call], on_answer: Callable[[int, Answer], None]) -> Transfers:
         """Sends each call once, with no time limit and no verdict on the server's health."""
         if reason := self._halted():
@@ -291,13 +300,14 @@ class Connection:
         return answer, f"The server gives no answer: {call} got {answer}, {len(RETRY_PAUSES) + 1} times."
 
     async def _ailment(self, seconds: float) -> Answer | None:
-        """A kept connection may be one that a live server has just closed, and even a new one can be reset once."""
+        """A kept connection may be one that a live server has just closed. Even a new one can be reset once, or reach a
+        gateway whose own connection was closed, and which answers 502."""
         call = Call(_HEALTH, headers=OWN_CONNECTION)
         answer = await self._attempt(call, seconds)
-        if answer.status is None and answer.seconds < seconds:
+        if answer.ails and answer.seconds < seconds:
             await asyncio.sleep(_SECOND_LOOK_SECONDS)
             answer = await self._attempt(call, seconds)
-        return answer if answer.status is None or answer.status >= 500 else None
+        return answer if answer.ails else None
 
     async def _watch_health(self, seconds: float) -> None:
         misses = 0
