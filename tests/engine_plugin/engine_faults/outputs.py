@@ -61,7 +61,7 @@ def a_wide_chunk_now_and_then_loses_a_token(wrap):
         return output
 
 
-@plants("stream.echo", kind=4, extended=True)
+@plants("stream.echo", kind=4)
 def streamed_offsets_start_again(wrap):
     from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 
