@@ -228,7 +228,7 @@ class Connection:
     def death(self) -> str | None:
         """Why the server counts as dead, if it does. It is for when no request is under way."""
         ailment = self._loop.run(self._ailment(HEALTH_SECONDS))
-        return ailment and f"{_DIED}: after the last request, {_HEALTH} got {ailment}."
+        return f"{_DIED}: after the last request, {_HEALTH} got {ailment}." if ailment else None
 
     def begin(self, calls: Sequence[Call], on_answer: Callable[[int, Answer], None]) -> Transfers:
         """Sends each call once, with no time limit and no verdict on the server's health."""
