@@ -152,7 +152,7 @@ def test_an_adapter_that_could_not_be_unloaded_is_named(run, miniature, tuned):
 
 @pytest.mark.extended
 def test_a_finding_is_replayed_and_scored_after_its_adapters_are_deleted(run, servers):
-    words = ("--disruptive", "--workers", 0)
+    words = ("--disruptive",)
     with servers.under("lora", 0, "alpha_is_ignored") as url:
         first = run("--url", url, *MODEL, "--adapter", "auto", "--only", "adapters.logprobs", *words)
         again = run(first.folder, "--url", url, *words, command=(*COMMAND, "replay"))
