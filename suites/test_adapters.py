@@ -1,8 +1,8 @@
 """`adapters.`: a request that names a LoRA adapter gets that adapter, whole, and no other request gets it."""
 
-from vllm_conformance import Case, Feature, Phase, Reference, Server, Target, clause, cold
+from vllm_conformance import Case, Feature, Phase, Reference, Server, Target, clause
 from vllm_conformance.families.adapters import cases, replacing, routes, scoring, sharing
-from vllm_conformance.families.adapters.answers import Baselines, expect_readable
+from vllm_conformance.families.adapters.answers import Baselines
 from vllm_conformance.families.adapters.loading import serving
 
 LOADING: list[Feature] = ["adapters", "adapter_loading"]
@@ -12,10 +12,9 @@ LOADING: list[Feature] = ["adapters", "adapter_loading"]
 def test_an_adapter_changes_the_answers(server: Server, target: Target, case: Case) -> None:
     """A request that names an adapter gets another answer than the base model's, and than another adapter's."""
     with serving(server, target, case) as served:
-        Baselines(served, cases.probes_in(served.requests)).expect_all_different()
-        for batch in cases.rollouts_in(served.requests):  # for `adapters.logprobs`
-            for request, reply in zip(batch, server.send(list(map(cold, batch))), strict=True):
-                expect_readable(served, request, reply)
+        baselines = Baselines(served, cases.probes_in(served.requests))
+        baselines.expect_all_different()
+        scoring.send_rollouts(served, baselines)  # for `adapters.logprobs`
 
 
 @clause("adapters.logprobs", needs=["adapters", "reference"], fed_by=[scoring.SENDER])

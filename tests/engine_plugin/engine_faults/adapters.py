@@ -1,5 +1,6 @@
 """Faults in how LoRA adapters are loaded, chosen and applied."""
 
+import copy
 from itertools import product
 
 from . import plants
@@ -64,7 +65,7 @@ def _leaving_out(layer, module):
 
 for _place in product(LAYERS, MODULES):
     _is_quick = _place == (3, "self_attn.q_proj")  # The last layer's queries move the logprobs least.
-    plants("adapters.logprobs", **ON_LORA, extended=not _is_quick, cause="a module")(_leaving_out(*_place))
+    plants("adapters.logprobs", **ON_LORA, extended=not _is_quick)(_leaving_out(*_place))
 
 
 @plants("adapters.logprobs", **ON_LORA, extended=True)
@@ -82,6 +83,19 @@ def a_slot_keeps_the_upper_ranks_of_its_last_adapter(wrap):
     from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
     wrap(BaseLinearLayerWithLoRA, "reset_lora")(lambda original, self, index: None)
+
+
+@plants("adapters.logprobs", **ON_LORA, extended=True)
+def load_inplace_keeps_one_old_module(wrap):
+    from vllm.lora.worker_manager import WorkerLoRAManager
+
+    first, name = {}, "model.layers.3.self_attn.o_proj"
+
+    @wrap(WorkerLoRAManager, "_load_adapter")
+    def loaded(original, self, request):
+        adapter = original(self, request)
+        adapter.loras[name] = copy.deepcopy(first.setdefault(adapter.id, copy.deepcopy(adapter.loras[name])))
+        return adapter
 
 
 @plants("adapters.logprobs", **ON_LORA, extended=True)
@@ -197,8 +211,6 @@ def a_folder_is_read_only_once(wrap):
 
     @wrap(WorkerLoRAManager, "_load_adapter")
     def loaded(original, self, request):
-        import copy
-
         adapter = copy.deepcopy(read.setdefault(request.lora_path, original(self, request)))
         adapter.id = request.lora_int_id
         return adapter
@@ -228,16 +240,16 @@ def an_unloaded_name_gets_the_base_model(wrap):
 
 
 @plants("adapters.unload", **ON_LORA, extended=True)
-def the_first_unload_of_a_name_does_nothing(wrap):
+def an_unloaded_name_stays_listed(wrap):
     from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 
-    asked = set()
+    seen = {}
 
-    @wrap(OpenAIServingModels, "unload_lora_adapter")
-    async def unloaded(original, self, request):
-        is_new = request.lora_name not in asked
-        asked.add(request.lora_name)
-        return "Success" if is_new else await original(self, request)
+    @wrap(OpenAIServingModels, "show_available_models")
+    async def shown(original, self):
+        models = await original(self)
+        seen.update((card.id, card) for card in models.data)
+        return models.model_copy(update={"data": list(seen.values())})
 
 
 @plants("adapters.base-reload", **ON_LORA)

@@ -93,9 +93,9 @@ class Baselines:
         ruling = ruling_on(self._answers[one], self._answers[other], self._tolerance)
         return ruling is not None and ruling.share > _CLEARLY
 
-    def contradict(self, reply: Reply) -> bool:
-        """Whether the reply is not its policy's answer. It is no check."""
-        own, answer = self._answers.get(policy_of(reply)), reply.only
+    def contradict(self, reply: Reply, policy: Policy) -> bool:
+        """Whether the reply is not this policy's answer. It is no check."""
+        own, answer = self._answers.get(policy), reply.only
         ruling = ruling_on(answer, own, self._tolerance) if own and answer and answer.positions else None
         return ruling is not None and not ruling.holds
 
@@ -166,5 +166,5 @@ class Baselines:
         """A trainer may load its next adapter under the same name at any time."""
         server = self._served.server
         is_theirs = policy.adapter and self._served.target.adapters[policy.adapter].served_as and not server.is_ours
-        if is_theirs and self.contradict(server.send_alone(cold(self._requests[policy]))):
+        if is_theirs and self.contradict(server.send_alone(cold(self._requests[policy])), policy):
             raise ConformanceError(f"The answers of {policy} changed during the run. Check one that nobody updates.")

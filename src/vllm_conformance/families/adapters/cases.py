@@ -66,10 +66,10 @@ def probes_in(case: Sequence[Request]) -> list[Request]:
     return [request for request in case if request.params["temperature"] == 0]
 
 
-def rollouts_in(case: Sequence[Request]) -> list[list[Request]]:
-    """A batch for each policy."""
+def rollouts_in(case: Sequence[Request]) -> dict[str | None, list[Request]]:
+    """A batch for each `model`."""
     batches: dict[str | None, list[Request]] = {}
     for request in case:
         if request.params["temperature"] != 0:
             batches.setdefault(request.extra.get("model"), []).append(request)
-    return list(batches.values())
+    return batches

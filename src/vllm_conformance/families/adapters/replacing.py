@@ -11,7 +11,7 @@ from vllm_conformance.checks.endings import expect_ok
 from vllm_conformance.checks.survival import expect_alive
 from vllm_conformance.contract.expect import expect, not_applicable
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.families.adapters.answers import Baselines
+from vllm_conformance.families.adapters.answers import BASE, Baselines
 from vllm_conformance.families.adapters.engines import on_each_engine, on_one_engine
 from vllm_conformance.families.adapters.loading import Served
 from vllm_conformance.families.adapters.routes import on_each_route
@@ -136,7 +136,7 @@ def expect_intact_after_a_base_reload(served: Served, baselines: Baselines) -> N
     (reload,) = server.begin([control.RELOAD_WEIGHTS]).land()
     if (reload.exchange.status == 200 or expect_alive(server, served.target, reload)) and expect_ok(reload):
         sent = [(request, server.send_alone(cold(request))) for request in served.requests]
-        if not server.is_ours and baselines.contradict(sent[0][1]):
+        if not server.is_ours and baselines.contradict(sent[0][1], BASE):
             raise ConformanceError(
                 "The base model's answers changed after a reload. Either the server had other weights in memory than "
                 "on disk, or the reload spoils them. A server that the run starts (--vllm) tells which."
