@@ -1,10 +1,12 @@
 """Whether every part of a derived checkpoint or adapter shows when it alone is left stale, or unapplied.
 
-usage: python benchmarks/stale_parts.py MODEL weights|adapter [EVERY]     EVERY=5 tries every fifth part
+usage: python benchmarks/stale_parts.py MODEL weights|adapter [EVERY [SEQUENCES]]
+
+EVERY=5 tries every fifth part. There are 8 SEQUENCES of 32 sampled tokens by default.
 
 transformers in bfloat16, with a GPU's noise on its logits, plays the server. It is compared with transformers in
 float32 on one logprob for each sampled token. A gap is the mean difference, and a share above 1 is a failure by the
-product's own rules. Unlike a run, this does not replay an MoE's routing, so its limits are wider there.
+product's own rules. An MoE is judged twice: with the reference's own routing, and with the server's replayed.
 """
 
 import re
@@ -24,12 +26,17 @@ from torch import Tensor
 from vllm_conformance.checks.closeness import rule_on_mean, rule_on_sequence
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference.adapter import adapted
+from vllm_conformance.reference.jobs import REPLAYABLE
+from vllm_conformance.reference.replay import replaying
+from vllm_conformance.reference.rounding import _Float32Kernels
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.derived import derive_adapter, derive_checkpoint
 from vllm_conformance.servers.model_facts import model_location
 
-SEQUENCES, PROMPT, OUTPUT = 8, 16, 48
+PROMPT, OUTPUT = 12, 32
 GPU_NOISE = 0.04
+RANKS = (16, 6)
+"""Those of `--adapter auto` on a server with the default `--max-lora-rank`."""
 
 
 @dataclass(frozen=True, order=True)
@@ -42,22 +49,23 @@ class Outcome:
 class Trial:
     """Sequences that the reference has sampled, and the limits that a healthy server earns on them."""
 
-    def __init__(self, reference: Any, healthy: Any) -> None:
+    def __init__(self, reference: Any, healthy: Any, sequences: int = 8, replay: bool = False) -> None:
         torch.manual_seed(0)
-        config = reference.config.get_text_config()
-        prompts = torch.randint(config.vocab_size // 8, config.vocab_size // 2, (SEQUENCES, PROMPT))
+        self._reference, self._replay = reference, replay
+        size = reference.config.get_text_config().vocab_size
+        prompts = torch.randint(size // 8, size // 2, (sequences, PROMPT))
         sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": None}
-        self.tokens = reference.generate(
+        self._tokens = reference.generate(
             prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=OUTPUT, **sampling
         )
         self._expected = self._logprobs(reference, 0.0)
-        self.rounding = float(np.abs(self._logprobs(healthy, 0.0) - self._expected).mean())
-        moe = any(each.dim() == 3 for each in reference.parameters())
-        explained = np.abs(self._logprobs(healthy, GPU_NOISE) - self._expected).ravel()
-        self.limits = Tolerance.for_reference(GPU_NOISE, "float32", moe, {}).fitted(explained)
+        self.rounding = float(self._differences(healthy, 0.0).mean())
+        free_routing = not replay and any("experts" in name for name, _ in reference.named_parameters())
+        explained = self._differences(healthy, GPU_NOISE).ravel()
+        self.limits = Tolerance.for_reference(GPU_NOISE, "float32", free_routing, {}).fitted(explained)
 
-    def judge(self, server: Any, part: str) -> Outcome:
-        sizes = np.nan_to_num(np.abs(self._logprobs(server, GPU_NOISE) - self._expected), nan=1e4)
+    def judge(self, server: Any, part: str = "") -> Outcome:
+        sizes = self._differences(server, GPU_NOISE)
         rulings = [rule_on_mean(sizes.ravel(), self.limits), *(rule_on_sequence(row, self.limits) for row in sizes)]
         return Outcome(max(each.share for each in rulings if each), float(sizes.mean()), part)
 
@@ -73,17 +81,35 @@ class Trial:
                 own.copy_(values)
         return sorted(outcomes)
 
+    def _differences(self, server: Any, noise: float) -> Any:
+        if not self._replay:
+            return np.nan_to_num(np.abs(self._logprobs(server, noise) - self._expected), nan=1e4)
+        routing = np.zeros((*self._tokens[:, 1:].shape, server.config.num_hidden_layers, 0), np.int64)
+        picks: dict[int, Tensor] = {}
+
+        def record(layer: int) -> Any:
+            return lambda *call: picks.update({layer: next(each for each in call[2] if not each.is_floating_point())})
+
+        routers = [(name, each) for name, each in server.named_modules() if type(each).__name__.endswith("TopKRouter")]
+        hooks = [each.register_forward_hook(record(int(re.findall(r"\d+", name)[0]))) for name, each in routers]
+        served = self._logprobs(server, noise)
+        for hook in hooks:
+            hook.remove()
+        by_layer = [picks.get(layer, picks[max(picks)]) for layer in range(routing.shape[2])]
+        with replaying(self._reference, list(torch.stack(by_layer, 1).numpy().reshape(*routing.shape[:3], -1))):
+            return np.nan_to_num(np.abs(served - self._logprobs(self._reference, 0.0)), nan=1e4)
+
     @torch.no_grad()
     def _logprobs(self, model: Any, noise: float) -> Any:
-        logits = model(self.tokens[:, :-1], use_cache=False).logits[:, PROMPT - 1 :].float()
+        with _Float32Kernels():
+            logits = model(self._tokens[:, :-1], use_cache=False, logits_to_keep=OUTPUT).logits.float()
         logits += noise * torch.randn_like(logits)
-        return logits.log_softmax(-1).gather(-1, self.tokens[:, PROMPT:, None])[..., 0].double().numpy()
+        return logits.log_softmax(-1).gather(-1, self._tokens[:, PROMPT:, None])[..., 0].double().numpy()
 
 
 def load(folder: Path, dtype: torch.dtype) -> Any:
-    takes_images = (
-        type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
+    kind = type(transformers.AutoConfig.from_pretrained(folder))
+    takes_images = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     loader = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
     return loader.from_pretrained(folder, dtype=dtype).eval()
 
@@ -91,7 +117,7 @@ def load(folder: Path, dtype: torch.dtype) -> Any:
 def parts(model: Any) -> Iterator[tuple[str, Tensor]]:
     """The language model's tensors, with the experts that transformers has stacked taken apart again."""
     for name, parameter in model.named_parameters():
-        if "vision" in name or "connector" in name:
+        if re.search("vision|connector|projector", name):
             continue
         if parameter.dim() < 3 or "conv" in name:
             yield name, parameter.data
@@ -112,28 +138,22 @@ def stale(trial: Trial, server: Any, old: Any, every: int = 1) -> list[Outcome]:
 
 
 def unapplied(trial: Trial, server: Any, every: int = 1) -> list[Outcome]:
-    found = [(name, each.data) for name, each in server.named_parameters() if re.search("lora_(embedding_)?B", name)]
-    return trial.each_replaced(server, {name: [(own, torch.zeros_like(own))] for name, own in found[::every]})
-
-
-def tokens_to_reach_every_expert(model: Any, tokens: Tensor) -> int | None:
-    with torch.no_grad():
-        scores = torch.stack(model(tokens, output_router_logits=True).router_logits)
-    chosen = torch.zeros_like(scores).scatter(-1, scores.topk(model.config.num_experts_per_tok).indices, 1)
-    reached = chosen.cumsum(1).amin((0, 2)) > 0
-    return int(reached.int().argmax()) + 1 if reached.any() else None
+    found = [(name.partition(".lora_B"), each.data) for name, each in server.named_parameters() if ".lora_B" in name]
+    return trial.each_replaced(server, {name[0]: [(own, torch.zeros_like(own))] for name, own in found[::every]})
 
 
 def show(title: str, outcomes: list[Outcome]) -> None:
-    caught, median = sum(each.share > 1 for each in outcomes), np.median([each.gap for each in outcomes])
-    print(f"{title}: {caught} of {len(outcomes)} show, with a median gap of {median:.2f}", flush=True)
-    for each in outcomes[:4]:
-        print(f"    gap {each.gap:.3f}, share {each.share:.1f}: {each.part}", flush=True)
+    for kind, of_experts in (("", False), (" of an expert", True)):
+        if some := [each for each in outcomes if (".experts." in each.part) == of_experts]:
+            caught, median = sum(each.share > 1 for each in some), np.median([each.share for each in some])
+            print(f"  {title}{kind}: {caught} of {len(some)} show, with a median share of {median:.1f}")
+            for each in some[:2]:
+                print(f"    gap {each.gap:.3f}, share {each.share:.1f}: {each.part}", flush=True)
 
 
-def begin(title: str, reference: Any, server: Any) -> Trial:
-    trial = Trial(reference, server)
-    healthy = trial.judge(server, "")
+def begin(title: str, reference: Any, server: Any, sequences: int = 8, replay: bool = False) -> Trial:
+    trial = Trial(reference, server, sequences, replay)
+    healthy = trial.judge(server)
     print(
         f"{title}: rounding gap {trial.rounding:.3f}, with noise {healthy.gap:.3f} (share {healthy.share:.1f}); "
         f"limits: mean {trial.limits.mean:.3f}, sequence {trial.limits.sequence:.3f}, token {trial.limits.token:.2f}"
@@ -141,38 +161,33 @@ def begin(title: str, reference: Any, server: Any) -> Trial:
     return trial
 
 
-def measure_weights(model: Path, scratch: Path, every: int) -> None:
-    folders = {"the original": model, "seed 1": scratch / "1", "seed 2": scratch / "2"}
-    for seed in (1, 2):
-        derive_checkpoint(model, scratch / str(seed), seed)
-    for new, olds in {"the original": ["seed 1"], "seed 1": ["the original", "seed 2"]}.items():
-        reference, server = load(folders[new], torch.float32), load(folders[new], torch.bfloat16)
-        trial = begin(new, reference, server)
-        print(f"  in float16: gap {trial.judge(load(folders[new], torch.float16), '').gap:.3f}")
-        if hasattr(reference.config, "num_experts_per_tok"):
-            print(f"  tokens to reach every expert: {tokens_to_reach_every_expert(reference, trial.tokens)}")
-        for name in olds:
-            old = load(folders[name], torch.bfloat16)
-            print(f"  all of {name}: gap {trial.judge(old, '').gap:.2f}")
-            show(f"  one part from {name}", stale(trial, server, old, every))
+def measure_weights(model: Path, scratch: Path, every: int, sequences: int) -> None:
+    derive_checkpoint(model, scratch, 1)
+    old = load(model, torch.bfloat16)
+    begin("the original", load(model, torch.float32), old, sequences)
+    reference, server = load(scratch, torch.float32), load(scratch, torch.bfloat16)
+    for replay in (False, True)[: 1 + (reference.config.model_type in REPLAYABLE)]:
+        trial = begin("derived, routing replayed" if replay else "derived", reference, server, sequences, replay)
+        if not replay:
+            print(f"  in float16: gap {trial.judge(load(scratch, torch.float16)).gap:.3f}")
+            print(f"  all stale: gap {trial.judge(old).gap:.2f}")
+        show("one stale tensor", stale(trial, server, old, every))
 
 
-def measure_adapter(model: Path, scratch: Path, every: int) -> None:
-    for seed in (1, 2):
-        derive_adapter(model, scratch / str(seed), seed)
+def measure_adapter(model: Path, scratch: Path, every: int, sequences: int) -> None:
     reference, server = load(model, torch.float32), load(model, torch.bfloat16)
-    begin("the base", reference, server)
-    with adapted(reference, scratch / "1"), adapted(server, scratch / "1"):
-        trial = begin("seed 1", reference, server)
-        show("  one module unapplied", unapplied(trial, server, every))
-    print(f"  the base: gap {trial.judge(server, '').gap:.2f}")
-    with adapted(server, scratch / "2"):
-        print(f"  seed 2: gap {trial.judge(server, '').gap:.2f}")
-    with adapted(server := load(model, torch.float16), scratch / "1"):
-        print(f"  in float16: gap {trial.judge(server, '').gap:.3f}")
+    begin("the base", reference, server, sequences)
+    for seed, rank in enumerate(RANKS, 1):
+        derive_adapter(model, scratch, seed, rank)
+        with adapted(reference, scratch), adapted(server, scratch):
+            trial = begin(f"rank {rank}", reference, server, sequences)
+            show("one unapplied module", unapplied(trial, server, every))
+        print(f"  all unapplied: gap {trial.judge(server).gap:.2f}")
+        with adapted(half := load(model, torch.float16), scratch):
+            print(f"  in float16: gap {trial.judge(half).gap:.3f}")
 
 
-def main(name: str, kind: str, every: str = "1") -> None:
+def main(name: str, kind: str, every: str = "1", sequences: str = "8") -> None:
     transformers.logging.disable_progress_bar()
     entry, patterns = resolve_model(name), ["*.json", "*.safetensors"]
     folder = (
@@ -181,10 +196,11 @@ def main(name: str, kind: str, every: str = "1") -> None:
         else model_location(entry)
     )
     with tempfile.TemporaryDirectory() as scratch:
-        (measure_weights if kind == "weights" else measure_adapter)(Path(folder), Path(scratch), int(every))
+        measure = measure_weights if kind == "weights" else measure_adapter
+        measure(Path(folder), Path(scratch), int(every), int(sequences))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (3, 4) or sys.argv[2] not in ("weights", "adapter"):
+    if len(sys.argv) < 3 or sys.argv[2] not in ("weights", "adapter") or not all(map(str.isdigit, sys.argv[3:])):
         sys.exit(__doc__)
-    main(*sys.argv[1:])
+    main(*sys.argv[1:5])

@@ -18,7 +18,7 @@ from vllm_conformance.results.report import BASE_RELOAD
 from vllm_conformance.runner.provision import Needs, Provision
 from vllm_conformance.servers.adapter_digest import adapter_digest
 from vllm_conformance.servers.command import flag_values, overridden, parallel_size
-from vllm_conformance.servers.derived import ADAPTER_RANK, derive_adapter, require_adapter
+from vllm_conformance.servers.derived import ADAPTER_RANK, derive_adapter, derived_adapter_bytes, require_adapter
 from vllm_conformance.servers.pushed_folders import ADAPTER_WEIGHTS
 from vllm_conformance.wire.connection import Connection
 
@@ -145,6 +145,7 @@ def _derived(needs: Needs, target: Target) -> dict[str, Origin]:
     needs.say(f"Deriving {len(_DERIVED)} adapters from the model")
     origins = {}
     for seed, (name, rank) in enumerate(zip(_DERIVED, (full, min(full, _SMALL_RANK)), strict=True), 1):
+        needs.scratch.reserve(derived_adapter_bytes(model, rank), "deriving an adapter")
         folder = needs.scratch.write(name, partial(derive_adapter, model, seed=seed, rank=rank))
         origins[name] = Origin(str(folder), seed, rank=rank)
     return origins

@@ -1,6 +1,7 @@
 """Reads the tensors of a model folder with numpy alone. The safetensors library needs torch to read bfloat16."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,9 @@ Floats = NDArray[np.float32]
 
 INDEX = "model.safetensors.index.json"
 FLOATS: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+NOT_LEARNT = ("inv_freq", ".attn.bias", ".attention.bias", "masked_bias")
+"""Buffers that some checkpoints hold."""
 ROWS_TOGETHER = 256
 _LEAST_IN_A_BLOCK = 2**18
 _PICKLES = ("*.bin", "*.pt", "*.pth")
@@ -61,6 +65,17 @@ class Stored:
 
     def raw(self) -> bytes:
         return np.fromfile(self.file, np.uint8, self.size, offset=self.start).tobytes()
+
+
+def exact_in_bfloat16(values: NDArray[np.floating]) -> Floats:
+    """Rounded, so that a server in any dtype holds the same numbers as the reference."""
+    return np.ascontiguousarray(values.astype(ml_dtypes.bfloat16), np.float32)
+
+
+def language_config(folder: Path) -> dict[str, Any]:
+    whole = read_json(folder / "config.json", dict[str, Any])
+    inner = whole.get("text_config") or whole.get("llm_config")
+    return whole | (inner if isinstance(inner, dict) else {})
 
 
 def weight_files(folder: Path) -> list[Path]:

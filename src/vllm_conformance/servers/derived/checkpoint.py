@@ -2,9 +2,10 @@
 
 - The ordinary tokens swap their meanings, so the whole gives other logprobs and routing, yet is as tame as the model.
 - The channels between tensors are rescaled, so that no tensor fits its old neighbours.
-- Any tensor that the rescaling does not understand gets noise.
+- Any tensor that the rescaling does not understand gets noise, and a bias that is too small to matter is enlarged.
 """
 
+import math
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -14,15 +15,25 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_conformance.servers.derived.linear import SAMPLE, blocks_of, size_of
 from vllm_conformance.servers.derived.rescaling import Factors, rescaling
 from vllm_conformance.servers.derived.source import Source, random_for, signs, writing
-from vllm_conformance.servers.tensor_files import FLOATS, ROWS_TOGETHER, Floats, weight_files
+from vllm_conformance.servers.tensor_files import (
+    FLOATS,
+    NOT_LEARNT,
+    ROWS_TOGETHER,
+    Floats,
+    exact_in_bfloat16,
+    weight_files,
+)
 
 _NOISE = 0.4
-_NOISE_IN_ZEROS = 0.1
+_SHIFT_OF_ZEROS, _SHIFT_OF_LOGITS = 0.1, 2.0
+_LOGITS = (".sinks", ".dt_bias", ".A_log")
+_LEAST_BIAS, _LEAST_IN_A_BLOCK = 0.3, 0.6
+"""Relative to what it is added to. A large one in a router would leave some experts unused."""
 _MOST_THREADS = 8
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".ot", ".tflite")
-_NOT_LEARNT = ("inv_freq", ".attn.bias", ".attention.bias", "masked_bias")
 
 
 def derived_bytes(model: Path) -> int:
@@ -33,7 +44,9 @@ def derived_bytes(model: Path) -> int:
 def derive_checkpoint(model: Path, folder: Path, seed: int) -> None:
     """Writes a whole model folder, with the model's tensor names, dtypes and shards. The seed decides its numbers."""
     source = Source(model, "Give checkpoints of your own with --weights DIR.")
-    write = partial(_write, source, folder, seed, rescaling(source, seed), _swapped_tokens(source, seed))
+    write = partial(
+        _write, source, folder, seed, rescaling(source, seed), _shifts(source), _swapped_tokens(source, seed)
+    )
     with writing(folder, source), ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
         for file in _companions(model):
             shutil.copyfile(file, folder / file.name)
@@ -50,12 +63,18 @@ def _companions(model: Path) -> list[Path]:
 
 
 def _write(
-    source: Source, folder: Path, seed: int, plan: dict[str, Factors], swapped: NDArray[np.intp], name: str
+    source: Source,
+    folder: Path,
+    seed: int,
+    plan: dict[str, Factors],
+    shifts: dict[str, float],
+    swapped: NDArray[np.intp],
+    name: str,
 ) -> None:
     tensor = source.tensors[name]
     with (folder / tensor.file.name).open("r+b") as file:
         file.seek(tensor.start)
-        if tensor.dtype not in FLOATS or name.endswith(_NOT_LEARNT) or not tensor.size:
+        if tensor.dtype not in FLOATS or name.endswith(NOT_LEARNT) or not tensor.size:
             file.write(tensor.raw())
             return
         offset, factors = source.offset_of(name), plan.get(name)
@@ -69,8 +88,8 @@ def _write(
                 values = values[swapped[here] - first] if len(tensor.shape) > 1 else values[:, swapped]
             if offset:
                 values += offset
-            if len(tensor.shape) == 1 and not values.any():  # No factor would change it.
-                values += _NOISE_IN_ZEROS * signs(random, tensor.width)
+            if name in shifts or (len(tensor.shape) == 1 and not values.any()):  # No factor would change zeros.
+                values += shifts.get(name, _SHIFT_OF_ZEROS) * signs(random, tensor.width)
             if factors:
                 values *= rows[here]
                 values *= columns
@@ -78,7 +97,26 @@ def _write(
                 values *= _noise(rows[here] * columns)
             if offset:
                 values -= offset
+            if tensor.dtype == "F32":
+                values = exact_in_bfloat16(values)
             file.write(values.astype(FLOATS[tensor.dtype], copy=False).tobytes())
+
+
+def _shifts(source: Source) -> dict[str, float]:
+    """By how much each number of a bias moves, up or down."""
+    shifts = {name: _SHIFT_OF_LOGITS for name in source.tensors if name.endswith(_LOGITS)}
+    known = {module.name: module for block in blocks_of(source) for module in block.modules}
+    for name, bias in source.tensors.items():
+        owner = name[: -len(".bias")]
+        weight = source.tensors.get(f"{owner}.weight") or source.tensors.get(owner)
+        if not (name.endswith("bias") and weight and {weight.dtype, bias.dtype} <= FLOATS.keys() and bias.size):
+            continue
+        if owner in known:
+            least = _LEAST_IN_A_BLOCK * known[owner].size * (2 if known[owner].kind in ("q_proj", "k_proj") else 1)
+        else:
+            least = _LEAST_BIAS * size_of(weight.read(0, SAMPLE)) * (weight.width**0.5 if weight.rows > 1 else 1)
+        shifts[name] = math.sqrt(max(least**2 - float(np.square(bias.read()).mean()), 0))
+    return shifts
 
 
 def _noise(directions: Floats) -> Floats:

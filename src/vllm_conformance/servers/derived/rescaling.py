@@ -10,14 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vllm_conformance.servers.derived.source import Source, random_for, signs
+from vllm_conformance.servers.derived.source import FEED_FORWARD, Source, random_for, signs
 from vllm_conformance.servers.tensor_files import Floats, Stored
 
 _STEP = 4.0
 _EXPERT_STEP = 8.0  # An expert makes only a small part of its layer's output.
 
 _WRITER = re.compile(r"(o_proj|out_proj|down_proj|w2|output_linear)(\.weight)?$")
-_FEED_FORWARD = re.compile(r"mlp|moe|feed_forward")
 _UP_OF_DOWN = {"down_proj": ("up_proj", "gate_up_proj"), "w2": ("w3",), "output_linear": ("input_linear",)}
 _FUSED_UPS = ("gate_up_proj", "input_linear")
 _LATENT = re.compile(r"_b_proj")
@@ -53,14 +52,12 @@ class _Plan:
         self.factors: dict[str, Factors] = {}
 
     def understands(self, layer: dict[str, Stored]) -> bool:
-        writers = {bool(_FEED_FORWARD.search(name)) for name in layer if _WRITER.search(name)}
+        writers = {bool(FEED_FORWARD.search(name)) for name in layer if _WRITER.search(name)}
         return len(writers) == 2 and "post_attention_layernorm.weight" in layer
 
     def around_the_residual(self, prefix: str, layer: dict[str, Stored], residual: Floats) -> None:
-        # Where a norm follows each half of the layer, as in Gemma, `post_attention_layernorm` does not feed the MLP.
-        second = "pre_feedforward" if "post_feedforward_layernorm.weight" in layer else "post_attention"
         read = []
-        for norm in (f"{prefix}input_layernorm.weight", f"{prefix}{second}_layernorm.weight"):
+        for norm in self._source.norms_before(prefix):
             if norm in self._tensors:
                 scales = self._scales(norm, np.abs(self._tensors[norm].read()[0] + self._source.norm_offset))
                 self.scale_inputs(norm, scales)
@@ -72,7 +69,7 @@ class _Plan:
             if _WRITER.search(name) and outputs == len(residual):
                 self.scale_outputs(prefix + name, residual)
             elif inputs == len(residual) and not _LATENT.search(name):
-                self.scale_inputs(prefix + name, read[bool(_FEED_FORWARD.search(name))])
+                self.scale_inputs(prefix + name, read[bool(FEED_FORWARD.search(name))])
 
     def inside_attention(self, prefix: str) -> None:
         config = self._source.config

@@ -8,16 +8,14 @@ from contextlib import contextmanager
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.files import read_json
-from vllm_conformance.servers.tensor_files import Floats, Stored, stored_in, weight_files
+from vllm_conformance.servers.tensor_files import HEAD, Floats, Stored, language_config, stored_in, weight_files
 
+FEED_FORWARD = re.compile(r"mlp|moe|feed_forward")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 
 
 class Source:
@@ -27,9 +25,7 @@ class Source:
         if not self.files:
             raise ConformanceError(f"Nothing can be derived from {folder}, which has no .safetensors file. {instead}")
         self.tensors = stored_in(*self.files)
-        whole = read_json(folder / "config.json", dict[str, Any])
-        self.config: dict[str, Any] = whole | (whole.get("text_config") or whole.get("llm_config") or {})
-        """That of the language model."""
+        self.config = language_config(folder)
         if self.config.get("quantization_config") or any(each.dtype.startswith("F8") for each in self.tensors.values()):
             raise ConformanceError(f"Nothing can be derived from {folder}, whose weights are quantised. {instead}")
 
@@ -38,7 +34,7 @@ class Source:
         vocabulary = self.config.get("vocab_size") or max((each.shape[0] for each in outer.values()), default=0)
         self.by_token = [name for name, each in outer.items() if each.shape[0] == vocabulary]
         """The tensors that have an entry for each token."""
-        self.head = next((name for name in self.by_token if _HEAD.search(name)), None)
+        self.head = next((name for name in self.by_token if HEAD.search(name)), None)
         matrices = [name for name in self.by_token if name != self.head and len(outer[name].shape) == 2]
         if not matrices:
             raise ConformanceError(f"Nothing can be derived from {folder}, which has no token embeddings. {instead}")
@@ -64,7 +60,13 @@ class Source:
         for name, tensor in self.tensors.items():
             if found := pattern.match(name):
                 layers[found[1]][name[found.end() :]] = tensor
-        return dict(layers)
+        return {prefix: layers[prefix] for prefix in sorted(layers, key=lambda each: int(each.split(".")[-2]))}
+
+    def norms_before(self, prefix: str) -> tuple[str, str]:
+        """The names of those that feed a layer's attention and its MLP. The model may lack them."""
+        # Where a norm follows each half of the layer, as in Gemma, `post_attention_layernorm` does not feed the MLP.
+        second = "pre_feedforward" if "post_feedforward_layernorm.weight" in self.layers[prefix] else "post_attention"
+        return f"{prefix}input_layernorm.weight", f"{prefix}{second}_layernorm.weight"
 
     @cached_property
     def norm_offset(self) -> float:
