@@ -36,10 +36,11 @@ def _sizes(one: Completion, other: Completion) -> list[float]:
     """Of the difference at each position. Routes list different numbers of alternatives, so both are cut to one."""
 
     def cut(position: Position) -> Position:
-        others = sorted(
-            position.alternatives, key=lambda score: (score.token_id != position.own.token_id, -score.logprob)
-        )
-        return Position(position.own, (position.own, *others[1 : one.params["logprobs"]]))
+        own, others = position.own, sorted(position.alternatives, key=lambda score: -score.logprob)
+        # By its value, since before 0.22 generate gives every alternative the sampled token's id.
+        if listed := [score for score in others if (score.token_id, score.logprob) == (own.token_id, own.logprob)]:
+            others.remove(listed[0])
+        return Position(own, (own, *others[: max(one.params["logprobs"] - 1, 0)]))
 
     pair = [replace(each, logprobs=list(map(cut, each.positions))) for each in (one, other)]
     return Comparison(one, other, list(differences_until_parted(*pair))).sizes
