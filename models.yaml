@@ -35,6 +35,9 @@ models:
         flags: [--data-parallel-size, "2"]
       lora: &lora
         flags: [--enable-lora, --max-loras, "2"]
+      # As --weights auto. From 0.30 on, the run adds the flags of its own transfer engine.
+      weights: &weights
+        requires: [checkpoints]
 
   # 61 GB of weights: one 80 GB GPU, or smaller ones with `-- --tensor-parallel-size N`.
   qwen3-30b-a3b:
@@ -76,6 +79,7 @@ models:
       render-server: *render-server
       dp2: *dp2
       lora: *lora
+      weights: *weights
 
   smollm2-rust:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -112,6 +116,7 @@ models:
       render-server: *render-server
       tp2: *tp2
       dp2: *dp2
+      weights: *weights
 
   # Takes images.
   smolvlm:
@@ -139,6 +144,7 @@ models:
       tp2: *tp2
       dp2: *dp2
       lora: *lora
+      weights: *weights
 
   mini-qwen3-moe:
     miniature: {architecture: qwen3-moe, seed: 0}

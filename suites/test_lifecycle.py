@@ -5,8 +5,9 @@ from dataclasses import replace
 from vllm_conformance import Case, Feature, Phase, Server, Target, clause, expect, left_unjudged, not_applicable
 from vllm_conformance.checks.endings import expect_ok
 from vllm_conformance.checks.rescoring import expect_rescored
-from vllm_conformance.families.lifecycle import cases
-from vllm_conformance.families.lifecycle.fresh_start import doubt_about_a_reload, expecting_a_fresh_start
+from vllm_conformance.checks.updates import in_custody
+from vllm_conformance.families.lifecycle import cases, reload
+from vllm_conformance.families.lifecycle.fresh_start import expecting_a_fresh_start
 from vllm_conformance.families.lifecycle.interruptions import (
     answered_while_paused,
     expect_aborted,
@@ -117,12 +118,17 @@ def test_sleep_and_wake(server: Server, target: Target, case: Case) -> None:
             expect(state, asleep).equal("is_sleeping", observed=state.document.get("is_sleeping"), expected=True)
 
 
-@clause("lifecycle.reload-weights", cases=cases.cached, needs=RELOADS, phase=Phase.DISRUPTIVE, private=True)
+@clause(
+    "lifecycle.reload-weights",
+    cases=cases.cached,
+    needs=RELOADS,
+    evidence=["reload_proof"],
+    phase=Phase.DISRUPTIVE,
+    private=True,
+)
 def test_reloading_the_weights(server: Server, target: Target, case: Case) -> None:
     """After a pause that clears the cache and a reload of the same weights, a cached prompt is computed anew, and gets
-    the same answer."""
-    with (
-        expecting_a_fresh_start("after a weight reload", server, target, case[0], doubt_about_a_reload(server, target)),
-        held(server, control.pause("abort", clear_cache=True), control.RESUME),
-    ):
-        expect_ok(server.send_alone(control.RELOAD_WEIGHTS))
+    the same answer. The reload does take place."""
+    with in_custody(server, target) as updater:
+        if updater and reload.expect_a_fresh_start(server, target, updater, case[0]):
+            reload.expect_it_to_act(server, target, updater)

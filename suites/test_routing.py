@@ -8,13 +8,11 @@ import numpy as np
 
 from vllm_conformance import GREEDY, Case, Completion, Reference, Request, Server, Target, clause, cold, expect
 from vllm_conformance.checks.conditions import send_warm
-from vllm_conformance.checks.routing import decoded, dense_layers, due_shape, misfit, shaped
-from vllm_conformance.families.routing import expect_same_routing, routed_choices, two_turns
-from vllm_conformance.reference.jobs import GROSS_SHORTFALL
+from vllm_conformance.checks.routing import decoded, dense_layers, due_shape, expect_same_routing, misfit, shaped
+from vllm_conformance.families.routing import expect_the_routers_picks, routed_choices, two_turns
 from vllm_conformance.strategies import prefixes
 from vllm_conformance.wire.routing import decode_routing
 
-MOST_UNFAIR_SHARE = 0.05
 MOST_OUTPUTS, MOST_ROWS = 400, 64
 
 
@@ -114,25 +112,7 @@ def test_a_second_turn_continues_the_rows(server: Server, target: Target, case: 
 def test_experts_are_the_routers_choice(reference: Reference, target: Target) -> None:
     """In every layer and every row, the last included, the experts are those that the reference model's router picks,
     up to near-ties."""
-    assert target.model and target.model.experts
-    slots = target.model.experts["per_token"]
-    for scored in reference.outputs:
-        if (check := scored.scores.router) is None:
-            continue
-        rows, layers = len(check.unfair_by_row), len(check.layers)
-        row, layer, shortfall = check.worst
-        by_row, by_layer = max(check.unfair_by_row), max(check.unfair_by_layer)
-        observed = None
-        # One pick is let through in each, since rounding is at its worst where a model's activations are extreme.
-        if by_layer > 1 + MOST_UNFAIR_SHARE * rows * slots:
-            observed = (
-                f"{by_layer} of {rows * slots} wrong in layer {check.layers[check.unfair_by_layer.index(by_layer)]}"
-            )
-        elif by_row > 1 + MOST_UNFAIR_SHARE * layers * slots:
-            observed = f"{by_row} of {layers * slots} wrong in row {check.unfair_by_row.index(by_row)} of {rows}"
-        elif shortfall > GROSS_SHORTFALL:
-            observed = f"one {shortfall:.1f} standard deviations short in row {row} of {rows}, layer {layer}"
-        expect(scored.source).that("experts", observed is None, expected="the router's picks", observed=observed)
+    expect_the_routers_picks(reference.outputs, target)
 
 
 @clause("routing.replay", needs=["routed_experts", "reference", "routing_replay"])

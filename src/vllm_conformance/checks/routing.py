@@ -1,12 +1,17 @@
-"""Which routing is sound enough to compare."""
+"""Which routing is sound enough to compare, and whether two routings of the same tokens agree."""
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
+from vllm_conformance.contract.expect import expect
 from vllm_conformance.contract.target import Target
 from vllm_conformance.wire.completion import Completion
 from vllm_conformance.wire.routing import Routing, decode_routing
+
+LEAST_LAYER_OVERLAP = 0.8
+LEAST_ROW_OVERLAP = 0.5
 
 
 def decoded(completions: Iterable[Completion]) -> Iterator[tuple[Completion, Routing]]:
@@ -63,3 +68,33 @@ def sound_routing(completion: Completion | None, target: Target) -> Routing | No
     """The routing, unless one of the reply rules has a finding about it."""
     candidates = shaped([completion] if completion else [], target)
     return next((routing for _, routing in candidates if misfit(routing, target) is None), None)
+
+
+def overlaps(first: Routing, second: Routing, target: Target) -> NDArray[np.float64]:
+    """For each row and MoE layer, the share of experts that the two have in common."""
+    shared: NDArray[np.float64] = (first[..., :, None] == second[..., None, :]).any(axis=3).mean(axis=2)
+    return np.delete(shared, dense_layers(first, target), axis=1)
+
+
+def expect_same_routing(subject: str, first: Completion | None, second: Completion | None, target: Target) -> None:
+    """Compares the rows that both have and that follow the same tokens."""
+    one, other = sound_routing(first, target), sound_routing(second, target)
+    if first is None or second is None or one is None or other is None or one.shape[1:] != other.shape[1:]:
+        return
+    inputs = [(each.prompt_ids + each.token_ids)[:-1] for each in (first, second)]
+    starts = [each.params.get("routed_experts_prompt_start", 0) for each in (first, second)]
+    end = next((row for row, (a, b) in enumerate(zip(*inputs, strict=False)) if a != b), min(map(len, inputs)))
+    rows = np.arange(max(starts), end)
+    if not rows.size:
+        return
+    shared = overlaps(one[rows - starts[0]], other[rows - starts[1]], target)
+    by_row, worst_layer = shared.mean(axis=1), shared.mean(axis=0).min()
+    # A near-tie that tips one layer changes the layers after it, so a lone poor row proves nothing on a noisy server.
+    poor_rows_allowed = 0 if target.tolerance.noise == 0 else 1 + rows.size // 50
+    least_in_a_layer = LEAST_LAYER_OVERLAP - poor_rows_allowed / rows.size
+    expect(second, first).that(
+        subject,
+        bool(worst_layer >= least_in_a_layer and (by_row < LEAST_ROW_OVERLAP).sum() <= poor_rows_allowed),
+        expected=f"an overlap of {least_in_a_layer:.2f} in each layer and {LEAST_ROW_OVERLAP} in each row",
+        observed=f"{worst_layer:.2f} in the worst layer, and {by_row.min():.2f} in row {rows[by_row.argmin()]}",
+    )

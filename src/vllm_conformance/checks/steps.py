@@ -1,14 +1,16 @@
 """Carries out a case's steps."""
 
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
+from vllm_conformance.checks.cache_meter import CacheMeter
 from vllm_conformance.checks.endings import expect_ok
-from vllm_conformance.checks.updates import FEATURE_OF, Updater, usable_way
+from vllm_conformance.checks.updates import FEATURE_OF, Updater, usable_way, why_no_way
 from vllm_conformance.contract.expect import not_applicable
 from vllm_conformance.contract.target import Feature, Target
-from vllm_conformance.wire import control, metrics
+from vllm_conformance.wire import control
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.flight import Flight
 from vllm_conformance.wire.interrupts import postponing_interrupts
@@ -36,7 +38,7 @@ def play(server: Server, target: Target, steps: Steps) -> list[list[Reply]] | No
 @contextmanager
 def staged(server: Server, target: Target, steps: Steps) -> Iterator["Stage | None"]:
     """A stage on which these steps can be played, for a clause that sends more before the weights are put back."""
-    if lack := next(_lacks(target, steps), None):
+    if lack := next(_lacks(server, target, steps), None):
         not_applicable(lack)
         yield None
         return
@@ -49,7 +51,7 @@ def _changes_weights(step: Step) -> bool:
     return step.action == "update" or step.arguments.get("level") == 2
 
 
-def _lacks(target: Target, steps: Steps) -> Iterator[str]:
+def _lacks(server: Server, target: Target, steps: Steps) -> Iterator[str]:
     needs: list[Feature] = ["disruption", "dev_routes"] if any(step.disrupts for step in steps) else []
     needs += ["streams"] if any(step.action == "begin" for step in steps) else []
     needs += ["checkpoints"] if any(map(_changes_weights, steps)) else []
@@ -57,6 +59,8 @@ def _lacks(target: Target, steps: Steps) -> Iterator[str]:
     needs += [FEATURE_OF[each["way"]] for each in updates if each.get("way")]
     needs += ["weight_versions" for each in updates if each.get("version")]
     yield from (target.absent[feature] for feature in needs if not target.has(feature))
+    if not all(each.get("way") for each in updates) and usable_way(server, target) is None:
+        yield why_no_way(target)
     known = {"", *target.checkpoints, *target.updating.unfit}
     for name in (each["weights"] for each in updates if each["weights"] not in known):
         yield f"the case has a checkpoint {name}, and this run has none of that name; give --weights as it was"
@@ -77,12 +81,15 @@ class Stage(ExitStack):
         super().__init__()
         self.replies: list[list[Reply]] = []
         """Of each step so far."""
+        self.hits: dict[str, float | None] | None = None
+        """Once it is a dict, requests go one at a time, and it takes their cached tokens by exchange id."""
         self.updater = Updater(server, target)
         self._server, self._target = server, target
         self._begun: list[_Begun] = []
         self._owed: list[str] = []
         self._spans: list[tuple[Request, list[Span]]] = []
         self._cached: dict[object, Policy] = {}
+        self._salt = secrets.token_hex(8)
         self._recomputes = False
         """Whether the running requests have lost their keys and values since they last ran."""
         self.callback(self.release)
@@ -95,6 +102,14 @@ class Stage(ExitStack):
         """Whether they happened as written."""
         # A held server would never finish what was begun.
         return all(map(self.take, steps)) and self.release() and self.take(Step.land())
+
+    def replies_by_step(self, steps: Steps) -> Iterator[tuple[Step, list[Reply]]]:
+        """For a clause that judges as it goes. `land` has the replies that it waited for. A refusal ends the steps."""
+        for step in steps:
+            landing = list(self._begun) if step.action == "land" else []
+            if not self.take(step) and step.action != "begin":
+                return
+            yield step, [*self.replies[-1], *(reply for begun in landing for reply in begun.replies)]
 
     def take(self, step: Step) -> bool:
         self.replies.append(replies := [])
@@ -117,21 +132,19 @@ class Stage(ExitStack):
         return True
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
-        return self._server.send(self._tagged(requests))
-
-    def send_counting_hits(self, request: Request) -> tuple[Reply, int | None]:
-        """With its cached tokens, unless other requests hide them."""
-        before = self._server.metrics()
-        (reply,) = self.send([request])
-        if reply.cached_tokens is not None:
-            return reply, reply.cached_tokens
-        after = self._server.metrics()
-        only_ours = metrics.rise(before, after, metrics.CACHE_QUERIES) == len(request.prompt)
-        return reply, round(metrics.rise(before, after, metrics.CACHE_HITS)) if only_ours else None
+        if self.hits is None:
+            return self._server.send(self._tagged(requests))
+        meter = CacheMeter(self._server)
+        counted = [meter.send(request, request.cache_salt or self._salt) for request in self._tagged(requests)]
+        self.hits.update({reply.exchange.id: hits for reply, hits in counted})
+        return [reply for reply, _ in counted]
 
     def _update(self, replies: list[Reply], weights: str, way: control.Way | None, version: str | None) -> bool:
         if (way := way or usable_way(self._server, self._target)) is None:
             return False
+        if weights in self._target.updating.unfit:  # It should be refused, which is the clause's to judge.
+            replies += self.updater.attempt(way, self._target.updating.unfit[weights])
+            return True
         if not self._owed:  # Nobody knows at which token it will act, so those from now on are only measured.
             self._split(Policy(weights))
         replies += self.updater.push(weights, way, version)
@@ -172,22 +185,28 @@ class Stage(ExitStack):
         return self._server.policies_of == self._policies_of
 
     def _tagged(self, requests: Sequence[Request]) -> list[Request]:
-        """A prompt that earlier weights may have left in the cache is only measured."""
-        copies, policy, block = [replace(each) for each in requests], self.updater.policy, self._target.block_size
+        """A prompt that earlier weights may have left in the cache is only measured. Those of other cases are kept
+        out by a salt."""
+        if not self._tags:
+            return list(requests)
+        copies = [replace(each, cache_salt=self._salt + (each.cache_salt or "")) for each in requests]
+        policy, block = self.updater.policy, self._target.block_size
         for request in copies:
-            key = (request.cache_salt, *request.prompt[:block])
-            cacheable = self._target.has("prefix_cache") and len(request.prompt) >= block
+            key = (request.cache_salt, *request.headers.values(), *request.prompt[:block])
+            cacheable = request.route == "chat" or len(request.prompt) >= block
             old_cache = cacheable and self._cached.setdefault(key, policy) != policy
             self._spans.append((request, [Span(policy, old_cache=old_cache)]))
         return copies
 
     def _policies_of(self, request: Request) -> list[Span]:
-        spans = next((spans for each, spans in self._spans if each is request), [Span(self.updater.policy)])
-        return [] if request.route == "other" else list(spans)
+        """What did not go through the stage has none. The cache meter sends a copy."""
+        same = [spans for each, spans in self._spans if each is request]
+        alike = same or [spans for each, spans in self._spans if each == request]
+        return list(alike[-1]) if alike and request.route != "other" else []
 
     def _running(self) -> Iterator[tuple[int, list[Span]]]:
         """How many tokens each has, and its spans."""
-        for begun in self._begun:
+        for begun in self._begun if self._tags else ():
             for nth, request in enumerate(begun.requests):
                 if not begun.flight.ended(nth):
                     yield begun.flight.tokens(nth), next(spans for each, spans in self._spans if each is request)

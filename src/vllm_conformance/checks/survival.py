@@ -14,7 +14,14 @@ def harmless(target: Target) -> Request:
     return Request("generate", [target.words[0].id], GREEDY | {"max_tokens": 1})
 
 
-def expect_alive(server: Server, target: Target, culprit: Reply, *beside: Reply, may_be_busy: bool = False) -> bool:
+def expect_alive(
+    server: Server,
+    target: Target,
+    culprit: Reply,
+    *beside: Reply,
+    may_be_busy: bool = False,
+    subject: str = KILLED_SERVER,
+) -> bool:
     try:
         afterwards = server.send_alone(harmless(target))
         ailment = None if afterwards.exchange.status == 200 else server.connection.key.hidden_in(afterwards.answer)
@@ -29,5 +36,5 @@ def expect_alive(server: Server, target: Target, culprit: Reply, *beside: Reply,
         if not server.is_ours:
             note("The server did not survive this clause. It has to be restarted.")
         where = f"it got {culprit.answer}"
-        expect(culprit, *beside, where=where).that(KILLED_SERVER, False, expected="alive", observed=ailment)
+        expect(culprit, *beside, where=where).that(subject, False, expected="alive", observed=ailment)
     return ailment is None

@@ -227,9 +227,11 @@ def expect(*about: Reply | Completion, where: str = "", cause: str | None = None
     return Expectation(about, where, cause)
 
 
-def note(text: str) -> None:
-    """Tells the user something that is no fault of the server. It is no check, and the same text is shown once."""
-    if text not in (notes := _ledger.get().notes):
+def note(text: str, once_for: str = "") -> None:
+    """Tells the user something that is no fault of the server. It is no check, and the same text is shown once. So is
+    the first of those that begin with `once_for`."""
+    notes = _ledger.get().notes
+    if text not in notes and not (once_for and any(each.startswith(once_for) for each in notes)):
         notes.append(text)
 
 

@@ -1,21 +1,19 @@
-"""`routing.`: whether two routings of the same tokens agree."""
+"""`routing.`: its cases, and whether the experts are those of the reference."""
 
-import numpy as np
+from collections.abc import Sequence
+
 from hypothesis import strategies as st
-from numpy.typing import NDArray
 
-from vllm_conformance.checks.routing import dense_layers, sound_routing
 from vllm_conformance.contract.expect import expect
 from vllm_conformance.contract.target import Target
+from vllm_conformance.reference.jobs import GROSS_SHORTFALL
+from vllm_conformance.reference.scored import Scored
 from vllm_conformance.strategies.prefixes import greedy_probe
 from vllm_conformance.strategies.texts import text_batch
 from vllm_conformance.strategies.tokens import real_text
-from vllm_conformance.wire.completion import Completion
 from vllm_conformance.wire.request import NEUTRAL, Request
-from vllm_conformance.wire.routing import Routing
 
-LEAST_LAYER_OVERLAP = 0.8
-LEAST_ROW_OVERLAP = 0.5
+MOST_UNFAIR_SHARE = 0.05
 
 
 def routed_choices(target: Target) -> st.SearchStrategy[list[Request]]:
@@ -29,31 +27,23 @@ def two_turns(draw: st.DrawFn, target: Target) -> list[Request]:
     return [greedy_probe(target, draw(real_text(target, 6, 12, nth)), 6) for nth in range(2)]
 
 
-def overlaps(first: Routing, second: Routing, target: Target) -> NDArray[np.float64]:
-    """For each row and MoE layer, the share of experts that the two have in common."""
-    shared: NDArray[np.float64] = (first[..., :, None] == second[..., None, :]).any(axis=3).mean(axis=2)
-    return np.delete(shared, dense_layers(first, target), axis=1)
-
-
-def expect_same_routing(subject: str, first: Completion | None, second: Completion | None, target: Target) -> None:
-    """Compares the rows that both have and that follow the same tokens."""
-    one, other = sound_routing(first, target), sound_routing(second, target)
-    if first is None or second is None or one is None or other is None or one.shape[1:] != other.shape[1:]:
-        return
-    inputs = [(each.prompt_ids + each.token_ids)[:-1] for each in (first, second)]
-    starts = [each.params.get("routed_experts_prompt_start", 0) for each in (first, second)]
-    end = next((row for row, (a, b) in enumerate(zip(*inputs, strict=False)) if a != b), min(map(len, inputs)))
-    rows = np.arange(max(starts), end)
-    if not rows.size:
-        return
-    shared = overlaps(one[rows - starts[0]], other[rows - starts[1]], target)
-    by_row, worst_layer = shared.mean(axis=1), shared.mean(axis=0).min()
-    # A near-tie that tips one layer changes the layers after it, so a lone poor row proves nothing on a noisy server.
-    poor_rows_allowed = 0 if target.tolerance.noise == 0 else 1 + rows.size // 50
-    least_in_a_layer = LEAST_LAYER_OVERLAP - poor_rows_allowed / rows.size
-    expect(second, first).that(
-        subject,
-        bool(worst_layer >= least_in_a_layer and (by_row < LEAST_ROW_OVERLAP).sum() <= poor_rows_allowed),
-        expected=f"an overlap of {least_in_a_layer:.2f} in each layer and {LEAST_ROW_OVERLAP} in each row",
-        observed=f"{worst_layer:.2f} in the worst layer, and {by_row.min():.2f} in row {rows[by_row.argmin()]}",
-    )
+def expect_the_routers_picks(sequences: Sequence[Scored], target: Target) -> None:
+    for scored in sequences:
+        if (check := scored.scores.router) is None:
+            continue
+        assert target.model and target.model.experts
+        slots = target.model.experts["per_token"]
+        rows, layers = len(check.unfair_by_row), len(check.layers)
+        row, layer, shortfall = check.worst
+        by_row, by_layer = max(check.unfair_by_row), max(check.unfair_by_layer)
+        observed = None
+        # One pick is let through in each, since rounding is at its worst where a model's activations are extreme.
+        if by_layer > 1 + MOST_UNFAIR_SHARE * rows * slots:
+            observed = (
+                f"{by_layer} of {rows * slots} wrong in layer {check.layers[check.unfair_by_layer.index(by_layer)]}"
+            )
+        elif by_row > 1 + MOST_UNFAIR_SHARE * layers * slots:
+            observed = f"{by_row} of {layers * slots} wrong in row {check.unfair_by_row.index(by_row)} of {rows}"
+        elif shortfall > GROSS_SHORTFALL:
+            observed = f"one {shortfall:.1f} standard deviations short in row {row} of {rows}, layer {layer}"
+        expect(scored.source).that("experts", observed is None, expected="the router's picks", observed=observed)

@@ -25,6 +25,8 @@ from vllm_conformance.results.report import (
 from vllm_conformance.results.text import depth, difference, nothing_checked
 from vllm_conformance.wire.request import ROUTES
 
+_DECIDED_BY_OPTIONS = ("deep", "own_traffic", "checkpoints", "odd_updates", "bad_updates")
+
 
 @dataclass
 class _Fault:
@@ -143,7 +145,7 @@ def _compare_coverage(before: StoredRun, after: StoredRun, changes: Changes) -> 
 
 def _is_our_own_doing(clause: ClauseResult, before: StoredRun, after: StoredRun) -> bool:
     """Whether the clause no longer applies because of the suite or its options, and not because the server changed."""
-    if clause.reason and clause.reason in map(after.target.absent.get, ("deep", "own_traffic")):
+    if clause.reason and clause.reason in map(after.target.absent.get, _DECIDED_BY_OPTIONS):
         return True
     if clause.id == "lifecycle.sleep":  # The first edition let it pass on a sleep that offloaded nothing.
         return "offload" in after.target.absent and before.lacked("offload")

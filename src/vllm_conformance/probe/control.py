@@ -12,7 +12,7 @@ from vllm_conformance.wire.server import Server
 
 WEIGHTS_KEPT = (
     "a reload replaces the weights in memory, which may be a trainer's latest, with those on disk; "
-    f"with --url, give --only {RELOAD}"
+    f"with --url, give --weights or --only {RELOAD}"
 )
 
 _ABORT_PATHS = ("/inference/v1/abort_requests", "/abort_requests")

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from functools import partial
 
 from vllm_conformance.contract.clause import Clause, Phase, in_listing_order, names_in
 from vllm_conformance.contract.target import Target
@@ -37,6 +38,7 @@ from vllm_conformance.runner.provision import Needs, Provision
 from vllm_conformance.runner.recall import Recall, has_own_traffic, recall_baseline, recall_for_replay
 from vllm_conformance.runner.scratch import Scratch
 from vllm_conformance.runner.serving import Serving
+from vllm_conformance.runner.vouching import fit_the_model
 from vllm_conformance.wire.address import is_this_machine
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.exchange import Recorder, count_exchanges
@@ -150,6 +152,9 @@ class Run:
     def prepare_for(self, clause: Clause, judge: LiveJudge) -> None:
         """The server goes before the reference comes, so that both fit one GPU."""
         judge.restart = self._serving.managed.restart if self._serving.managed else None
+        if (entry := self.tally.entry) and judge.target.has("reference"):
+            where = self._reference_device(judge.target), self.options.reference_dtype
+            judge.custody.fit_the_model = partial(fit_the_model, judge.target, entry, *where, self._say)
         if clause.phase >= Phase.RECORDING:
             self.stop_server(judge)
         applies = clause.applies_to(judge.target)

@@ -15,7 +15,7 @@ import httpx
 
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.servers import command
+from vllm_conformance.servers import command, transfer_engine
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.fit import Allotment, Demand, demand_of, require_gpu_count
 from vllm_conformance.servers.gpus import VISIBLE, await_release, busy_gpus, gpu_names, gpu_numbering
@@ -119,7 +119,7 @@ class ManagedServer:
         routed = self.entry.frontend == "router"
         cores = _cores() // command.servers_of(self.entry)
         environment = command.serve_environment(self.installation, self.entry, os.environ, cores=cores)
-        environment = self._added_environment | environment
+        environment = self._added_environment | environment | transfer_engine.environment(self._given_flags)
         environment |= {API_KEY_VARIABLE: key} if (key := api_key_from_environment()) else {}
         frontend = self._rust_environment() if self.entry.frontend == "rust" else {}
         router = install_router(self._say) if routed else None

@@ -23,6 +23,7 @@ INIT_TRANSFER = Request.to("/init_weight_transfer_engine", {"init_info": {}})
 START_TRANSFER = Request.to("/start_weight_update")
 FINISH_TRANSFER = Request.to("/finish_weight_update")
 WEIGHT_INFO = Request.to("/weight_info", method="GET")
+MODELS = Request.to("/v1/models", method="GET")
 CHECKSUMS = Request.to("/weight_checker", {"action": "checksum"})
 HEALTH_CHECKS = (Request.to("/health", method="GET"), Request.to("/health_generate", method="GET"))
 MOVING_WEIGHTS = ("/sleep", "/wake_up", "/collective_rpc", "/update_weights", FINISH_TRANSFER.path, CHECKSUMS.path)
@@ -53,9 +54,10 @@ def label(version: str) -> Request:
 
 
 def update(way: Way, folder: str, version: str | None = None) -> list[Request]:
-    """The calls, in order. A transfer is for the engine in `fixtures/transfer_engine`."""
+    """The calls, in order. A transfer is for the engine in `fixtures/transfer_engine`. A reload needs no folder."""
     if way == "reload":
-        return [RELOAD_WEIGHTS.with_extra(kwargs={"weights_path": folder}), *([label(version)] if version else [])]
+        reload = RELOAD_WEIGHTS.with_extra(kwargs={"weights_path": folder} if folder else None)
+        return [reload, *([label(version)] if version else [])]
     chunks = [{"folder": folder, "part": part, "parts": _CHUNKS} for part in range(_CHUNKS)]
     updates = [Request.to("/update_weights", {"update_info": chunk}) for chunk in chunks]
     return [START_TRANSFER, *updates, FINISH_TRANSFER.with_extra(weight_version=version)]

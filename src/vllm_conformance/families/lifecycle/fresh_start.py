@@ -7,13 +7,11 @@ from vllm_conformance.checks.agreement import prompt_comparison
 from vllm_conformance.checks.closeness import expect_close
 from vllm_conformance.checks.conditions import send_warm
 from vllm_conformance.checks.rescoring import scoring_request
-from vllm_conformance.contract.expect import Ledger, Violation, expect, recording_into
-from vllm_conformance.contract.symptom import symptom
+from vllm_conformance.contract.expect import Ledger, expect, recording_into
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.families.lifecycle.interruptions import expect_unbroken
 from vllm_conformance.wire import metrics
-from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
@@ -59,21 +57,3 @@ def _would_fail(check: Callable[[], None]) -> bool:
     with recording_into(trial := Ledger(lambda violation: None)):
         check()
     return trial.failures > 0
-
-
-def doubt_about_a_reload(server: Server, target: Target) -> str | None:
-    if server.is_ours or _reload_spoils_experts(target):
-        return None
-    return (
-        "Either the server had other weights in memory than on disk, and now has those on disk, or the reload spoils "
-        "them. A server that the run starts (--vllm) tells which."
-    )
-
-
-def _reload_spoils_experts(target: Target) -> bool:
-    return target.on_a_cpu and target.model is not None and target.model.moe
-
-
-@symptom("reload-spoils-experts")
-def _experts_spoilt(reply: Reply, violation: Violation, target: Target) -> bool:
-    return _reload_spoils_experts(target)

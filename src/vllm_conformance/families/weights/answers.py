@@ -1,0 +1,122 @@
+"""Holds the answers after each update to those that the server gave earlier, so it needs no reference."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from vllm_conformance.checks.likeness import difference, expect_scores, greedy_pairs
+from vllm_conformance.checks.steps import staged
+from vllm_conformance.checks.updates import Updater
+from vllm_conformance.contract.expect import expect, not_applicable
+from vllm_conformance.contract.target import Target
+from vllm_conformance.wire import control
+from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.policy import Policy
+from vllm_conformance.wire.server import Server
+from vllm_conformance.wire.steps import Step, Steps
+
+
+@dataclass
+class Answers:
+    """Each checkpoint's first answers to one set of requests."""
+
+    updater: Updater
+    target: Target
+    _first: dict[Policy, Sequence[Reply]] = field(default_factory=dict)
+
+    def expect_due(self, replies: Sequence[Reply]) -> bool:
+        """A checkpoint's first answers must be unlike every other's, and its later ones like its first."""
+        updater = self.updater
+        if not expect_scores(replies):
+            if updater.ways:
+                updater.blame(updater.ways[-1])
+            return False
+        held = all(self._expect_due(replies, *replica) for replica in self._replicas(replies))
+        self._first.setdefault(updater.policy, replies)
+        return held
+
+    def fitting(self, replies: Sequence[Reply], places: Sequence[int] | None = None) -> Policy | None:
+        """The checkpoint whose answers these are."""
+        for policy in self._first:
+            found = difference(self._pairs(policy, replies, places or range(len(replies))), self.target)
+            if found and found.is_noise:
+                return policy
+        return None
+
+    def _expect_due(self, replies: Sequence[Reply], where: str, places: list[int]) -> bool:
+        updater, due = self.updater, self.updater.policy
+        if due not in self._first:
+            return all(updater.expect_changed(self._pairs(old, replies, places), old, where) for old in self._first)
+        if (found := difference(self._pairs(due, replies, places), self.target)) is None:
+            return False
+        fit = None if found.is_noise else self.fitting(replies, places)
+        observed = f"answers that fit {fit or 'no checkpoint, as when only some tensors are loaded'}{where}"
+        return updater.expect_as_before(found, updater.ways[-1], observed, certain=fit is not None)
+
+    def _pairs(self, policy: Policy, replies: Sequence[Reply], places: Sequence[int]) -> Sequence[tuple[Reply, Reply]]:
+        return greedy_pairs([self._first[policy][nth] for nth in places], [replies[nth] for nth in places])
+
+    def _replicas(self, replies: Sequence[Reply]) -> list[tuple[str, list[int]]]:
+        """Each is judged by itself, so that the others do not hide one that missed the update."""
+        places = defaultdict(list)
+        for nth, reply in enumerate(replies):
+            if reply.request.params.get("temperature") == 0:
+                rank = reply.exchange.headers.get(control.REPLICA_HEADER)
+                places["" if rank is None else f", on replica {rank}"].append(nth)
+        return list(places.items())
+
+
+def expect_each_update_to_act(server: Server, target: Target, case: Steps) -> None:
+    with staged(server, target, case) as stage:
+        if stage is None:
+            return
+        answers = Answers(stage.updater, target)
+        for step, replies in stage.replies_by_step(case):
+            if (step.action == "send" and not answers.expect_due(replies)) or not _sleeps_as_due(server, step, replies):
+                return
+
+
+def _sleeps_as_due(server: Server, step: Step, replies: Sequence[Reply]) -> bool:
+    if step.action not in ("sleep", "wake_up"):
+        return True
+    state, due = server.send_alone(control.IS_SLEEPING), step.arguments.get("part", "weights") == "weights"
+    return (observed := state.document.get("is_sleeping")) is due or expect(state, *replies).equal(
+        "is_sleeping", observed=observed, expected=due
+    )
+
+
+def survives_a_reload(server: Server, target: Target) -> bool:
+    """Where a reload is known to do harm, it is first tried with the same weights, which are the easiest to judge."""
+    if (harm := target.updating.reload_harm) is None:
+        return True
+    if "reload" in server.custody.broken and not target.has("weight_transfer"):
+        not_applicable(f"{harm}, as lifecycle.reload-weights has shown, and only a restart mends that")
+        return False
+    steps = [Step.pause("abort", clear_cache=True), Step.update("", "reload")]
+    with staged(server, target, steps) as stage:
+        done = stage is not None and stage.play(steps)
+    return done and "reload" not in server.custody.broken
+
+
+def expect_the_named_model_by_default(server: Server, target: Target, case: Steps) -> None:
+    with staged(server, target, case) as stage:
+        if stage is None:
+            return
+        answers = Answers(stage.updater, target)
+        if not all(answers.expect_due(replies) for step, replies in stage.replies_by_step(case) if step.requests):
+            return
+        if (pushed := stage.updater.policy) == Policy() or not stage.take(Step.pause("abort", clear_cache=True)):
+            return
+        reload = stage.updater.attempt("reload", "")[-1]
+        if not expect(reload).equal("answer to an update", observed=reload.answer, expected="HTTP 200"):
+            return
+        stage.release()
+        replies, listed = server.send(case[-1].requests), server.send_alone(control.MODELS)
+        named = pushed if target.checkpoints[pushed.weights].folder in listed.exchange.response else Policy()
+        fit = answers.fitting(replies)
+        expect(reload, replies[0], listed, where=f"after a reload of {pushed}").that(
+            "weights after a reload without a path",
+            fit == named,
+            expected=f"{named}, which /v1/models names",
+            observed=f"answers that fit {fit or 'no checkpoint'}",
+        )
