@@ -289,9 +289,10 @@ class Updater:
         """One training step can move the logprobs by less than any tolerance."""
         if not (before := self._custody.checksums) or (now := self._checksums()) in (None, before):
             return None
+        changed = before.items() - (now or {}).items()
         return (
-            f"its answers are close, but {len(before.items() - (now or {}).items())} of {len(before)} tensors have other "
-            "checksums than at the start. It may have had newer weights in memory than on disk, which are now lost"
+            f"its answers are close, but {len(changed)} of {len(before)} tensors have other checksums than at the "
+            "start. It may have had newer weights in memory than on disk, which are now lost"
         )
 
     def _checksums(self) -> dict[str, str] | None:

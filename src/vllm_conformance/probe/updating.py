@@ -53,6 +53,6 @@ def _no_transfer(identity: Identity) -> str | None:
         return None
     theirs = f"the server's transfer engine is {backend}, which needs its trainer; " if backend else ""
     return (
-        f"{theirs}a transfer takes the suite's own engine and vLLM {transfer_engine.FIRST_RELEASE} or later: use --vllm "
-        f"with --weights, or start the server with PYTHONPATH={transfer_engine.FOLDER} as docs/weights.md shows"
+        f"{theirs}a transfer takes the suite's own engine and vLLM {transfer_engine.FIRST_RELEASE} or later: use "
+        f"--vllm with --weights, or start the server with PYTHONPATH={transfer_engine.FOLDER} as docs/weights.md shows"
     )
