@@ -28,6 +28,7 @@ from vllm_conformance.reference.jobs import Orders
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.runner.adapters import provide_adapters
 from vllm_conformance.runner.briefing import Briefing
+from vllm_conformance.runner.checkpoints import provide_checkpoints
 from vllm_conformance.runner.live_judge import LiveJudge
 from vllm_conformance.runner.own_traffic import OwnTraffic
 from vllm_conformance.runner.provision import Needs
@@ -40,7 +41,7 @@ from vllm_conformance.wire.exchange import Recorder, read_exchanges
 from vllm_conformance.wire.text import as_bytes, as_text
 
 DECLARED = {each.clause.id: each for each in our_suite().declarations}
-_NEEDING_FACTS = {"model_facts", "reference", "routed_experts", "chat_template", "images", "adapters"}
+_NEEDING_FACTS = {"model_facts", "reference", "routed_experts", "chat_template", "images", "adapters", "checkpoints"}
 
 
 def needs_the_model(fault):
@@ -56,6 +57,7 @@ class Prover:
         self._url, self._entry, self._worker_urls, self._under = url, entry, worker_urls, under
         self._folders = (RunFolder.create(scratch / str(nth)) for nth in count())
         self._healthy_target = cache(self._probe_healthy)
+        self._updatable_target = cache(self._with_checkpoints)
         self._recording = cache(self._record)
 
     def judge(self, fault):
@@ -80,6 +82,8 @@ class Prover:
             return self._run(target, [declared], folder, key)[0]
 
     def _target_for(self, declared, with_model):
+        if "checkpoints" in declared.clause.needs:
+            return self._updatable_target()
         return self._healthy_target(with_model, "deep" in declared.clause.needs)
 
     def _probe_healthy(self, with_model, deep):
@@ -98,10 +102,17 @@ class Prover:
         return target.lacking(reference.absent_features(model, "cpu"))
 
     def _with_adapters(self, target, connection):
-        options, clauses = RunOptions(adapters=["auto"]), [each.clause for each in DECLARED.values()]
+        return self._provided(provide_adapters, RunOptions(adapters=["auto"]), target, connection)
+
+    def _with_checkpoints(self):
+        options = RunOptions(weights=["auto"], only=["weights.refused"])
+        return self._provided(provide_checkpoints, options, self._healthy_target(True, False), None)
+
+    def _provided(self, provide, options, target, connection):
+        clauses = [each.clause for each in DECLARED.values()]
         atexit.register((scratch := Scratch(shared=False)).remove)
         needs = Needs(options, clauses, self._entry, lambda: target.model, None, scratch, print)
-        return provide_adapters(needs).complete(target, connection)
+        return provide(needs).complete(target, connection)
 
     def _run(self, target, scenarios, folder, key=None):
         judgements = []

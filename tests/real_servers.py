@@ -11,25 +11,29 @@ from pathlib import Path
 
 import httpx
 import pytest
+from engine_plugin.engine_faults import weights as weight_faults
 from miniature_vlm import miniature_vlm
+from packaging.version import Version
 from proofs import DECLARED, Prover, needs_the_model
 from proxy import proxy
 from runs import VLLM, VLLM_WITH_ROUTING, finish, start
 
+from vllm_conformance.contract.target import release_of
 from vllm_conformance.probe.adapters import RUNTIME_LOADING
+from vllm_conformance.servers import transfer_engine
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.install import install
 from vllm_conformance.servers.launch import ManagedServer
-from vllm_conformance.servers.model_facts import load_model_facts
+from vllm_conformance.servers.model_facts import load_model_facts, model_location
 
 SERVERS = {
-    "dense": ("mini-qwen3", None, []),
+    "dense": ("mini-qwen3", None, transfer_engine.FLAGS),
     "processed": ("mini-qwen3", "processed", []),
     "preemption": ("mini-qwen3", "preemption", []),
     "ngram": ("mini-qwen3", "ngram", []),
     "fp8-cache": ("mini-qwen3", None, ["--kv-cache-dtype", "fp8"]),
     "lora": ("mini-qwen3", "lora", []),
-    "moe": ("mini-qwen3-moe", None, []),
+    "moe": ("mini-qwen3-moe", None, transfer_engine.FLAGS),
     "long": ("mini-qwen3-long", None, []),
     "vlm": (miniature_vlm, None, ["--max-model-len", "512"]),
     "smolvlm": ("smolvlm", None, []),
@@ -60,7 +64,8 @@ def entry_of(name):
 def forking(installation, executable):
     """The same vLLM, which starts in half the time and has the tests' plugin."""
     tests = Path(__file__).parent
-    words = ["env", f"PYTHONPATH={tests / 'engine_plugin'}", installation.python, tests / "forking_vllm.py"]
+    plugins = f"{tests / 'engine_plugin'}{os.pathsep}{transfer_engine.FOLDER}"
+    words = ["env", f"PYTHONPATH={plugins}", installation.python, tests / "forking_vllm.py"]
     executable.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
     executable.chmod(0o755)
     return replace(installation, executable=executable)
@@ -77,6 +82,8 @@ class RealServers(ExitStack):
     def serving(self, name, model, flags, variant=None, spec=VLLM):
         """A server that starts when it is entered."""
         entry, installation = resolve_model(model).with_variant(variant), install(spec, print)
+        if flags == transfer_engine.FLAGS and release_of(installation.version) < Version(transfer_engine.FIRST_RELEASE):
+            flags = []
         facts, log = load_model_facts(entry, []), self._logs / f"{name}.log"
         environment = {RUNTIME_LOADING: "1"} if variant == "lora" else {}
         return ManagedServer(forking(installation, self._logs / name), entry, facts, flags, log, print, environment)
@@ -124,6 +131,14 @@ class RealServers(ExitStack):
             yield self.url(name)
         finally:
             tell()
+            if name == "dense" and fault in vars(weight_faults):
+                self.reload(model_location(entry_of(name)))
+
+    def reload(self, folder):
+        """The dense server gets these weights, and that path for a reload without one."""
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        for path in ("/pause", "/collective_rpc", "/resume"):
+            httpx.post(self.url("dense") + path, json=body, timeout=60, trust_env=False).raise_for_status()
 
     def judge(self, fault, noise):
         """The fault's clause alone, in this process."""
@@ -142,6 +157,8 @@ class RealServers(ExitStack):
             words += ["--only", fault.clause, "--workers", 0]
         if whole_suite or needs_the_model(fault):
             words += ["--model", model_of(fault.server)]
+        if "checkpoints" in DECLARED[fault.clause].clause.needs:
+            words += ["--weights", "auto"]
         if fault.server == "lora":
             words += ["--adapter", "auto"]
         words += self.companions(fault.server)

@@ -37,6 +37,7 @@ OLDER_FAULTS = {
     "stream.routing",
 }
 NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offload", "own_traffic", "adapters")
+NEVER_HERE += ("gpu_transport", "weight_transfer", "odd_updates", "bad_updates")
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 
 
@@ -44,6 +45,7 @@ def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS, deep=False):
     """`lacking` names the features that this server does not have. Every other clause must pass."""
     selected = set(result.outcomes)
     absent = {*lacking, *NEVER_HERE, *([] if deep else ["deep"])}
+    absent |= {"checkpoints"} if result.report["settings"]["url"] else set()
     not_applicable = {clause.id for clause in CLAUSES if {*clause.needs, *clause.evidence} & absent} & selected
     assert (result.status, result.report["verdict"]) == (0, "pass"), result.output
     assert selected >= EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE - (set() if deep else ROLLOUTS)

@@ -29,7 +29,8 @@ def each_of(faults):
 
 
 def test_every_clause_has_a_proof_in_the_test_command():
-    assert {fault.clause for fault in QUICK} == {clause.id for clause in all_clauses()}
+    checkable = {clause.id for clause in all_clauses() if "gpu_transport" not in clause.needs}
+    assert {fault.clause for fault in QUICK} == checkable
 
 
 def test_every_kind_of_fault_is_seeded():

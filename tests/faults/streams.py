@@ -102,3 +102,8 @@ def wakes_with_other_numbers(call):
 @breaks("lifecycle.reload-weights", kind=13, every_path=True)
 def cache_outlives_a_reload(call):
     call.path = call.path.replace("clear_cache=true", "clear_cache=false")
+
+
+@breaks("lifecycle.reload-weights", kind=13, every_path=True)
+def a_reload_gets_200_and_goes_nowhere(call):
+    return Raw(200, b'{"results": [null]}') if call.path == "/collective_rpc" else None

@@ -180,7 +180,7 @@ class Updater:
         if not found.is_noise and self.policy == Policy() and not (certain or self.can_judge_home(way)):
             self._blamed.add(way)
             raise ConformanceError(f"The server cannot be judged: after a {way} of the original weights {_MAYBE_NEWER}")
-        due, where = f"the earlier answers of {self.policy}", f"after a {way} back to {self.policy}"
+        due, where = f"the earlier answers of {self.policy}", f"after a {way} to {self.policy}"
         if not (held := found.expect_noise(SCORES_AFTER[way], due, observed, where)):
             self.blame(way)
         return held

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.control import Way
+from vllm_conformance.wire.policy import Policy
 
 
 @dataclass
@@ -12,6 +13,8 @@ class Custody:
     fit_the_model: Callable[[Sequence[Reply]], bool | None] = lambda answers: None
     """Whether these are the answers of `--model`; `None` if there is no reference to tell."""
     first_answers: list[Reply] = field(default_factory=list)
+    answers: dict[str, dict[Policy, tuple[Way | None, Sequence[Reply]]]] = field(default_factory=dict)
+    """For each set of requests: each checkpoint's first answers, and the way by which it had come."""
     version: str | None = None
     checksums: dict[str, str] | None = None
     vouched_for: bool = False

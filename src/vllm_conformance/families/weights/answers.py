@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-from vllm_conformance.checks.likeness import difference, expect_scores, greedy_pairs
+from vllm_conformance.checks.likeness import Pairs, difference, expect_scores, greedy_pairs
 from vllm_conformance.checks.steps import staged
 from vllm_conformance.checks.updates import Updater
 from vllm_conformance.contract.expect import expect, not_applicable
@@ -16,45 +16,51 @@ from vllm_conformance.wire.server import Server
 from vllm_conformance.wire.steps import Step, Steps
 
 
-@dataclass
 class Answers:
-    """Each checkpoint's first answers to one set of requests."""
+    """Each checkpoint's first answers to the case's requests. Those that earlier clauses got count too, so one way of
+    updating is held to the other."""
 
-    updater: Updater
-    target: Target
-    _first: dict[Policy, Sequence[Reply]] = field(default_factory=dict)
+    def __init__(self, server: Server, target: Target, updater: Updater, case: Steps) -> None:
+        self._target, self._updater = target, updater
+        requests = next(step.requests for step in case if step.requests)
+        self._first = server.custody.answers.setdefault(repr([replace(each, cache_salt=None) for each in requests]), {})
+        for policy in [policy for policy, (way, _) in self._first.items() if way in server.custody.broken]:
+            del self._first[policy]
 
     def expect_due(self, replies: Sequence[Reply]) -> bool:
         """A checkpoint's first answers must be unlike every other's, and its later ones like its first."""
-        updater = self.updater
+        updater, way = self._updater, next(reversed(self._updater.ways), None)
         if not expect_scores(replies):
-            if updater.ways:
-                updater.blame(updater.ways[-1])
+            if way:
+                updater.blame(way)
             return False
-        held = all(self._expect_due(replies, *replica) for replica in self._replicas(replies))
-        self._first.setdefault(updater.policy, replies)
-        return held
+        if way and not all(self._expect_due(replies, way, *replica) for replica in self._replicas(replies)):
+            return False
+        self._first.setdefault(updater.policy, (way, replies))
+        return True
 
     def fitting(self, replies: Sequence[Reply], places: Sequence[int] | None = None) -> Policy | None:
         """The checkpoint whose answers these are."""
         for policy in self._first:
-            found = difference(self._pairs(policy, replies, places or range(len(replies))), self.target)
+            found = difference(self._pairs(policy, replies, places or range(len(replies))), self._target)
             if found and found.is_noise:
                 return policy
         return None
 
-    def _expect_due(self, replies: Sequence[Reply], where: str, places: list[int]) -> bool:
-        updater, due = self.updater, self.updater.policy
+    def _expect_due(self, replies: Sequence[Reply], way: control.Way, where: str, places: list[int]) -> bool:
+        updater, due = self._updater, self._updater.policy
         if due not in self._first:
             return all(updater.expect_changed(self._pairs(old, replies, places), old, where) for old in self._first)
-        if (found := difference(self._pairs(due, replies, places), self.target)) is None:
+        if (found := difference(self._pairs(due, replies, places), self._target)) is None:
             return False
         fit = None if found.is_noise else self.fitting(replies, places)
         observed = f"answers that fit {fit or 'no checkpoint, as when only some tensors are loaded'}{where}"
-        return updater.expect_as_before(found, updater.ways[-1], observed, certain=fit is not None)
+        if not fit and (earlier_way := self._first[due][0]) not in (way, None):
+            observed += f"; the earlier ones came after a {earlier_way}, which may be the way at fault"
+        return updater.expect_as_before(found, way, observed, certain=fit is not None)
 
-    def _pairs(self, policy: Policy, replies: Sequence[Reply], places: Sequence[int]) -> Sequence[tuple[Reply, Reply]]:
-        return greedy_pairs([self._first[policy][nth] for nth in places], [replies[nth] for nth in places])
+    def _pairs(self, policy: Policy, replies: Sequence[Reply], places: Sequence[int]) -> Pairs:
+        return greedy_pairs([self._first[policy][1][nth] for nth in places], [replies[nth] for nth in places])
 
     def _replicas(self, replies: Sequence[Reply]) -> list[tuple[str, list[int]]]:
         """Each is judged by itself, so that the others do not hide one that missed the update."""
@@ -70,7 +76,7 @@ def expect_each_update_to_act(server: Server, target: Target, case: Steps) -> No
     with staged(server, target, case) as stage:
         if stage is None:
             return
-        answers = Answers(stage.updater, target)
+        answers = Answers(server, target, stage.updater, case)
         for step, replies in stage.replies_by_step(case):
             if (step.action == "send" and not answers.expect_due(replies)) or not _sleeps_as_due(server, step, replies):
                 return
@@ -102,7 +108,7 @@ def expect_the_named_model_by_default(server: Server, target: Target, case: Step
     with staged(server, target, case) as stage:
         if stage is None:
             return
-        answers = Answers(stage.updater, target)
+        answers = Answers(server, target, stage.updater, case)
         if not all(answers.expect_due(replies) for step, replies in stage.replies_by_step(case) if step.requests):
             return
         if (pushed := stage.updater.policy) == Policy() or not stage.take(Step.pause("abort", clear_cache=True)):

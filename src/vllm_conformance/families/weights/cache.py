@@ -82,5 +82,7 @@ def note_the_cost(what: str, server: Server, target: Target, outputs: Sequence[t
             scoring = cold(scoring_request(output.prompt_ids + output.token_ids, 0))
             pairs = paired_positions(output, server.send_alone(scoring))[start:]
             gaps += [abs(kept.own.logprob - fresh.own.logprob) for kept, fresh in pairs]
-    cost = f"Its logprobs were {fmean(gaps):.2g} off the new weights' own, on average." if gaps else "It fits neither."
+    cost = (
+        f"With these checkpoints, that moved a logprob by {fmean(gaps):.2g} on average." if gaps else "It fits neither."
+    )
     note(f"{said}. {cost}", once_for=said)
