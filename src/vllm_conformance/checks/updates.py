@@ -157,15 +157,16 @@ class Updater:
         self._custody.broken.add(way)
 
     def expect_changed(self, pairs: Pairs, old: Policy, where: str = "") -> bool:
-        """Whether the answers tell `old` from the latest update. A user's checkpoints may be too close for that."""
+        """The answers must tell `old` from the latest update. If a user's checkpoints are too close for that, it is
+        no check."""
         if (found := difference(pairs, self._target)) is None:
-            return False
+            return True
         new, way = self.policy, self.ways[-1]
         origins = [self._target.checkpoints[each.weights] for each in (old, new) if each.weights]
         if found.is_noise and all(each.seed is None for each in origins) and not are_identical(pairs):
             not_applicable(f"{old} and {new} differ by no more than the server's noise; add --weights auto")
-            note(f"The server's answers do not tell {old} from {new}, so only the reference can judge that update.")
-            return False
+            note(f"The server's answers do not tell {old} from {new}, so it may have missed that update unseen.")
+            return True
         if found.is_noise:
             self.blame(way)
         return expect(found.later, found.earlier, where=f"after a {way} to {new}{where}").that(

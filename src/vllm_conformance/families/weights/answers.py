@@ -53,11 +53,17 @@ class Answers:
             return all(updater.expect_changed(self._pairs(old, replies, places), old, where) for old in self._first)
         if (found := difference(self._pairs(due, replies, places), self._target)) is None:
             return False
+        if found.is_noise and not any(self._are_told_apart(old, due, places) for old in self._first if old != due):
+            return True  # An update that did nothing would look the same.
         fit = None if found.is_noise else self.fitting(replies, places)
         observed = f"answers that fit {fit or 'no checkpoint, as when only some tensors are loaded'}{where}"
         if not fit and (earlier_way := self._first[due][0]) not in (way, None):
             observed += f"; the earlier ones came after a {earlier_way}, which may be the way at fault"
         return updater.expect_as_before(found, way, observed, certain=fit is not None)
+
+    def _are_told_apart(self, one: Policy, other: Policy, places: Sequence[int]) -> bool:
+        found = difference(self._pairs(one, self._first[other][1], places), self._target)
+        return found is not None and not found.is_noise
 
     def _pairs(self, policy: Policy, replies: Sequence[Reply], places: Sequence[int]) -> Pairs:
         return greedy_pairs([self._first[policy][1][nth] for nth in places], [replies[nth] for nth in places])
@@ -111,10 +117,16 @@ def expect_the_named_model_by_default(server: Server, target: Target, case: Step
         answers = Answers(server, target, stage.updater, case)
         if not all(answers.expect_due(replies) for step, replies in stage.replies_by_step(case) if step.requests):
             return
-        if (pushed := stage.updater.policy) == Policy() or not stage.take(Step.pause("abort", clear_cache=True)):
+        if len(stage.replies) < len(case) or not case[-1].requests:
+            return
+        pushed = stage.updater.policy
+        # Unless the two are told apart, nothing shows which one a reload reads.
+        if answers.fitting(stage.replies[-1]) != pushed or not stage.take(Step.pause("abort", clear_cache=True)):
             return
         reload = stage.updater.attempt("reload", "")[-1]
-        if not expect(reload).equal("answer to an update", observed=reload.answer, expected="HTTP 200"):
+        if reload.exchange.status != 200 and not expect(reload).equal(
+            "answer to an update", observed=reload.answer, expected="HTTP 200"
+        ):
             return
         stage.release()
         replies, listed = server.send(case[-1].requests), server.send_alone(control.MODELS)

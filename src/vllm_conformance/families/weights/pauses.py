@@ -31,6 +31,9 @@ def expect_old_heads_and_new_tails(server: Server, target: Target, case: Steps) 
         pause = Step.pause()
         for step, replies in stage.replies_by_step(case):
             if step.action == "send":
+                pairs = [*zip(undisturbed, replies, strict=False)]
+                if pairs and not stage.updater.expect_changed(pairs, undisturbed[0].exchange.policies[0].policy):
+                    break
                 undisturbed = replies
             elif step.action == "begin":
                 begun = step.requests
