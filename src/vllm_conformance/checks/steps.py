@@ -161,7 +161,10 @@ class Stage(ExitStack):
         ends_a_hold = action in _RELEASES and arguments.get("part") != "weights"
         if ends_a_hold:
             self._before_release()
+        self.updater.weights_asleep |= action == "sleep"
         replies.append(reply := self._server.send_alone(_call(step)))
+        if action == "wake_up" and arguments.get("part") != "kv_cache" and reply.exchange.status == 200:
+            self.updater.weights_asleep = False
         if ends_a_hold and reply.exchange.status == 200:
             self._owed = [each for each in self._owed if each != action]
         if action in ("sleep", "reset_cache") or (action == "pause" and arguments.get("clear_cache", True)):

@@ -75,6 +75,7 @@ class Updater:
         self.policy = Policy()
         self.ways: list[Way] = []
         """One for each update so far."""
+        self.weights_asleep = False
         self._server, self._target, self._custody = server, target, server.custody
         self._blamed: set[Way] = set()
         self._refusal: tuple[Reply, Way, str] | None = None
@@ -218,7 +219,8 @@ class Updater:
     def _restore(self) -> str | None:
         """Why it failed, if it did."""
         self.policy, failure = Policy(), ""
-        if self._send(control.IS_SLEEPING).document.get("is_sleeping") is True:
+        self._send(control.PAUSE)
+        if self.weights_asleep:  # On a server that is only paused, this would act as a resume.
             self._send(control.wake_up("weights"))
         if self._transfer_is_open:
             self._send(control.FINISH_TRANSFER)
@@ -304,4 +306,4 @@ class Updater:
         return list(map(cold, telling_requests(self._target)))
 
     def _send(self, request: Request) -> Reply:
-        return self._server.send_last(request, patient=True)
+        return self._server.send_regardless(request)

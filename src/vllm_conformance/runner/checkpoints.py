@@ -29,7 +29,7 @@ _REFUSED = "weights.refused"
 _DERIVED = {"auto-1": 1, "auto-2": 2}
 """Each one's seed."""
 _LARGEST_UNASKED = 4 * 2**30
-_RELOADABLE_FORMATS = ([], ["auto"], ["safetensors"], ["hf"])
+_RELOADABLE_FORMATS = {"auto", "safetensors", "hf"}
 _ASK = "give --weights auto"
 
 
@@ -82,7 +82,9 @@ def _none(reason: str, target: Target, connection: Connection) -> Target:
         if target.updating.workers == 1
         else f"the answers stayed the same, but on a server with several workers nothing shows that it acted; {_ASK}"
     )
-    return target.lacking({"checkpoints": reason, "reload_proof": unproven, "gpu_transport": NEEDS_A_GPU} | _unasked())
+    return target.lacking({"checkpoints": reason, "reload_proof": unproven, "gpu_transport": NEEDS_A_GPU}).lacking(
+        _unasked()
+    )
 
 
 def _unasked() -> dict[Feature, str | None]:
@@ -116,7 +118,7 @@ def _obstacle(needs: Needs, target: Target) -> str | None:
     if target.frontend == "router":
         return "a router does not pass an update on to every worker; give a worker's --url"
     flags = _given_flags(needs)
-    if (load_format := flag_values(flags, "load-format")) not in _RELOADABLE_FORMATS:
+    if not _RELOADABLE_FORMATS.issuperset(load_format := flag_values(flags, "load-format")):
         return f"the server does not read checkpoints with --load-format {' '.join(load_format)}"
     return None
 

@@ -6,8 +6,8 @@ import os
 import resource
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -212,6 +212,15 @@ class Connection:
     @property
     def called_off(self) -> bool:
         return self._halted() is not None
+
+    @contextmanager
+    def despite_a_halt(self) -> Iterator[None]:
+        """For the calls that undo a change to the server."""
+        halted, self._halted = self._halted, lambda: None
+        try:
+            yield
+        finally:
+            self._halted = halted
 
     def close(self) -> None:
         for client in self._idle_clients:

@@ -115,19 +115,19 @@ class Server:
                 raise
         return replies[0]
 
-    def send_last(self, request: Request, patient: bool = False) -> Reply:
-        """Goes out even when the run has been called off, so that no server is left paused or asleep.
+    def send_regardless(self, request: Request) -> Reply:
+        """Like `send_risky`, even when the run has been called off. It waits as long as the server is healthy."""
+        with self.connection.despite_a_halt():
+            return self.send_risky(request)
 
-        A `patient` one then still gets all its time, if the server is healthy.
-        """
+    def send_last(self, request: Request) -> Reply:
+        """Goes out even when the run has been called off, so that no server is left paused or asleep."""
         try:
             return self.send_alone(request)
         except ServerLostError as loss:
             replies: dict[int, Reply] = {}
             (call,), record = self._prepare([request], replies.__setitem__)
-            waits = patient and self.connection.called_off and self.connection.ask("/health").status == 200
-            seconds = self.patience.for_batch([request]) if waits else _LAST_WORD_SECONDS
-            answer = self.connection.ask(call.path, call.body, seconds)
+            answer = self.connection.ask(call.path, call.body, _LAST_WORD_SECONDS)
             record(0, answer if answer.status else replace(answer, text=str(loss)))
             return replies[0]
 
