@@ -16,6 +16,7 @@ class Updating:
     """Under data parallelism."""
     workers: int | None = None
     """Of each replica, if the server says."""
+    has_lora: bool = False
     holds_tokens_back: bool = False
     """Its streams have a `--stream-interval`, so they do not show how far a paused request has come."""
     reload_harm: str | None = None

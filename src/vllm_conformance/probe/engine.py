@@ -34,7 +34,6 @@ def absent_engine_features(
         "routed_experts": _no_routing(identity, replies, model),
         "prompt_logprobs": no_prompt_logprobs(identity),
         "adapter_loading": _no_lora(identity),
-        "weight_reload": _no_weight_reload(identity),
         "offload": _no_offload(identity),
         "one_api_process": _several_api_processes(identity),
         "runner_v2": _not_runner_v2(identity),
@@ -101,7 +100,7 @@ def _no_routing(identity: Identity, replies: Sequence[Reply], model: ModelFacts 
     )
 
 
-def _shows_lora(identity: Identity) -> bool:
+def shows_lora(identity: Identity) -> bool:
     # The Rust frontend shows that gauge with LoRA and without.
     has_gauge = identity.handler != "rust" and metrics.ADAPTERS in identity.metrics
     return bool(identity.serves_adapters or identity.config.get("lora_config") or has_gauge)
@@ -109,19 +108,12 @@ def _shows_lora(identity: Identity) -> bool:
 
 def _no_lora(identity: Identity) -> str | None:
     would_show = identity.handler == "python" and (identity.config or metrics.RUNNING in identity.metrics)
-    return "the server was started without --enable-lora" if would_show and not _shows_lora(identity) else None
-
-
-def _no_weight_reload(identity: Identity) -> str | None:
-    release = release_of(identity.version)
-    if _shows_lora(identity) and release and release < Version("0.28"):
-        return "before 0.28, a weight reload kills an engine that has --enable-lora"
-    return None
+    return "the server was started without --enable-lora" if would_show and not shows_lora(identity) else None
 
 
 def no_prompt_logprobs(identity: Identity) -> str | None:
     """Sending them one at a time would not do, since anyone's request makes a batch."""
-    if _shows_lora(identity) and identity.may_be_on_a_cpu:
+    if shows_lora(identity) and identity.may_be_on_a_cpu:
         return "with --enable-lora, prompt logprobs in a batch kill an engine on a CPU"
     return None
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.updating import Updating
+from vllm_conformance.probe.engine import shows_lora
 from vllm_conformance.probe.reach import Identity
 from vllm_conformance.servers import transfer_engine
 from vllm_conformance.wire import control
@@ -22,7 +23,8 @@ def probe_updating(connection: Connection, identity: Identity, target: Target) -
         replicas=max(every_worker // workers, 1) if workers and every_worker else 1,
         workers=workers,
         holds_tokens_back=isinstance(interval, int) and interval > 1,
-        reload_harm=_reload_harm(target),
+        has_lora=shows_lora(identity),
+        reload_harm=_reload_harm(identity, target),
     )
     has_labels = target.has("dev_routes") and "weight_version" in connection.ask(control.WEIGHT_INFO.path).json()
     return replace(target, updating=updating).lacking(
@@ -41,7 +43,9 @@ def _world_size(connection: Connection, target: Target, with_replicas: str) -> i
     return size if isinstance(size, int) and size > 0 else None
 
 
-def _reload_harm(target: Target) -> str | None:
+def _reload_harm(identity: Identity, target: Target) -> str | None:
+    if shows_lora(identity) and target.release and not target.is_at_least("0.28"):
+        return "before 0.28, a reload kills an engine that has --enable-lora"
     if target.on_a_cpu and target.model and target.model.moe:
         return "on a CPU, a reload spoils the experts of an MoE"
     return None

@@ -52,4 +52,4 @@ def _no_such_model(reply: Reply, violation: Violation, target: Target) -> bool:
 @symptom("reload-with-lora-kills")
 def _reload_refused(reply: Reply, violation: Violation, target: Target) -> bool:
     is_a_reload = reply.exchange.request.get("method") == "reload_weights"
-    return is_a_reload and reply.exchange.status == 500 and bool(target.adapters)
+    return is_a_reload and reply.exchange.status == 500 and (bool(target.adapters) or target.updating.has_lora)
