@@ -35,6 +35,7 @@ models:
         flags: [--data-parallel-size, "2"]
       lora: &lora
         flags: [--enable-lora, --max-loras, "2"]
+        requires: [adapter_loading]
       # As --weights auto. From 0.30 on, the run adds the flags of its own transfer engine.
       weights: &weights
         requires: [checkpoints]

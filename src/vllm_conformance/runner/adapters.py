@@ -133,7 +133,7 @@ def _complete(needs: Needs, wanted: Adapters, target: Target, connection: Connec
     return replace(target, adapters=origins).lacking(
         {
             "adapters": None if origins else obstacle if to_load else _OFF,
-            "adapter_loading": obstacle,
+            "adapter_loading": obstacle if wanted else None,
             "base_reload": _no_base_reload(needs.options, target),
         }
     )
@@ -146,6 +146,7 @@ def _derived(needs: Needs, target: Target) -> dict[str, Origin]:
     origins = {}
     for seed, (name, rank) in enumerate(zip(_DERIVED, (full, min(full, _SMALL_RANK)), strict=True), 1):
         needs.scratch.reserve(derived_adapter_bytes(model, rank), "deriving an adapter")
+        needs.scratch.reserve(derived_adapter_bytes(model, rank), "a derived adapter")
         folder = needs.scratch.write(name, partial(derive_adapter, model, seed=seed, rank=rank))
         origins[name] = Origin(str(folder), seed, rank=rank)
     return origins

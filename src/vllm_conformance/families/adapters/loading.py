@@ -111,7 +111,9 @@ class Served:
             reply = self.server.send_last(adapters.unload(name))
             if reply.exchange.status not in (200, 404):
                 said = self.server.connection.key.hidden_in(reply.answer)
-                self.refusals.append(f"The server may still have our adapter {name}: {adapters.UNLOAD} got {said}.")
+                # A note outlasts an error that ends the clause.
+                note(f"The server may still have our adapter {name}: {adapters.UNLOAD} got {said}.")
+                self.refusals.append("An adapter of ours could not be unloaded.")
 
 
 @contextmanager
