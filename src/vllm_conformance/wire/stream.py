@@ -82,4 +82,17 @@ def _joined_choice(index: int, pieces: list[Chunk]) -> dict[str, Any]:
         choice["message"] = {
             name: "".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning", "content")
         }
+        if calls := _joined_calls([part for delta in deltas for part in delta.get("tool_calls") or ()]):
+            choice["message"]["tool_calls"] = calls
     return choice
+
+
+def _joined_calls(parts: list[Chunk]) -> list[dict[str, Any]]:
+    """As OpenAI's client joins them: by index, with both the name and the arguments in pieces."""
+    calls = []
+    for index in sorted({part["index"] for part in parts}):
+        own = [part for part in parts if part["index"] == index]
+        functions = [part.get("function") or {} for part in own]
+        function = {name: "".join(each.get(name) or "" for each in functions) for name in ("name", "arguments")}
+        calls.append({"id": _last(own, "id"), "type": "function", "function": function})
+    return calls
