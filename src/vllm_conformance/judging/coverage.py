@@ -54,7 +54,9 @@ class Coverage:
             self.depth.add(reply)
             if request.route == "generate":
                 self.prompts.update(kind for kind, matches in kinds.items() if matches(request.prompt))
-            self.parameters.update(names := PARAMETERS.intersection(request.params))
+            # Other senders set a grammar too, but none of them looks at whether it is obeyed.
+            unjudged = () if reply.exchange.sender == "tools.grammar" else ("structured_outputs",)
+            self.parameters.update(names := PARAMETERS.intersection(request.params).difference(unjudged))
             self.combinations.add(names)
             self.finish_reasons.update(str(completion.finish_reason) for completion in reply.completions)
             self.generated += sum(len(completion.token_ids) for completion in reply.completions)
