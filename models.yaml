@@ -21,6 +21,9 @@ models:
       preemption:
         flags: [--max-model-len, "4096", --num-gpu-blocks-override, "260"]
         requires: [small_cache]
+      tools: &tools
+        flags: [--enable-auto-tool-choice, --tool-call-parser, hermes]
+        requires: [tool_parser]
       rust: &rust
         frontend: rust
       router: &router
@@ -75,6 +78,7 @@ models:
       preemption: &cpu-preemption
         flags: [--num-gpu-blocks-override, "10"]
         requires: [small_cache]
+      tools: *tools
       rust: *rust
       router: *router
       render-server: *render-server
@@ -112,6 +116,7 @@ models:
       ngram: *ngram
       chunked: *cpu-chunked
       preemption: *cpu-preemption
+      tools: *tools
       rust: *rust
       router: *router
       render-server: *render-server
@@ -139,6 +144,7 @@ models:
       preemption:
         flags: [--num-gpu-blocks-override, "8"]
         requires: [small_cache]
+      tools: *tools
       rust: *rust
       router: *router
       render-server: *render-server

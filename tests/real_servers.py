@@ -27,7 +27,7 @@ from vllm_conformance.servers.launch import ManagedServer
 from vllm_conformance.servers.model_facts import load_model_facts, model_location
 
 SERVERS = {
-    "dense": ("mini-qwen3", None, transfer_engine.FLAGS),
+    "dense": ("mini-qwen3", "tools", transfer_engine.FLAGS),
     "processed": ("mini-qwen3", "processed", []),
     "preemption": ("mini-qwen3", "preemption", []),
     "ngram": ("mini-qwen3", "ngram", []),

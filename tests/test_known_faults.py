@@ -54,6 +54,7 @@ DEATHS = {
     "scored-batch-kills": ({"prompt_logprobs": 0}, [7], {"absent": {"prompt_logprobs": "LoRA on a CPU"}}),
     "first-id-outside-kills": ({}, [1000], {"model": UNPADDED}),
     "unchecked-id-kills": ({}, [5000], {"absent": {"stop_strings": "no tokenizer"}}),
+    "multiline-choice-kills": ({"structured_outputs": {"choice": ["a\nb"]}}, [7], {"version": "0.25.0"}),
 }
 """The parameters, the prompt and the server."""
 

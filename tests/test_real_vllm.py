@@ -31,6 +31,7 @@ AVOIDABLE_FAULTS = {"logprobs.chosen-ids", "logprobs.chosen-ids-alone", "finish.
 UPSTREAM_FAULTS = AVOIDABLE_FAULTS | {
     *("isolation.chosen-ids", "stream.prompt-logprobs", "shape.accepted"),
     *("render.sampling-params", "render.derender", "render.routes-agree"),
+    *("tools.finish", "tools.hidden-reasoning", "tools.grammar"),
 }
 OLDER_FAULTS = {
     *("isolation.allowed-ids", "stream.choices", "lifecycle.abort", "lifecycle.pause-abort"),
@@ -41,10 +42,10 @@ NEVER_HERE += ("gpu_transport", "weight_transfer", "odd_updates", "bad_updates")
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 
 
-def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS, deep=False):
+def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS, deep=False, tools=False):
     """`lacking` names the features that this server does not have. Every other clause must pass."""
     selected = set(result.outcomes)
-    absent = {*lacking, *NEVER_HERE, *([] if deep else ["deep"])}
+    absent = {*lacking, *NEVER_HERE, *([] if deep else ["deep"]), *([] if tools else ["tool_parser"])}
     absent |= {"checkpoints"} if result.report["settings"]["url"] else set()
     not_applicable = {clause.id for clause in CLAUSES if {*clause.needs, *clause.evidence} & absent} & selected
     assert (result.status, result.report["verdict"]) == (0, "pass"), result.output
@@ -95,7 +96,7 @@ def test_gpu_like_noise_raises_no_alarm_and_plain_pytest_gives_the_same_run_fold
     deep = ("--profile", "deep", "--only", "rollout")
     with servers.under("dense") as url:
         result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL, *deep, command=command, cwd=DATA_ROOT)
-    assert_healthy(result, *PLAIN_DENSE, deep=True)
+    assert_healthy(result, *PLAIN_DENSE, deep=True, tools=True)
     sizes = {"longest_output": 496, "longest_context": 512, "largest_group": 64, "most_turns": 32}
     assert result.report["depth"].items() >= sizes.items()
     assert result.report["depth"]["largest_crowd"] >= 80
@@ -109,7 +110,7 @@ def test_a_bare_url_run_is_safe_on_a_shared_server_and_names_the_flags_that_chec
     with proxy(miniature, calls.append, every_path=True) as url:
         result = run("--url", f"{url}/v1", "--workers", 2)
     lacking = ("model_facts", "reference", "chat_template", "reasoning", "disruption", "chosen_ids")
-    assert_healthy(result, *PLAIN_DENSE, *lacking)
+    assert_healthy(result, *PLAIN_DENSE, *lacking, tools=True)
     assert "give --model" in result.output
     assert "give --disruptive" in result.output
 

@@ -17,6 +17,7 @@ from vllm_conformance.probe.reach import Identity
 from vllm_conformance.probe.reach import reach as reach_vllm
 from vllm_conformance.probe.rendering import probe_rendering
 from vllm_conformance.probe.survey import survey as survey_engine
+from vllm_conformance.probe.tools import probe_tools
 from vllm_conformance.probe.updating import probe_updating
 from vllm_conformance.probe.vocabulary import probe_vocabulary
 from vllm_conformance.servers.catalog import ModelEntry
@@ -98,7 +99,8 @@ def probe(
         target = probe_updating(connection, found, target)
         if setup.sizes_rollouts:
             target = probe_depth(server, found, target, setup.rollout_seconds, setup.timeout)
-    return probe_chat(server, probe_rendering(server, target, setup.server_flags))
+    target = probe_chat(server, probe_rendering(server, target, setup.server_flags))
+    return probe_tools(server, target, setup.entry)
 
 
 def _with_surroundings(target: Target, setup: Setup) -> Target:

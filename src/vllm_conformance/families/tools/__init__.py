@@ -1,0 +1,3 @@
+"""`tools.`: forced tool calls, and outputs under a grammar."""
+
+from vllm_conformance.families.tools import symptoms as symptoms
