@@ -260,7 +260,7 @@ def test_a_server_that_cannot_be_put_back_is_reported_loudly(run, servers, home)
 def test_a_finding_is_replayed_step_by_step(run, servers):
     with servers.under("dense", fault="reload_skips_a_path_that_it_has_seen") as url:
         found = run("--url", url, *QUICKLY, "--only", "weights.reload")
-    replay = (found.folder, "--url", url, *QUICKLY)
+    replay = (found.folder, "--url", url, "--weights", "auto", "--disruptive", "--reference", "off")
     with servers.under("dense", fault="reload_skips_a_path_that_it_has_seen"):
         again = run(*replay, command=(*COMMAND, "replay"))
     (finding,) = found.report["findings"]

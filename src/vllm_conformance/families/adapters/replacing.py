@@ -9,6 +9,7 @@ from vllm_conformance.checks.cache_meter import CacheMeter
 from vllm_conformance.checks.conditions import cold
 from vllm_conformance.checks.endings import expect_ok
 from vllm_conformance.checks.survival import expect_alive
+from vllm_conformance.checks.updates import Updater
 from vllm_conformance.contract.expect import expect, not_applicable
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.families.adapters.answers import BASE, Baselines
@@ -133,6 +134,8 @@ def _expect_refused(served: Served, request: Request, after: Reply) -> None:
 
 def expect_intact_after_a_base_reload(served: Served, baselines: Baselines) -> None:
     server = served.server
+    if not (server.is_ours or Updater(server, served.target).take_custody()):  # It may have a trainer's weights.
+        return
     (reload,) = server.begin([control.RELOAD_WEIGHTS]).land()
     if (reload.exchange.status == 200 or expect_alive(server, served.target, reload)) and expect_ok(reload):
         sent = [(request, server.send_alone(cold(request))) for request in served.requests]
