@@ -17,7 +17,7 @@ def test_a_server_of_our_own_is_restarted_after_an_input_kills_it(run):
     assert result.status == 0, result.output
     assert result.known_faults == {"long-minimum-stops-the-engine", "seeded-chunks-kill", "reload-spoils-experts"}
     assert result.outcomes["errors.long-id-lists"] == result.outcomes["errors.routing-start"] == "pass"
-    assert (result.folder / "server.log").read_text().count("Application startup complete") == 2
+    assert (result.folder / "server.log").read_text().count("Application startup complete") == 3
 
 
 @pytest.mark.extended

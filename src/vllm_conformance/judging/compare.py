@@ -25,7 +25,7 @@ from vllm_conformance.results.report import (
 from vllm_conformance.results.text import depth, difference, nothing_checked
 from vllm_conformance.wire.request import ROUTES
 
-_DECIDED_BY_OPTIONS = ("deep", "own_traffic", "checkpoints", "odd_updates", "bad_updates")
+_DECIDED_BY_OPTIONS = ("deep", "own_traffic", "checkpoints", "odd_updates", "bad_updates", "reload_proof")
 
 
 @dataclass

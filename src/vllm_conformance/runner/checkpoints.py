@@ -7,6 +7,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from vllm_conformance.checks.updates import safe_ways, why_no_way
 from vllm_conformance.contract.clause import names_in
 from vllm_conformance.contract.origin import Origin
 from vllm_conformance.contract.target import Feature, Target, release_of
@@ -100,6 +101,8 @@ def _complete(needs: Needs, wanted: Sequence[str], target: Target, connection: C
     try:
         if obstacle := _obstacle(needs, target):
             raise ConformanceError(obstacle)
+        if not (wanted or safe_ways(target)):
+            raise ConformanceError(why_no_way(target))
         home = _home(needs, target)
         origins = _derived(needs, home, bool(wanted)) if AUTO in wanted or not wanted else {}
         origins |= _given([Path(each) for each in wanted if each != AUTO], home)

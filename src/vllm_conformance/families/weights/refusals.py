@@ -10,6 +10,7 @@ from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.updating import EMPTY, INCOMPLETE
 from vllm_conformance.wire import control
 from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 from vllm_conformance.wire.steps import Steps
 
@@ -41,9 +42,10 @@ def _expect_safe(server: Server, target: Target, stage: Stage, steps: Steps) -> 
             "answer to an update from an unfit folder", False, expected="a refusal", observed=answer.answer
         )
         return True
-    if (ailing := _ailing(server)) is None and not stage.take(resume):
+    # A dead server cannot be resumed, and a paused one might fail a check that generates.
+    if (ailing := _ailing(server, control.HEALTH_CHECKS[:1])) is None and not stage.take(resume):
         return False
-    if ailing:
+    if ailing := ailing or _ailing(server, control.HEALTH_CHECKS):
         note(f"After it had refused a folder with {holds}, the server reported itself unhealthy ({ailing.answer}).")
         return expect(answer).that("health after a refused update", True, expected=None, observed=None)
     if not expect_alive(server, target, answer, subject="healthy server after a refused update"):
@@ -51,10 +53,9 @@ def _expect_safe(server: Server, target: Target, stage: Stage, steps: Steps) -> 
     return _expect_unchanged(earlier, server.send(after.requests), answer, target)
 
 
-def _ailing(server: Server) -> Reply | None:
+def _ailing(server: Server, checks: Sequence[Request]) -> Reply | None:
     """Releases before 0.35 have no /health_generate."""
-    checks = map(server.send_risky, control.HEALTH_CHECKS)
-    return next((each for each in checks if (each.exchange.status or 500) >= 500), None)
+    return next((each for each in map(server.send_risky, checks) if (each.exchange.status or 500) >= 500), None)
 
 
 def _expect_unchanged(earlier: Sequence[Reply], later: Sequence[Reply], refusal: Reply, target: Target) -> bool:
