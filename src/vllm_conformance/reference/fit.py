@@ -92,7 +92,9 @@ def _what_they_fit(sequences: Sequence[Scored], limits: Tolerance, failing: list
 def policy_figures(sequences: Sequence[Scored]) -> list[dict[str, Any]]:
     """For the report: how near each policy's tokens are to it, and how far from the nearest other."""
     figures = []
-    groups = _grouped((each for each in sequences if each.rows), lambda each: (each.span.policy, each.span.old_cache))
+    # Forced outputs are compared with the server's own, by clauses that report what is wrong with them.
+    shown = (each for each in sequences if each.rows and (each.span.old_cache or not each.source.request.favoured_ids))
+    groups = _grouped(shown, lambda each: (each.span.policy, each.span.old_cache))
     for (policy, old_cache), members in sorted(groups.items()):
         others = [size for rival, size in gaps(members).items() if rival != policy]
         figures.append(

@@ -71,7 +71,13 @@ def expect_replaced(served: Served, baselines: Baselines, old: Request, new: Req
         reply, hits = meter.send(request, "")
         served.has_old_cache = False
         where += f"; {hits:.0f} tokens came from the cache" if hits else ""
-        baselines.expect_own("answer after a reload" if hits == 0 else OLD_CACHE, [(request, reply)], where, history)
+        subject = "answer after a reload" if hits == 0 else OLD_CACHE
+        # A derived adapter changes every key and value, so a hit is wrong even where the answer hardly moves.
+        is_derived = served.target.adapters[latter.adapter].seed is not None
+        if baselines.expect_own(subject, [(request, reply)], where, history) and hits and is_derived:
+            expect(reply, *history, where=where).that(
+                OLD_CACHE, False, expected="one computed anew", observed="one from the old cache"
+            )
     expect_ok(served.unload(name))  # Before its folder is written again, since the engine may read that at any step.
 
 
