@@ -68,12 +68,13 @@ def test_a_healthy_server_meets_only_its_known_faults_and_is_left_as_it_was(run,
     assert not list(scratch.glob("vllm-conformance-*"))
 
 
-def test_a_served_adapter_is_checked_without_a_change_and_the_others_are_named(run, miniature, tuned):
+@pytest.mark.parametrize("only", [{"adapters.cache"}, pytest.param(FAMILY, marks=pytest.mark.extended)], ids=len)
+def test_a_served_adapter_is_checked_without_a_change_and_the_others_are_named(run, miniature, tuned, only):
     calls = []
     with loaded(miniature, tuned=tuned, other=tuned), proxy(miniature, calls.append, every_path=True) as url:
-        result = run("--url", url, "--adapter", f"tuned={tuned}", "--only", "adapters", "--workers", 0)
+        result = run("--url", url, "--adapter", f"tuned={tuned}", "--only", ",".join(only), "--workers", 0)
     assert result.status == 0, result.output
-    assert result.having("pass") | result.having("known") == FOR_A_SERVED_ONE - {"adapters.logprobs"}
+    assert result.having("pass") | result.having("known") == only & FOR_A_SERVED_ONE - {"adapters.logprobs"}
     assert "not checked: other." in result.output
     assert not [call.path for call in calls if "lora" in call.path or "rpc" in call.path or "reset" in call.path]
     assert not [call for call in calls if "prompt_logprobs" in call.asked]  # They would kill this engine.
