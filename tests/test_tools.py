@@ -82,7 +82,7 @@ FOUND = {
     ("0.21.0", "mini-qwen3"): EVERYWHERE
     | WITH_REASONING
     | OLDER
-    | {"streamed-call-despite-none", "multiline-choice-kills"},
+    | {"streamed-call-despite-none", "streamed-bare-tag-finishes", "multiline-choice-kills"},
     ("0.30.0", "mini-qwen3"): EVERYWHERE | WITH_REASONING | OLDER | {"multiline-choice-fails"},
     ("0.32.0", "mini-qwen3"): EVERYWHERE | WITH_REASONING,
     ("0.32.0", "smollm2"): EVERYWHERE,

@@ -81,7 +81,7 @@ def under_grammars(draw: st.DrawFn, target: Target) -> list[Request]:
             batch.append(bare)
             if route == "generate" and target.frontend == "python" and target.is_at_least("0.32"):
                 batch.append(bare.with_extra(reasoning_ended=True))
-        if asking.messages:
+        if asking.messages and route != "completions":  # Older releases ignore `bad_words` there.
             add(asking, grammars[nth % 2], reasoning=word.text)
     if target.has("chat"):
         formatted = {"type": "json_schema", "json_schema": {"name": "s", "schema": grammars[2]["json"]}}
@@ -168,7 +168,7 @@ def _expect_within(steering: Steering, reply: Reply, completion: Completion, ask
     texts = [steering.text_of(completion.token_ids[asked.thought : None if was_cut else -1])]
     if completion.request.route == "chat":
         texts.append(chat_choices(reply)[reply.indexes.index(completion.index)].content)
-    elif completion.text is not None and not asked.thought:  # Nothing takes the reasoning out of a completion.
+    elif completion.text is not None:
         texts.append(completion.text)
     expected = f"{'the beginning of ' * was_cut}a text that fits {json.dumps(grammar, ensure_ascii=False)}"
     for subject, text in zip(("output under a grammar", "text under a grammar"), texts, strict=False):

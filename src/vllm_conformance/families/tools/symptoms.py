@@ -34,6 +34,12 @@ def _streamed_cut_call(reply: Reply, violation: Violation, target: Target) -> bo
     return reply.request.streams and bool(_calls_called_finished(reply, violation, "length"))
 
 
+@symptom("streamed-bare-tag-finishes")
+def _streamed_bare_tag(reply: Reply, violation: Violation, target: Target) -> bool:
+    empty = [choice.finish_reason for choice in chat_choices(reply) if not (choice.calls or choice.content)]
+    return reply.request.streams and violation.expected == "length" and empty == ["tool_calls"]
+
+
 @symptom("cut-call-finishes")
 def _cut_call(reply: Reply, violation: Violation, target: Target) -> bool:
     calls = _calls_called_finished(reply, violation, "length")
