@@ -75,6 +75,13 @@ def test_a_cut_call_is_excused_only_in_its_releases_and_with_whole_arguments(ver
     assert excuse(sent, version, "finish reason", due) == ("cut-call-finishes" if excused else None)
 
 
+@pytest.mark.parametrize(("sender", "fault"), [("traffic.mixed", "grammar-rejects-tool-call"), ("tools.grammar", None)])
+def test_a_500_under_a_grammar_is_not_excused_where_no_stray_tag_can_come(sender, fault):
+    refusal = json.dumps({"error": {"message": "Internal server error"}})
+    sent = replace(exchange({"structured_outputs": {"regex": "a"}}, []), sender=sender, status=500, response=refusal)
+    assert excuse(sent, "0.32.0", "answer to a valid request") == fault
+
+
 EVERYWHERE = {"cut-call-finishes", "streamed-broken-call-finishes"}
 WITH_REASONING = {"grammar-waits-for-reasoning", "hidden-reasoning-swallows-call"}
 OLDER = {"streamed-call-loses-logprobs", "streamed-cut-call-finishes"}
@@ -102,5 +109,5 @@ def test_each_release_shows_its_catalogued_faults_and_no_other(run, release, mod
 @pytest.mark.parametrize("noise", [0, GPU_NOISE])
 def test_drawn_cases_raise_no_alarm(run, servers, noise):
     with servers.under("dense", noise) as url:
-        result = run("--url", url, "--model", "mini-qwen3", "--only", "tools", "--disruptive", "--profile", "deep")
+        result = run("--url", url, "--model", "mini-qwen3", "--only", "tools", "--disruptive", "--profile", "nightly")
     assert (result.status, result.known_faults) == (0, FOUND["0.32.0", "mini-qwen3"]), result.output

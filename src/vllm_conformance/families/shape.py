@@ -24,4 +24,6 @@ def _choices_lost(reply: Reply, violation: Violation, target: Target) -> bool:
 @symptom("grammar-rejects-tool-call")
 def _grammar_rejects_tool_call(reply: Reply, violation: Violation, target: Target) -> bool:
     under_a_grammar = "structured_outputs" in reply.request.params and target.has("reasoning_parser")
-    return under_a_grammar and reply.answer == "HTTP 500: Internal server error"
+    # The `tools.` clauses end the reasoning themselves, or hold the tag off with a bias.
+    steered = reply.exchange.sender.startswith("tools.") and (reply.request.route == "chat" or target.has("logit_bias"))
+    return under_a_grammar and not steered and reply.answer == "HTTP 500: Internal server error"
