@@ -12,6 +12,7 @@ from typing import Any
 
 from vllm_conformance.checks.steering import Steering, UnsteerableError, thinking, with_answer
 from vllm_conformance.checks.template import shared_length
+from vllm_conformance.contract.expect import note
 from vllm_conformance.contract.target import CHAT_OPENING, Target, Word
 from vllm_conformance.strategies.parameters import GREEDY
 from vllm_conformance.wire.chat_choice import ChatChoice, ToolCall, calls_in, chat_choices
@@ -92,7 +93,10 @@ def force_calls(steering: Steering, scripts: Sequence[Request], forms: Forms) ->
         sent = [(each, [next(replies) for _ in batch]) for each, batch in zip(everything, batches, strict=True)]
         if _is_read(steering, *sent[0]):
             # Other formats need not allow all that a template can write.
-            return [each for each in sent if TAG in plain.text or _is_read(steering, *each)]
+            read = [each for each in sent if TAG in plain.text or _is_read(steering, *each)]
+            if len(read) < len(scripts):
+                note("An answer with several calls was left out: the context or the model's format has no room for it.")
+            return read
         first = sent[0][1][0]
         reason = f"the server's tool parser finds no call in an answer forced to be {tried[0]!r} ({first.answer})"
     raise UnsteerableError(reason)

@@ -46,6 +46,9 @@ def expect_next_turn(steering: Steering, earlier: Reply, forced: Forced) -> None
     generated = [replace(call, id=got.id) for call, got in zip(forced.calls, choice.calls, strict=True)]
     for said in (as_it_came, tidied):
         due = due_prompts(_next_turn(forced, said, generated), steering.target)
+        if any(len(prompt) >= steering.target.context_length for prompt in due):
+            not_applicable("the turn after a tool call does not fit into the context; raise --max-model-len")
+            return
         limit = min((shared_length(tokens, prompt) for prompt in due), default=0)
         # The longest end of the output that the template keeps, wherever it puts it.
         ends = (output[start:] for start in range(len(output) - len(forced.tokens) // 2))
