@@ -23,7 +23,7 @@ from vllm_conformance.servers.model_facts import load_model_facts
 from vllm_conformance.wire.exchange import count_exchanges
 from vllm_conformance.wire.own_lines import line_of
 
-_NEED_SPECIAL_TRAFFIC = ("rollout.", "sampling.")
+_NEED_SPECIAL_TRAFFIC = ("rollout.", "sampling.", "adapters.")
 
 
 def score_run(
