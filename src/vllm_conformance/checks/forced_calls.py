@@ -109,7 +109,8 @@ def _is_read(steering: Steering, forced: Forced, replies: Sequence[Reply]) -> bo
     def shows_a_call(choice: ChatChoice) -> bool:
         return bool(choice.calls) or choice.finish_reason == "tool_calls"
 
-    signs = [any(map(shows_a_call, chat_choices(reply))) for reply in replies]
+    uncut = [each for each in replies if each.request.params["max_tokens"] == forced.request.params["max_tokens"]]
+    signs = [any(map(shows_a_call, chat_choices(reply))) for reply in uncut]
     return any(signs) if steering.can_bias(forced.request) else all(signs)
 
 
