@@ -10,6 +10,7 @@ from vllm_conformance.checks.template import due_prompts
 from vllm_conformance.contract.expect import not_applicable
 from vllm_conformance.contract.target import CHAT_OPENING, Target, Word
 from vllm_conformance.strategies.forced_chats import thinking_aloud
+from vllm_conformance.strategies.parameters import GREEDY
 from vllm_conformance.wire.chat_choice import ChatChoice, chat_choices
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.rendering import TOKENIZE, to_tokenize
@@ -20,6 +21,7 @@ from vllm_conformance.wire.server import Server
 _FIRST_OF_A_THOUGHT, _IN_A_THOUGHT, _SPACE_IN_A_THOUGHT, _AFTER_A_THOUGHT = 100.0, 82.0, 64.0, 45.0
 _MOST_BIAS = 100.0
 _LONGEST_THOUGHT = 8
+_THINK = "<think>"
 
 
 class UnsteerableError(Exception):
@@ -97,7 +99,15 @@ class Steering:
         """Whether there is a reasoning parser, even one that the server's defaults switch off."""
         if self.target.has("reasoning_parser") or not self.target.has("chat"):
             return self.target.has("reasoning_parser")
-        return bool((choice := self._first_word(thinks=True)) and choice.reasoning)
+        return bool((choice := self._first_word(thinks=True)) and choice.reasoning) or self._hides_the_tag()
+
+    def _hides_the_tag(self) -> bool:
+        """For the Rust frontend, reasoning begins only with its tag."""
+        if self.target.frontend != "rust" or len(tag := self.tokens_of(_THINK)) != 1:
+            return False
+        request = thinking(self.target.chat(CHAT_OPENING), True).with_params(**GREEDY, max_tokens=1)
+        choices = chat_choices(self.server.send_alone(_biased(request, {tag[0].id: _MOST_BIAS})))
+        return any(choice.token_ids == [tag[0].id] and not choice.content for choice in choices)
 
     @cached_property
     def answers_at_once(self) -> bool:

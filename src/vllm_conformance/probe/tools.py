@@ -14,6 +14,10 @@ def probe_tools(server: Server, target: Target, entry: ModelEntry | None) -> Tar
     """Forcing a call takes dozens of steps, so the clauses do that, unless the entry requires a parser that works."""
     if target.dialect.is_megatron:
         return target.lacking({"tool_parser": "Megatron takes no grammar, so no call can be forced"})
+    if target.frontend == "rust":
+        return target.lacking(
+            {"tool_parser": "the Rust frontend puts its own grammar in place of one that forces a call"}
+        )
     reason = target.absent.get("chat") or target.absent.get("tokenize") or _no_parser(server, target)
     if not reason and entry and "tool_parser" in entry.requires:
         reason = _reads_no_call(server, target)

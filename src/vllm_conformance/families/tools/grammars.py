@@ -158,6 +158,9 @@ def _straining(steering: Steering, request: Request) -> Request:
 
 
 def expect_within_grammar(steering: Steering, asked: Asked, reply: Reply) -> None:
+    if reply.stream and reply.stream.errors:  # It is the same fault as a 500, so it gets the same subject.
+        expect(reply).that("answer to a valid request", False, expected="no error", observed=reply.stream.errors[0])
+        return
     for completion in reply.completions if any(sound([reply])) else ():
         _expect_within(steering, reply, completion, asked)
 
@@ -168,6 +171,11 @@ def _expect_within(steering: Steering, reply: Reply, completion: Completion, ask
     texts = [steering.text_of(completion.token_ids[asked.thought : None if was_cut else -1])]
     if completion.request.route == "chat":
         texts.append(chat_choices(reply)[reply.indexes.index(completion.index)].content)
+        # The Rust frontend's grammar lets any chat begin with reasoning and a blank line. None of ours begins so.
+        if steering.target.frontend == "rust" and steering.reasons:
+            if texts[0].startswith("<"):
+                return
+            texts = [text.removeprefix("\n\n") for text in texts] if asked.thought else texts
     elif completion.text is not None:
         texts.append(completion.text)
     expected = f"{'the beginning of ' * was_cut}a text that fits {json.dumps(grammar, ensure_ascii=False)}"

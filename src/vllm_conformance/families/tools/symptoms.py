@@ -4,6 +4,7 @@ from vllm_conformance.contract.expect import Violation
 from vllm_conformance.contract.symptom import symptom
 from vllm_conformance.contract.target import Target
 from vllm_conformance.families.tools.grammars import WAITS_FOR_REASONING
+from vllm_conformance.reference.questions import has_grammar
 from vllm_conformance.wire.chat_choice import ToolCall, chat_choices
 from vllm_conformance.wire.completion import Reply
 
@@ -83,3 +84,20 @@ def _multiline_choice_fails(reply: Reply, violation: Violation, target: Target) 
 @symptom("multiline-choice-kills")
 def _multiline_choice_kills(reply: Reply, violation: Violation, target: Target) -> bool:
     return _has_a_multiline_choice(reply)
+
+
+def _needs_one_backend(reply: Reply) -> bool:
+    params = reply.request.params
+    return has_grammar(params) if reply.request.route == "chat" else "choice" in params.get("structured_outputs", ())
+
+
+@symptom("grammar-backends-clash")
+def _backends_clash(reply: Reply, violation: Violation, target: Target) -> bool:
+    """With `logprobs`, generate complains instead that none came."""
+    said = str(violation.observed)
+    return _needs_one_backend(reply) and ("Internal server error" in said or "generation returned none" in said)
+
+
+@symptom("grammar-backends-clash-unstreamed")
+def _backends_clash_unstreamed(reply: Reply, violation: Violation, target: Target) -> bool:
+    return _needs_one_backend(reply) and violation.observed == '"error"'
