@@ -42,6 +42,13 @@ models:
       # As --weights auto. From 0.30 on, the run adds the flags of its own transfer engine.
       weights: &weights
         requires: [checkpoints]
+      # These two need model runner V2, which CPU builds have from 0.34 on.
+      sampling-mask: &sampling-mask
+        flags: [--return-sampling-mask, --logprobs-mode, processed_logprobs]
+        requires: [sampling_mask]
+      trace-replay: &trace-replay
+        flags: [--enable-trace-replay]
+        requires: [trace_replay]
 
   # 61 GB of weights: one 80 GB GPU, or smaller ones with `-- --tensor-parallel-size N`.
   qwen3-30b-a3b:
@@ -85,6 +92,8 @@ models:
       dp2: *dp2
       lora: *lora
       weights: *weights
+      sampling-mask: *sampling-mask
+      trace-replay: *trace-replay
 
   smollm2-rust:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -123,6 +132,8 @@ models:
       tp2: *tp2
       dp2: *dp2
       weights: *weights
+      sampling-mask: *sampling-mask
+      trace-replay: *trace-replay
 
   # Takes images.
   smolvlm:
@@ -152,6 +163,8 @@ models:
       dp2: *dp2
       lora: *lora
       weights: *weights
+      sampling-mask: *sampling-mask
+      trace-replay: *trace-replay
 
   mini-qwen3-moe:
     miniature: {architecture: qwen3-moe, seed: 0}

@@ -14,6 +14,7 @@ from vllm_conformance.checks.rescoring import expect_rescored
 from vllm_conformance.families import logprobs
 from vllm_conformance.strategies import texts
 from vllm_conformance.wire.table import MISSING, Flags, Floats, Table, count_distinct
+from vllm_conformance.wire.traces import TRACE
 
 ROUNDING = 1e-5
 
@@ -49,7 +50,8 @@ def test_logprobs_are_labelled_in_order(completions: list[Completion]) -> None:
 def test_logprobs_are_in_range(completions: list[Completion], target: Target) -> None:
     """A sampled token's logprob is finite, not the filler -9999 and, unless the server returns logits, at most 0."""
     for completion in completions:
-        if not (table := completion.columns):
+        # A trace may hold a token that the request's filters remove.
+        if not (table := completion.columns) or (target.mode.processed and TRACE in completion.params):
             continue
         # A grammar masks even raw scores.
         masks_show = target.mode.processed or "structured_outputs" in completion.params
@@ -136,7 +138,7 @@ def test_mass_of_the_alternatives(completions: list[Completion], target: Target)
             check.at_each("probability mass", mass >= 1 - slack, among=whole, expected="at least 1", observed=mass)
 
 
-@clause("logprobs.greedy", needs=["alternatives"])
+@clause("logprobs.greedy", needs=["alternatives", "greedy"])
 def test_greedy_takes_a_best_token(completions: list[Completion], target: Target) -> None:
     """At temperature 0, no alternative scores higher than the token taken."""
     greedy = [each for each in with_known_scores(completions, target) if each.params["temperature"] == 0]
@@ -209,7 +211,7 @@ def test_rescoring_reproduces_the_logprobs(server: Server, target: Target, case:
     expect_rescored(server, target, server.complete(case))
 
 
-@clause("logprobs.no-side-effect", cases=logprobs.greedy_texts, tokens=100, needs=["alternatives"])
+@clause("logprobs.no-side-effect", cases=logprobs.greedy_texts, tokens=100, needs=["alternatives", "greedy"])
 def test_asking_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """Asking for logprobs does not change the greedy tokens, other than at a near-tie."""
     replies = server.send([*case, *(request.with_params(logprobs=None) for request in case)])

@@ -34,6 +34,7 @@ from vllm_conformance.families.sampling.contests import due_bouts, expect_handic
 from vllm_conformance.families.sampling.cuts import expect_exact_filters, expect_nothing_cut
 from vllm_conformance.families.sampling.independence import expect_independent
 from vllm_conformance.families.sampling.tail import expect_the_whole_tail
+from vllm_conformance.wire.traces import TRACE
 
 NEVER_BY_CHANCE = math.log(1e-9)
 STEADY_REPEATS = 6
@@ -69,7 +70,8 @@ def test_min_p(completions: list[Completion], target: Target) -> None:
 def test_allowed_token_ids(completions: list[Completion]) -> None:
     """With `allowed_token_ids`, no other token is generated."""
     for completion in completions:
-        if completion.token_ids and (allowed := completion.params.get("allowed_token_ids")):
+        allowed = completion.params.get("allowed_token_ids")
+        if allowed and completion.token_ids and TRACE not in completion.params:
             holds = set(completion.token_ids) <= set(allowed)
             expect(completion).that("token ids", holds, expected=f"only {allowed}", observed=completion.token_ids)
 
@@ -90,14 +92,20 @@ def test_each_filter_keeps_all_that_it_should(server: Server, target: Target, ca
     paths.on_each_path(server, target, case, expect_exact_filters)
 
 
-@clause("sampling.no-hidden-filter", cases=paths.unfiltered, tokens=150, needs=["alternatives", "sampling"], quiet=True)
+@clause(
+    "sampling.no-hidden-filter",
+    cases=paths.unfiltered,
+    tokens=150,
+    needs=["alternatives", "sampling", "unfiltered"],
+    quiet=True,
+)
 def test_without_a_filter_nothing_is_cut(server: Server, target: Target, case: Steps) -> None:
     """A request without filters also draws from the last hundredth of the mass, whatever filters its neighbours have,
     and can draw from every part of the vocabulary."""
     paths.on_each_path(server, target, case, expect_nothing_cut)
 
 
-@clause("sampling.tail", needs=["reference", "sampling"])
+@clause("sampling.tail", needs=["reference", "sampling", "unfiltered"])
 def test_draws_reach_far_into_the_tail(reference: Reference) -> None:
     """By the reference's ranks, unfiltered draws reach past the best 50, 200, 1,000 tokens and more as often as they
     should, and a large `top_k` is not capped."""
@@ -143,7 +151,7 @@ def test_repetition_penalty(server: Server, target: Target, case: Case) -> None:
 
 
 # Private, since rounding does far more to one word repeated than the reference allows for.
-@clause("sampling.late-penalties", cases=late.long_outputs, tokens=100, needs=["alternatives"], private=True)
+@clause("sampling.late-penalties", cases=late.long_outputs, tokens=100, needs=["alternatives", "greedy"], private=True)
 def test_penalties_last(server: Server, target: Target, case: Case) -> None:
     """Late in an output, the penalties still count tokens from its start, and count a frequent token every time."""
     late.expect_lasting_penalties(server, target, case)
@@ -179,7 +187,13 @@ def test_a_seed_repeats(server: Server, case: Case) -> None:
             expect(again, first).equal("token ids", observed=tokens_of(again), expected=tokens_of(first))
 
 
-@clause("sampling.defaults", cases=draws.omitted_fields, tokens=50, needs=["sampling", "model_facts"], quiet=True)
+@clause(
+    "sampling.defaults",
+    cases=draws.omitted_fields,
+    tokens=50,
+    needs=["sampling", "unfiltered", "model_facts"],
+    quiet=True,
+)
 def test_omitted_fields_hide_nothing(server: Server, target: Target, case: Case) -> None:
     """On generate, omitted sampling fields are neutral or the model's own defaults: with one seed, the tokens are those
     of a request that spells them out."""

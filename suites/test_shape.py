@@ -62,7 +62,7 @@ def test_prompt_ids_come_back(replies: list[Reply], target: Target) -> None:
             expect(reply).equal("prompt ids", observed=reply.echoed_prompt, expected=reply.request.prompt)
 
 
-@clause("shape.routes-agree", cases=greedy_chats, tokens=60, needs=["chat", "alternatives"])
+@clause("shape.routes-agree", cases=greedy_chats, tokens=60, needs=["chat", "alternatives", "greedy"])
 def test_routes_agree(server: Server, target: Target, case: Case) -> None:
     """Given chat's prompt ids, generate and completions pick the same greedy ids as chat, up to a near-tie."""
     chats = [chat for chat in server.complete(case) if chat.prompt_ids]

@@ -81,6 +81,9 @@ class Prover:
                         add_case(folder.recalled, fault.clause, case)
             return self._run(target, [declared], folder, key)[0]
 
+    def target_for(self, fault):
+        return self._target_for(DECLARED[fault.clause], needs_the_model(fault))
+
     def _target_for(self, declared, with_model):
         if "checkpoints" in declared.clause.needs:
             return self._updatable_target()

@@ -40,10 +40,13 @@ SERVERS = {
     "rust": ("mini-qwen3", "rust", []),
     "router": ("mini-qwen3", "router", []),
     "render-server": ("mini-qwen3", "render-server", []),
+    "sampling-mask": ("mini-qwen3", "sampling-mask", []),
+    "trace-replay": ("mini-qwen3", "trace-replay", []),
 }
 """The model, or what builds it, with the variant and further flags."""
 
-EXTENDED = {"long", "smolvlm", "rust", "render-server"}
+ON_RUNNER_V2 = {"sampling-mask", "trace-replay"}
+EXTENDED = {*ON_RUNNER_V2, "long", "smolvlm", "rust", "render-server"}
 """Their tests run only with `-m extended`, which keeps the test command short."""
 
 
@@ -65,7 +68,8 @@ def forking(installation, executable):
     """The same vLLM, which starts in half the time and has the tests' plugin."""
     tests = Path(__file__).parent
     plugins = f"{tests / 'engine_plugin'}{os.pathsep}{transfer_engine.FOLDER}"
-    words = ["env", f"PYTHONPATH={plugins}", installation.python, tests / "forking_vllm.py"]
+    script = "interpreted_vllm.py" if executable.name in ON_RUNNER_V2 and installation.cpu else "forking_vllm.py"
+    words = ["env", f"PYTHONPATH={plugins}", installation.python, tests / script]
     executable.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
     executable.chmod(0o755)
     return replace(installation, executable=executable)
@@ -142,11 +146,14 @@ class RealServers(ExitStack):
 
     def judge(self, fault, noise):
         """The fault's clause alone, in this process."""
-        name, url = fault.server, self.url(fault.server)
+        return self.prover(fault.server, noise).judge(fault)
+
+    def prover(self, name, noise):
+        url = self.url(name)
         if (key := (name, url, noise)) not in self._provers:
             scratch, under = Path(tempfile.mkdtemp(dir=self._logs)), partial(self.under, name, noise)
             self._provers[key] = Prover(url, entry_of(name), self._workers(name), scratch, under)
-        return self._provers[key].judge(fault)
+        return self._provers[key]
 
     def run_behind(self, fault, folder, whole_suite=False, noise=0):
         """A run through a proxy with this fault. A rare one gets the nightly profile."""

@@ -39,6 +39,7 @@ OLDER_FAULTS = {
 }
 NEVER_HERE = ("megatron", "workers", "render_server", "images", "api_key", "offload", "own_traffic", "adapters")
 NEVER_HERE += ("gpu_transport", "weight_transfer", "odd_updates", "bad_updates")
+NEVER_HERE += ("sampling_mask", "teacher_scoring", "trace_replay")  # They need model runner V2.
 PLAIN_DENSE = ("routed_experts", "small_cache", "speculation")
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from faults import KINDS, SEEDED
 from real_servers import EXTENDED, GPU_NOISE
+from tapes import TAPED
 
 from vllm_conformance.runner.suites import all_clauses
 
@@ -30,7 +31,7 @@ def each_of(faults):
 
 def test_every_clause_has_a_proof_in_the_test_command():
     checkable = {clause.id for clause in all_clauses() if "gpu_transport" not in clause.needs}
-    assert {fault.clause for fault in QUICK} == checkable
+    assert {fault.clause for fault in QUICK + TAPED} == checkable
 
 
 def test_every_kind_of_fault_is_seeded():

@@ -70,7 +70,8 @@ def differences_until_parted(baseline: Completion, other: Completion) -> Iterato
 def _side_by_side(first: Position, second: Position) -> Iterable[tuple[float, float]]:
     """By id, or by order of value where the ids cannot be trusted."""
     ours, theirs = first.by_token, second.by_token
-    if not (ours and theirs and len(ours) == len(theirs) > 1):
+    # Generate lists a sampled token beside the best, where chat puts it in the place of the last.
+    if not (ours and theirs and min(len(ours), len(theirs)) > 1 and abs(len(ours) - len(theirs)) <= 1):
         return zip(first.best_first or [first.own.logprob], second.best_first or [second.own.logprob], strict=False)
 
     def score(token_id: int, listed: dict[int, float], other: dict[int, float]) -> float:
@@ -86,7 +87,8 @@ def expect_same_greedy(subject: str, pairs: Sequence[tuple[Completion, Completio
     tie = target.tolerance.widening * target.tolerance.token
     groups: dict[str, list[tuple[Completion, Completion, float, str]]] = defaultdict(list)
     for scored, other in pairs:
-        if scored.positions and len(scored.positions[0].alternatives) > 1 and other.token_ids:
+        # A server that refuses greedy requests got seeded samples, which noise can part at any gap.
+        if target.has("greedy") and scored.positions and len(scored.positions[0].alternatives) > 1 and other.token_ids:
             groups[other.request.route].append((scored, other, *_split(scored, other)))
     for group in groups.values():
         splits = sum(gap > tie for _, _, gap, _ in group)

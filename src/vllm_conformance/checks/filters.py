@@ -13,6 +13,7 @@ from vllm_conformance.contract.expect import expect
 from vllm_conformance.contract.target import Target
 from vllm_conformance.wire.completion import MASKED, Completion, Position
 from vllm_conformance.wire.table import Flags
+from vllm_conformance.wire.traces import TRACE
 
 LOWEST_TEMPERATURE = 0.01
 _LARGEST_VOCABULARY = 2**19
@@ -65,7 +66,7 @@ def view(completion: Completion, position: Position, target: Target) -> View:
 def with_known_scores(completions: Iterable[Completion], target: Target) -> Iterator[Completion]:
     """Those whose listed scores are the ones the sampler used, apart from the temperature and the filters."""
     for completion in completions:
-        usable = "temperature" in completion.params and "logprob_token_ids" not in completion.params
+        usable = "temperature" in completion.params and {"logprob_token_ids", TRACE}.isdisjoint(completion.params)
         if usable and (target.mode.processed or completion.request.leaves_scores_alone):
             yield completion
 

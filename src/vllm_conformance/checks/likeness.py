@@ -9,6 +9,7 @@ from vllm_conformance.contract.target import Target
 from vllm_conformance.strategies.parameters import GREEDY, scored
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.control import REPLICA_HEADER
+from vllm_conformance.wire.masks import repeats
 from vllm_conformance.wire.request import Request
 
 Pairs = Sequence[tuple[Reply, Reply]]
@@ -54,7 +55,7 @@ def difference(pairs: Pairs, target: Target) -> Difference | None:
 
 
 def greedy_pairs(earlier: Sequence[Reply], later: Sequence[Reply]) -> Pairs:
-    return [pair for pair in zip(earlier, later, strict=False) if pair[0].request.params.get("temperature") == 0]
+    return [pair for pair in zip(earlier, later, strict=False) if repeats(pair[0].request)]
 
 
 def are_identical(pairs: Pairs) -> bool:

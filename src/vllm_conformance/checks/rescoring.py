@@ -24,7 +24,7 @@ def paired_positions(completion: Completion, rescored: Reply) -> list[tuple[Posi
 def expect_rescored(server: Server, target: Target, outputs: Sequence[Completion]) -> None:
     """The outputs must have been drawn with neutral settings, unless the server's scores are raw."""
     outputs = [each for each in outputs if each.positions and each.prompt_ids]
-    if target.mode.logits:
+    if target.shifts_scores:
         outputs = [each for each in outputs if len(each.positions[0].alternatives) > 1]
     count = min(20, target.max_logprobs)
     rescored = server.send([scoring_request(each.prompt_ids + each.token_ids, count) for each in outputs])
@@ -37,7 +37,7 @@ def expect_rescored(server: Server, target: Target, outputs: Sequence[Completion
         if not expect_close(f"rescored {subject}", comparisons, target.tolerance):
             return
     prompts = [prompt_comparison(server.dialect.read(output.exchange), again) for output, again, _ in pairs]
-    if expect_close("rescored prompt logprobs", prompts, target.tolerance) and not target.mode.logits:
+    if expect_close("rescored prompt logprobs", prompts, target.tolerance) and not target.shifts_scores:
         masses = [Comparison(output, again, list(starmap(mass_difference, both))) for output, again, both in pairs]
         expect_close("rescored probability mass", masses, target.tolerance)
 
@@ -66,4 +66,4 @@ def alternative_differences(pairs: list[tuple[Position, Position]], target: Targ
 
 def _offset(first: Position, again: Position, target: Target) -> float:
     """Before 0.26, prompts get logprobs even in a logits mode; only distances from the best can be compared."""
-    return first.best_first[0] - again.best_first[0] if target.mode.logits and first.alternatives else 0.0
+    return first.best_first[0] - again.best_first[0] if target.shifts_scores and first.alternatives else 0.0

@@ -61,6 +61,11 @@ Feature = Literal[
     "normalised_logprobs",
     "chosen_ids",
     "sampling_mask",
+    "greedy",
+    "unfiltered",
+    "teacher_scoring",
+    "teacher_rows",
+    "trace_replay",
     "batched_masks",
     "split_seeded_prompts",
     "prefix_cache",
@@ -231,6 +236,12 @@ class Target:
     def is_at_least(self, release: str) -> bool:
         """False for a fork with a version of its own."""
         return self.release is not None and self.release >= Version(release)
+
+    @property
+    def shifts_scores(self) -> bool:
+        """Whether a neutral request's scores differ from the model's logprobs by a constant at each position: they
+        are logits, or they are normalised over a `top_k` that the server insists on."""
+        return self.mode.logits or not self.has("unfiltered")
 
     @property
     def leaks_masks(self) -> bool:

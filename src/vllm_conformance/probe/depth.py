@@ -83,7 +83,7 @@ def _limits(server: Server, identity: Identity, target: Target) -> tuple[int, in
 
 def _noise(server: Server, target: Target) -> float:
     """From the mean difference, so that one flip of an MoE's router does not stand for every token."""
-    length, alternatives = min(_LEAST.context, target.context_length - 2 * _TIMED_STEPS), 2 * target.mode.logits
+    length, alternatives = min(_LEAST.context, target.context_length - 2 * _TIMED_STEPS), 2 * target.shifts_scores
     params = NEUTRAL | scored(target, alternatives) | {"max_tokens": _TIMED_STEPS}
     outputs = server.complete(_NOISE_SAMPLES * [target.of_length("generate", length).with_params(**params)])
     again = server.send([scoring_request(each.prompt_ids + each.token_ids, params["logprobs"]) for each in outputs])

@@ -38,8 +38,6 @@ def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool, 
         advice = " From vLLM 0.30 on, it needs --enable-scale-out." * (bias.exchange.status != 401)
         said = server.connection.key.hidden_in(error_message(bias.exchange.response))
         raise ConformanceError(f"The server refuses to generate: {said}{advice}")
-    if _refusal(bias, "sampling mask", "sampling_mask", "sampling-mask", "sampling distribution"):
-        raise ConformanceError("The clauses need greedy and unfiltered requests, which --return-sampling-mask refuses.")
     speculative = _refusal(bias, "speculative")
     server.greedy_only = bool(speculative) and may_be_on_a_cpu
     logprobs, choices, min_p, stop = server.send(

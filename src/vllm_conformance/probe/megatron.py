@@ -21,7 +21,18 @@ _NO_MESSAGES = "Missing 'messages' field"
 _WORDS = (" of", " to", " in", " it", " is", " we", " on", " at", " by", " up")
 _ASSUMED_CONTEXT = 2048  # No route states it. The chat clauses stay far below.
 _SECONDS_PER_TOKEN = 0.05
-_NOT_RULED_OUT = {"chat", "megatron", "sampling", "n", "model_facts", "chat_template", "reasoning", "reasoning_parser"}
+_NOT_RULED_OUT = {
+    "greedy",
+    "unfiltered",
+    "chat",
+    "megatron",
+    "sampling",
+    "n",
+    "model_facts",
+    "chat_template",
+    "reasoning",
+    "reasoning_parser",
+}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from vllm_conformance.probe.features import probe_features
 from vllm_conformance.probe.noise import probe_noise
 from vllm_conformance.probe.precision import probe_precision
 from vllm_conformance.probe.reach import Identity
+from vllm_conformance.probe.trainer_fields import probe_masks, probe_teacher_and_traces
 from vllm_conformance.probe.vocabulary import FEWEST_WORDS, Vocabulary
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.wire.request import Request
@@ -40,7 +41,10 @@ def survey(
     if entry and entry.frontend == "rust" and identity.handler != "rust":
         raise ConformanceError(f"{entry.name} is to be served by the Rust frontend, but another one answers.")
     has_tokenizer = vocabulary.server_has_tokenizer and not identity.setting("model_config", "skip_tokenizer_init")
-    features = probe_features(server, vocabulary, has_tokenizer, identity.may_be_on_a_cpu)
+    for_masks = probe_masks(server, identity, vocabulary.words[0].id)
+    # Sampling under speculation kills only model runner V1, which returns no masks.
+    may_die_sampling = identity.may_be_on_a_cpu and "sampling_mask" in for_masks
+    features = probe_features(server, vocabulary, has_tokenizer, may_die_sampling)
     # Where the probes have to force a token, the release may be one that leaks masks.
     server.masks_alone = True
     server.dialect = probe_dialect(server, vocabulary, features, identity.handler)
@@ -61,13 +65,13 @@ def survey(
     precision = probe_precision(identity, model, entry)
     moe = model.moe if model else None
     tolerance = Tolerance.from_noise(noise, precision.dtype, moe, entry.tolerance if entry else {})
-    absent = features.absent | absent_engine_features(identity, features.replies, model, may_disrupt)
+    absent = for_masks | features.absent | absent_engine_features(identity, features.replies, model, may_disrupt)
     if model is None:
         absent["model_facts"] = "the model's vocabulary and EOS ids are unknown; give --model"
     if mode and mode.logits:
         absent["normalised_logprobs"] = "the server returns logits"
     absent |= _unsafe_features(release_of(identity.version), may_disrupt)
-    return Target(
+    target = Target(
         url=server.connection.url,
         served_name=identity.served_name,
         version=identity.version,
@@ -93,6 +97,7 @@ def survey(
         on_a_cpu=identity.device == "cpu",
         precision=precision,
     )
+    return probe_teacher_and_traces(server, identity, target)
 
 
 def _unsafe_features(release: Version | None, may_disrupt: bool) -> dict[str, str]:

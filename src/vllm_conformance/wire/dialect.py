@@ -16,6 +16,7 @@ from vllm_conformance.wire.schemas import SchemaProblem, check_all
 from vllm_conformance.wire.slices import abridged, read_in_slices
 from vllm_conformance.wire.stream import Stream
 from vllm_conformance.wire.table import Table
+from vllm_conformance.wire.traces import as_replayed
 
 _LONG_BODY, _HUGE_BODY = 2**13, 2**21
 
@@ -81,7 +82,7 @@ class Dialect:
         request = Request.from_body(exchange.path, body)
         if LINE_HEADER in exchange.headers:
             request = replace(request, params=self.defaults.get(request.route, {}) | request.params)
-        return request
+        return as_replayed(request)
 
     def read(self, exchange: Exchange) -> Reply:
         request = self.request_of(exchange)

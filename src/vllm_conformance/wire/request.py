@@ -19,7 +19,10 @@ NO_PENALTIES: dict[str, Any] = {"presence_penalty": 0.0, "frequency_penalty": 0.
 NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, **NO_PENALTIES}
 """Sampling parameters that change nothing, spelled out so that no default of the model's applies."""
 
-_SCORE_EDITS = ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "structured_outputs")
+_SCORE_EDITS = (
+    *("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "structured_outputs"),
+    "trace_decode_token_ids",  # It overrules the draw.
+)
 _IDS_NOT_TEXT = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 _TRANSPORT = ("stream", "stream_options", "request_id")
 _MEGATRON = ("return_tokenized_data", "prevent_retokenization", "return_raw_text")

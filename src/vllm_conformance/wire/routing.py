@@ -1,12 +1,9 @@
-"""Decodes `routed_experts`: a `.npy` file in base64. Nothing in it is ever unpickled."""
-
-import base64
-import io
-import math
+"""Decodes `routed_experts`: a `.npy` file in base64."""
 
 import numpy as np
-from numpy.lib import format as npy
 from numpy.typing import NDArray
+
+from vllm_conformance.wire.npy import decode_array
 
 Routing = NDArray[np.int64]
 """Expert ids by row, layer and slot. Row r is the routing when token r was the input."""
@@ -14,17 +11,5 @@ Routing = NDArray[np.int64]
 
 def decode_routing(encoded: object) -> Routing:
     """Raises `ValueError` with the cause."""
-    if not isinstance(encoded, str):
-        raise ValueError("null" if encoded is None else f"a JSON {type(encoded).__name__}")
-    try:
-        file = io.BytesIO(base64.b64decode(encoded, validate=True))
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(file)
-    except Exception as error:  # A damaged header fails in Python's tokenizer or parser, with their many types.
-        raise ValueError(f"not a .npy file in base64 ({error})") from error
-    if dtype.kind not in "iu" or len(shape) != 3 or not all(0 <= size < 2**31 for size in shape) or 0 in shape[1:]:
-        raise ValueError(f"an array of {dtype} with shape {shape}")
-    data = file.read()
-    if len(data) != math.prod(shape) * dtype.itemsize:
-        raise ValueError(f"{len(data)} bytes of data for shape {shape} of {dtype}")
-    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C").astype(np.int64)
+    array = decode_array(encoded, lambda dtype, shape: dtype.kind in "iu" and len(shape) == 3 and 0 not in shape[1:])
+    return array.astype(np.int64)

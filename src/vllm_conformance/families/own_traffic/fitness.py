@@ -46,6 +46,8 @@ class Fitness:
             return target.absent[lacking[0]]
         if params.get("temperature") != 0 and not target.has("sampling"):
             return f"{target.absent['sampling']}; give a temperature of 0"
+        if not target.has("unfiltered") and (params.get("temperature") == 0 or params.get("top_k", 0) <= 0):
+            return "with --return-sampling-mask, the server needs a temperature and a top_k above 0; give them"
         if "prompt" in request.extra and "without a tokenizer" in target.absent.get("stop_strings", ""):
             return "the server runs without a tokenizer; give token_ids"
         return None

@@ -42,7 +42,7 @@ def _text(target: Target, draws: random.Random, length: int) -> list[int]:
 
 def _sampled(target: Target, max_tokens: int | None) -> dict[str, Any]:
     """As trainers ask. Logits mean something only beside those of other tokens."""
-    return NEUTRAL | scored(target, 5 if target.mode.logits else 0) | {"max_tokens": max_tokens}
+    return NEUTRAL | scored(target, 5 if target.shifts_scores else 0) | {"max_tokens": max_tokens}
 
 
 def _streamed(request: Request, target: Target) -> Request:

@@ -79,7 +79,7 @@ def _can_take_whole(output: Completion, target: Target) -> bool:
 
 def _as_prompts(server: Server, target: Target, transcripts: Sequence[Sequence[Completion]]) -> list[Comparison]:
     """Each reply is dropped once it is compared, since prompt logprobs are large."""
-    alternatives, found = min(int(target.mode.logits), target.max_logprobs), {}
+    alternatives, found = min(int(target.shifts_scores), target.max_logprobs), {}
 
     def compare(index: int, reply: Reply) -> None:
         found[index] = _with_prompt_logprobs(transcripts[index], reply, target)
@@ -100,7 +100,7 @@ def _with_prompt_logprobs(transcript: Sequence[Completion], reply: Reply, target
     for output in transcript:
         rows = slice(len(output.prompt_ids) - 1, len(output.prompt_ids) - 1 + len(output.token_ids))
         values = again.own.logprobs[rows]
-        if target.mode.logits:  # Before 0.26 prompts get logprobs even then, so only distances from the best compare.
+        if target.shifts_scores:  # Before 0.26 prompts get logprobs even then, so only distances from the best compare.
             values = values - again.best[rows] + output.table.best[: len(values)]
         differences = _weighed(output, np.arange(len(values)), values)
         comparisons.append(Comparison(output, evidence, differences[:, None].tolist()))

@@ -11,6 +11,7 @@ from vllm_conformance.contract.expect import expect, not_applicable
 from vllm_conformance.contract.target import Target
 from vllm_conformance.wire import control
 from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.masks import repeats
 from vllm_conformance.wire.policy import Policy
 from vllm_conformance.wire.server import Server
 from vllm_conformance.wire.steps import Step, Steps
@@ -72,7 +73,7 @@ class Answers:
         """Each is judged by itself, so that the others do not hide one that missed the update."""
         places = defaultdict(list)
         for nth, reply in enumerate(replies):
-            if reply.request.params.get("temperature") == 0:
+            if repeats(reply.request):
                 rank = reply.exchange.headers.get(control.REPLICA_HEADER)
                 places["" if rank is None else f", on replica {rank}"].append(nth)
         return list(places.items())
