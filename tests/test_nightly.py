@@ -1,11 +1,15 @@
 """The nightly profile fills its budget, and remembers what failed."""
 
 import json
+import re
 
 import pytest
 from proxy import proxy
 
+from vllm_conformance.commands.matrix.plan import plan
 from vllm_conformance.contract.clause import Clause, Phase
+from vllm_conformance.options import RunOptions
+from vllm_conformance.resources import DATA_ROOT
 from vllm_conformance.runner.budget import time_shares
 
 
@@ -18,6 +22,13 @@ def test_time_is_shared_by_tokens_and_the_last_of_a_phase_takes_what_is_left():
     others = [scenario("d", Phase.QUIET, 100), scenario("e", Phase.QUIET, 0), scenario("f", Phase.LETHAL, 100)]
     shares = time_shares([*parallel, *others], start=0, end=1000, workers=2)
     assert shares == {"a": (2 / 3, 675), "b": (1, 675), "c": (1, 675), "d": (1, 900)}
+
+
+def test_every_qwen3_entry_has_the_variants_of_the_workflow():
+    workflow = (DATA_ROOT / ".github" / "workflows" / "gpu.yml").read_text()
+    variants = re.findall(r"--variant (\S+)", workflow) + re.search(r"RL_VARIANTS \|\| '(.*)'", workflow)[1].split()
+    models = ["qwen3-0.6b", "qwen3-30b-a3b", "qwen3-30b-a3b-r3"]
+    assert len(plan(["0.35.0"], models, variants, RunOptions(), beside_gpus=True)) == 3 * 7
 
 
 @pytest.mark.live

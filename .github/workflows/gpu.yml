@@ -8,7 +8,7 @@ on:
     inputs:
       job:
         type: choice
-        options: [nightly, pre-upgrade, sign-off]
+        options: [nightly, rl-loop, pre-upgrade, sign-off]
         required: true
       vllm:
         description: The release to check, or to upgrade to
@@ -26,6 +26,7 @@ env:
   VLLM: ${{ inputs.vllm || vars.CONFORMANCE_VLLM || '0.35.0' }}
   CURRENT: ${{ inputs.current }}
   MODEL: ${{ vars.CONFORMANCE_MODEL || 'qwen3-0.6b' }}
+  RL_VARIANTS: ${{ vars.CONFORMANCE_RL_VARIANTS || 'weights lora tools sampling-mask trace-replay' }}
   CLIENT: ${{ vars.CONFORMANCE_CLIENT }}
   WAIVERS: ${{ vars.CONFORMANCE_WAIVERS || 'waivers.yaml' }}
   HF_TOKEN: ${{ secrets.HF_TOKEN }}
@@ -43,6 +44,19 @@ jobs:
           run: >-
             exec vllm-conformance matrix --vllm "$VLLM" --model "$MODEL" --variant default --variant processed
             ${CLIENT:+--client "$CLIENT"} --profile nightly --budget 30 --out runs/ci
+
+  rl-loop:
+    if: github.event_name == 'schedule' || inputs.job == 'rl-loop'
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 240
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/conformance
+        with:
+          run: >-
+            read -ra variants <<< "$RL_VARIANTS";
+            exec vllm-conformance matrix --vllm "$VLLM" --model "$MODEL" "${variants[@]/#/--variant=}"
+            ${CLIENT:+--client "$CLIENT"} --profile nightly --budget 15 --out runs/ci
 
   pre-upgrade:
     if: inputs.job == 'pre-upgrade'
