@@ -109,6 +109,33 @@ def test_a_fault_harms_only_a_client_that_meets_it(paths, unless, harmful):
     assert bool(harmful_faults(Reliance("a.b", "silent", "", unless=unless), clause, CONTRACTS["aiperf"])) == harmful
 
 
+def test_wrong_weights_harm_a_client_that_never_calls_generate():
+    clause = ClauseResult("weights.logprobs", "", "fail", faults={"f": ["/inference/v1/generate"]})
+    assert harmful_faults(Reliance(clause.id, "silent", ""), clause, CONTRACTS["nemo-gym"]) == ["f"]
+
+
+@pytest.mark.parametrize("name", sorted(CONTRACTS.keys() - {"aiperf"}))
+def test_a_trainer_relies_on_its_updates_only_where_they_can_be_checked(name):
+    updates = [each for each in CONTRACTS[name].relies_on if each.clause.startswith(("weights.", "adapters."))]
+    assert {each.optional for each in updates} == {True}
+
+
+@pytest.mark.live
+@pytest.mark.extended
+def test_stale_weights_break_a_trainer_only_in_a_run_that_pushes_some(run, servers, tmp_path):
+    others = r"^  - \{clause: (?!weights\.|adapters\.).*\n"
+    (vime := tmp_path / "vime.yaml").write_text(re.sub(others, "", shipped_files()["vime"].read_text(), flags=re.M))
+    words = ("--client", vime, *OWN_CALLS, "--model", "mini-qwen3", "--reference", "off", "--disruptive")
+    with servers.under("dense") as url:
+        healthy = run("--url", url, *words, "--weights", "auto")
+    with servers.under("dense", fault="reload_ignores_its_path") as url:
+        plain, pushed = run("--url", url, *words), run("--url", url, *words, "--weights", "auto")
+    assert (healthy.status, healthy.outcomes["weights.transfer"]) == (0, "pass"), healthy.output
+    assert (plain.status, plain.outcomes["weights.reload"]) == (0, "not-applicable"), plain.output
+    assert (pushed.status, pushed.outcomes["client.vime"]) == (1, "fail"), pushed.output
+    assert [each["clause"] for each in pushed.report["clients"][0]["breaches"]] == ["weights.reload"]
+
+
 @pytest.mark.live
 def test_0_32_breaks_prime_rl_alone(run, miniature, naming, tmp_path):
     (own := tmp_path / "own.yaml").write_bytes(b"\xef\xbb\xbf" + EXAMPLE.replace("\n", "\r\n").encode())

@@ -19,6 +19,8 @@ from vllm_conformance.wire.exchange import BROKE_OFF, read_exchanges
 from vllm_conformance.wire.request import ROUTES
 
 _MOST_STAND_INS = 10
+_OF_THE_ENGINE = ("weights.", "adapters.logprobs", "adapters.batch", "adapters.cache", "adapters.reload")
+"""These ask on generate alone, but every route gets the weights that they find."""
 _SHAPING = (
     *("logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "stream", "output_mode", "echo"),
     *("return_tokens_as_token_ids", "routed_experts_prompt_start"),
@@ -228,6 +230,6 @@ def _assess_reliance(reliance: Reliance, clause: ClauseResult, contract: Contrac
 
 def harmful_faults(reliance: Reliance, clause: ClauseResult, contract: Contract) -> list[str]:
     """A fault that shows only on a generating route that the client never calls does it no harm."""
-    unused = ROUTES.keys() - {call.path for call in contract.calls}
+    unused = set() if clause.id.startswith(_OF_THE_ENGINE) else ROUTES.keys() - {call.path for call in contract.calls}
     relevant = (key for key, paths in clause.faults.items() if not paths or set(paths) - unused)
     return [key for key in relevant if key not in reliance.unless]
