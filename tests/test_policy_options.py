@@ -4,7 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from runs import RELEASED_RUN, VLLM, call
+from runs import COMMAND, RELEASED_RUN, VLLM, call
 from test_matrix import copied_matrix
 
 from vllm_conformance import cli
@@ -40,12 +40,19 @@ def test_the_run_gets_them(words, monkeypatch, tmp_path):
     assert (got.weights, got.adapters) == (["auto"], ["auto"])
 
 
+@pytest.mark.live
+@pytest.mark.extended
+def test_an_upgrade_pushes_weights_to_both_sides(run, miniature):
+    words = ("--model", "mini-qwen3", "--weights", "auto", "--disruptive", "--only", "weights.reload", "--workers", 0)
+    result = run("--from", miniature, "--to", miniature, *words, command=(*COMMAND, "upgrade"))
+    sides = [replace(result, folder=result.folder / side).outcomes for side in ("from", "to")]
+    assert (result.status, sides) == (0, [{"weights.reload": "pass"}] * 2), result.output
+
+
 def test_a_ray_node_gets_absolute_folders(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    given = RunOptions(weights=["auto", "step-1", "/step=2"], adapters=["auto", "pol=a=b", "served"])
-    assert with_absolute_folders(given) == replace(
-        given, weights=["auto", f"{tmp_path}/step-1", "/step=2"], adapters=["auto", f"pol={tmp_path}/a=b", "served"]
-    )
+    given = RunOptions(adapters=["auto", "pol= a=b", "served"])
+    assert with_absolute_folders(given) == replace(given, adapters=["auto", f"pol={tmp_path}/a=b", "served"])
 
 
 @pytest.mark.parametrize(("option", "prefix", "name"), [("weights", "", "weights"), ("adapters", "pol=", "adapter")])

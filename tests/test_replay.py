@@ -12,7 +12,7 @@ from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.tally import Tally
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.report import RELOAD, ClauseResult
+from vllm_conformance.results.report import BASE_RELOAD, REFUSED_UPDATE, RELOAD, ClauseResult
 from vllm_conformance.runner.recall import recall_for_replay
 from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.wire.cases import add_case
@@ -48,9 +48,10 @@ def test_new_cases_that_pass_leave_the_replay_incomplete(run, miniature):
     assert "has no stored cases for finish.stop-id" in result.output
 
 
-def test_the_weights_of_a_running_server_are_reloaded_only_if_the_user_names_the_clause():
+@pytest.mark.parametrize("clause", [RELOAD, BASE_RELOAD, REFUSED_UPDATE])
+def test_the_weights_of_a_running_server_are_reloaded_only_if_the_user_names_the_clause(clause):
     run, options = StoredRun.open(RELEASED_RUN), RunOptions(url="http://host", disruptive=True)
-    run.report.findings[0].clause = RELOAD
-    assert replaying(run, RELOAD, options).only == [RELOAD]
+    run.report.findings[0].clause = clause
+    assert replaying(run, clause, options).only == [clause]
     with pytest.raises(ConformanceError, match="you must name it"):
         replaying(run, None, options)

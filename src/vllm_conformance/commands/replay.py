@@ -8,7 +8,7 @@ from vllm_conformance.contract.clause import names_in
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import RunOptions
-from vllm_conformance.results.report import BASE_RELOAD, RELOAD, Report, client_id, is_client
+from vllm_conformance.results.report import BASE_RELOAD, REFUSED_UPDATE, RELOAD, Report, client_id, is_client
 from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.servers.command import MASK
 
@@ -23,7 +23,7 @@ def replaying(run: StoredRun, clause: str | None, options: RunOptions) -> RunOpt
     for client in report.clients:
         if client_id(client.name) in only:
             only |= {breach.clause for breach in client.breaches if breach.clause}
-    unnamed = {RELOAD, BASE_RELOAD} & (only - names_in([clause or ""]))
+    unnamed = {RELOAD, BASE_RELOAD, REFUSED_UPDATE} & (only - names_in([clause or ""]))
     if unnamed and options.url is not None and options.disruptive:
         raise ConformanceError(
             f"{max(unnamed)} would reload the server's weights, so with --url you must name it. "

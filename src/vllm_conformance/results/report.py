@@ -33,6 +33,9 @@ RELOAD = "lifecycle.reload-weights"
 BASE_RELOAD = "adapters.base-reload"
 """With `--url` it runs only if the user names it."""
 
+REFUSED_UPDATE = "weights.refused"
+"""So does this, which kills vLLM's engine."""
+
 LOST_SERVER = "server under valid requests"
 """The subject of the finding that lists the requests in flight. It proves no fault, so it fails nothing."""
 

@@ -16,7 +16,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import AUTO
 from vllm_conformance.probe.updating import NEEDS_A_GPU
-from vllm_conformance.results.report import RELOAD
+from vllm_conformance.results.report import REFUSED_UPDATE, RELOAD
 from vllm_conformance.runner.provision import Needs, Provision
 from vllm_conformance.servers import transfer_engine, unfit
 from vllm_conformance.servers.catalog import ModelEntry
@@ -26,7 +26,6 @@ from vllm_conformance.servers.room import gib
 from vllm_conformance.servers.weights import fingerprint
 from vllm_conformance.wire.connection import Connection
 
-_REFUSED = "weights.refused"
 _DERIVED = {"auto-1": 1, "auto-2": 2}
 """Each one's seed."""
 _LARGEST_UNASKED = 4 * 2**30
@@ -165,8 +164,8 @@ def _given(folders: Sequence[Path], home: Path) -> dict[str, Origin]:
 
 
 def _with_bad_updates(needs: Needs, target: Target) -> Target:
-    if needs.installation is None and _REFUSED not in names_in(needs.options.only):
-        return target.lacking({"bad_updates": f"it kills vLLM's engine; with --url, give --only {_REFUSED}"})
+    if needs.installation is None and REFUSED_UPDATE not in names_in(needs.options.only):
+        return target.lacking({"bad_updates": f"it kills vLLM's engine; with --url, give --only {REFUSED_UPDATE}"})
     like = Path(next(iter(target.checkpoints.values())).folder)
     writers = {EMPTY: unfit.without_weights, INCOMPLETE: unfit.with_few_tensors}
     folders = {name: str(needs.scratch.write(name, partial(write, like))) for name, write in writers.items()}

@@ -5,21 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_conformance.options import RunOptions
+from vllm_conformance.options import AUTO, RunOptions
 from vllm_conformance.servers.cache import cache_key
 
 
 def with_absolute_folders(options: RunOptions) -> RunOptions:
-    """A node has another working directory."""
-    return replace(
-        options,
-        weights=[_absolute(each) if _is_folder(each) else each for each in options.weights],
-        adapters=[
-            f"{name}={_absolute(folder)}" if folder.strip() else each
-            for each in options.adapters
-            for name, _, folder in [each.partition("=")]
-        ],
-    )
+    """A node has another working directory. Those of `--weights` are absolute already."""
+    parts = ((each, *each.partition("=")) for each in options.adapters)
+    adapters = [f"{name}={_absolute(folder.strip())}" if folder.strip() else each for each, name, _, folder in parts]
+    return replace(options, adapters=adapters)
 
 
 def digests(options: RunOptions) -> dict[str, str]:
@@ -32,15 +26,11 @@ def digests(options: RunOptions) -> dict[str, str]:
     return {name: cache_key(values) for name, values in given.items() if values}
 
 
-def _is_folder(given: str) -> bool:
-    return given.strip().lower() not in ("auto", "")
-
-
 def _absolute(folder: str) -> str:
     return str(Path(os.path.expanduser(folder)).absolute())  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
 def _stamps(folder: str) -> Sequence[tuple[str, int, int]]:
     """Empty for a folder that only the nodes have."""
-    files = filter(Path.is_file, Path(folder).glob("*")) if _is_folder(folder) else ()
+    files = filter(Path.is_file, Path(folder).glob("*")) if folder not in (AUTO, "") else ()
     return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
