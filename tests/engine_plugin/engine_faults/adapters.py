@@ -64,7 +64,7 @@ def _leaving_out(layer, module):
 
 
 for _place in product(LAYERS, MODULES):
-    _is_quick = _place == (3, "self_attn.q_proj")  # The last layer's queries move the logprobs least.
+    _is_quick = _place == (3, "mlp.up_proj")  # It moves the logprobs least.
     plants("adapters.logprobs", **ON_LORA, extended=not _is_quick)(_leaving_out(*_place))
 
 
