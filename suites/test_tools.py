@@ -82,7 +82,7 @@ def test_hidden_reasoning_hides_no_call(server: Server, target: Target, case: Ca
 @clause("tools.grammar", cases=grammars.under_grammars, tokens=300, needs=["tokenize", "stop_strings"], private=True)
 def test_an_output_obeys_its_grammar(server: Server, target: Target, case: Case) -> None:
     """An output under a choice, a regex or a JSON schema fits it and says `stop`, on every route, streamed or not. A
-    cut one is the beginning of one that fits. In a chat that reasons, this holds for what follows the reasoning."""
+    cut one is the beginning of one that fits. If the output reasons, this holds for what follows the reasoning."""
     with where_steerable():
         grammars.expect_obeyed(Steering(server, target), case)
 
