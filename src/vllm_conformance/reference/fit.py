@@ -34,12 +34,21 @@ def gaps(sequences: Sequence[Scored]) -> dict[Policy, float]:
     return dict(sorted((found | {sequences[0].span.policy: gap(sequences)}).items(), key=lambda pair: pair[1]))
 
 
-def expect_policies(subject: str, sequences: Sequence[Scored], tolerance: Tolerance) -> bool:
+def expect_policies(subject: str, sequences: Sequence[Scored], tolerance: Tolerance, in_replay: Tolerance) -> bool:
+    """With the server's routing replayed, single tokens count, so one stale expert shows in the few that it served."""
+    judged = [each for each in sequences if each.rows and not each.span.old_cache]
+    routed = [each for each in judged if each.scores.replayed]
+    held = _expect_each(subject, judged, tolerance) and _expect_each(subject, routed, in_replay, replayed=True)
+    for unscored in (each for each in sequences if each.scores.problem):
+        raise ConformanceError(f"The reference could not score {unscored.span.policy}: {unscored.scores.problem}")
+    return held
+
+
+def _expect_each(subject: str, sequences: Sequence[Scored], tolerance: Tolerance, replayed: bool = False) -> bool:
     """Each stay on a checkpoint is pooled by itself too, so that good updates do not dilute a bad one."""
     held = []
-    judged = (each for each in sequences if each.rows and not each.span.old_cache)
-    for members in _grouped(judged, lambda each: each.span.policy).values():
-        comparisons = [each.of_tokens() for each in members]
+    for members in _grouped(sequences, lambda each: each.span.policy).values():
+        comparisons = [each.of_tokens(replayed) for each in members]
         limits = tolerance.fitted(Track.joined([each.track for each in comparisons]).healthy_sizes)
         rulings = sequence_rulings(comparisons, limits)
         stays = list(_grouped(range(len(members)), partial(_moment, members)).values())
@@ -48,8 +57,6 @@ def expect_policies(subject: str, sequences: Sequence[Scored], tolerance: Tolera
             by_sequence = {place: rulings[index] for place, index in enumerate(stay) if index in rulings}
             diagnose = partial(_what_they_fit, [members[index] for index in stay], limits)
             held.append(expect_close(subject, part, limits, diagnose, (by_sequence, [*pooled_rulings(part, limits)])))
-    for unscored in (each for each in sequences if each.scores.problem):
-        raise ConformanceError(f"The reference could not score {unscored.span.policy}: {unscored.scores.problem}")
     return all(held)
 
 

@@ -60,7 +60,7 @@ class Reference:
 
     def expect_policies(self, subject: str, sequences: Sequence[Scored]) -> bool:
         """Checks some of `under_policies`. A finding says which checkpoint or adapter they fit."""
-        return fit.expect_policies(subject, sequences, self.tolerance)
+        return fit.expect_policies(subject, sequences, self.tolerance, self.replay_tolerance)
 
     def gap(self, sequences: Sequence[Scored]) -> float:
         """The mean absolute difference, over the tokens that came."""

@@ -198,3 +198,18 @@ def one_small_tensor_is_never_updated(wrap):
 @plants("weights.logprobs", kind=13, senders=["weights.restored"], extended=True)
 def the_last_projection_is_never_updated(wrap):
     _leaving_stale(wrap, lambda name: name.endswith("layers.1.mlp.down_proj.weight"))
+
+
+@plants("weights.logprobs", kind=13, server="moe", senders=["weights.restored"], extended=True)
+def one_expert_is_never_updated(wrap):
+    """It is given its first values again, since a layerwise reload waits for every part of a fused tensor."""
+    from safetensors import safe_open
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+    stale = "model.layers.3.mlp.experts.5.up_proj.weight"
+
+    @wrap(Qwen3MoeForCausalLM, "load_weights")
+    def load(original, model, weights):
+        with safe_open(f"{model.config.name_or_path}/model.safetensors", "pt") as first:
+            old = first.get_tensor(stale)
+        return original(model, ((name, old if name == stale else tensor) for name, tensor in weights))
