@@ -36,9 +36,9 @@ def script(target: Target, arguments: Sequence[dict[str, Any]], content: str = "
         for nth, each in enumerate(arguments)
     ]
     answer = {"role": "assistant", "content": content, "tool_calls": [call.to_json() for call in calls]}
-    tools = [
-        {"type": "function", "function": {"name": name, "parameters": _PARAMETERS}} for name in NAMES[: len(calls)]
-    ]
+    # vLLM writes a missing description into the prompt as null, which the template alone would not.
+    functions = [{"name": name, "description": name, "parameters": _PARAMETERS} for name in NAMES[: len(calls)]]
+    tools = [{"type": "function", "function": function} for function in functions]
     asking = target.chat(CHAT_OPENING).with_params(tools=tools)
     return replace(asking, messages=[*asking.messages, answer | ({"reasoning": reasoning} if reasoning else {})])
 

@@ -167,7 +167,8 @@ def expect_within_grammar(steering: Steering, asked: Asked, reply: Reply) -> Non
 
 def _expect_within(steering: Steering, reply: Reply, completion: Completion, asked: Asked) -> None:
     grammar, check = _grammar_of(asked.request), expect(completion, cause=asked.cause)
-    was_cut = completion.finish_reason == "length" and len(completion.token_ids) == completion.params["max_tokens"]
+    params = completion.params
+    was_cut = completion.finish_reason == "length" and len(completion.token_ids) == params["max_tokens"]
     texts = [steering.text_of(completion.token_ids[asked.thought : None if was_cut else -1])]
     if completion.request.route == "chat":
         texts.append(chat_choices(reply)[reply.indexes.index(completion.index)].content)
@@ -178,10 +179,10 @@ def _expect_within(steering: Steering, reply: Reply, completion: Completion, ask
             texts = [text.removeprefix("\n\n") for text in texts] if asked.thought else texts
     elif completion.text is not None:
         texts.append(completion.text)
+    if not was_cut and (params.get("include_stop_str_in_output") or not params.get("skip_special_tokens", True)):
+        texts[1:] = [text.removesuffix(steering.text_of(completion.token_ids[-1:])) for text in texts[1:]]
     expected = f"{'the beginning of ' * was_cut}a text that fits {json.dumps(grammar, ensure_ascii=False)}"
     for subject, text in zip(("output under a grammar", "text under a grammar"), texts, strict=False):
-        if subject.startswith("text") and not completion.params.get("skip_special_tokens", True):
-            return  # The EOS may then be in it.
         if not check.that(subject, fits(text, grammar, was_cut), expected=expected, observed=repr(text)):
             return
     if not was_cut:

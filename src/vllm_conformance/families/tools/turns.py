@@ -39,6 +39,9 @@ def expect_next_turn(steering: Steering, earlier: Reply, forced: Forced) -> None
     # A prompt is tokenized from text, so a spelling that only the grammar brought about cannot come back.
     output = forced.ids + [each for each in choice.token_ids[-1:] if each in turn_ends(steering.target)]
     tokens = earlier.echoed_prompt + output
+    # A server may write the tools in its own way, which must not lower the bar for what comes after them.
+    by_template = steering.rendered(forced.request)
+    longer_by = len(earlier.echoed_prompt) - len(by_template)
     as_it_came = {"content": choice.content} | ({"reasoning": choice.reasoning} if choice.reasoning else {})
     # Templates add their own white space, and many keep the tags of an empty reasoning only if it has some.
     tidied = {"content": choice.content.strip(), "reasoning": choice.reasoning or "\n"}
@@ -46,10 +49,12 @@ def expect_next_turn(steering: Steering, earlier: Reply, forced: Forced) -> None
     generated = [replace(call, id=got.id) for call, got in zip(forced.calls, choice.calls, strict=True)]
     for said in (as_it_came, tidied):
         due = due_prompts(_next_turn(forced, said, generated), steering.target)
-        if any(len(prompt) >= steering.target.context_length for prompt in due):
+        if any(len(prompt) + longer_by >= steering.target.context_length for prompt in due):
             not_applicable("the turn after a tool call does not fit into the context; raise --max-model-len")
             return
-        limit = min((shared_length(tokens, prompt) for prompt in due), default=0)
+        limit = min((shared_length(by_template + output, prompt) for prompt in due), default=0)
+        if earlier.echoed_prompt != by_template:
+            limit = limit + longer_by if limit >= len(by_template) else shared_length(tokens, by_template[:limit])
         # The longest end of the output that the template keeps, wherever it puts it.
         ends = (output[start:] for start in range(len(output) - len(forced.tokens) // 2))
         kept_end = next((end for end in ends if due and all(_holds(prompt, end) for prompt in due)), None)
