@@ -120,12 +120,13 @@ def test_an_old_cache_is_excused_only_for_the_key_that_the_release_has(version, 
     ("fits", "server", "excused"),
     [
         (["a"], {"version": "0.32.0", "on_a_cpu": True}, True),
-        ([], {"version": "0.32.0", "on_a_cpu": True}, False),
+        ([], {"version": "0.32.0", "on_a_cpu": True, "adapter_slots": 1, "adapters": {"a": Origin("a")}}, False),
+        ([], {"version": "0.32.0", "on_a_cpu": True, "adapter_slots": 2, "adapters": {"a": Origin("a")}}, True),
         (["a"], {"version": "0.32.0", "on_a_cpu": False}, False),
         (["a"], {"version": "0.35.0", "on_a_cpu": True}, False),
     ],
 )
-def test_a_wrong_base_answer_is_excused_only_on_a_cpu_and_if_it_is_an_adapters(fits, server, excused):
+def test_a_wrong_base_answer_is_excused_only_on_a_cpu_and_if_it_may_be_an_adapters(fits, server, excused):
     assert bool(excuse(BASE_IN_A_BATCH, [answer(), answer(), *map(answer, fits)], **server)) == excused
 
 

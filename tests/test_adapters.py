@@ -95,6 +95,17 @@ def test_a_run_that_is_stopped_unloads_what_it_loaded(miniature, tmp_path, tuned
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("loads", [2, 3])
+def test_an_unloaded_adapter_that_lingers_in_the_last_slot_raises_no_alarm(run, miniature, tuned, tmp_path, loads):
+    former = written(tmp_path / "former", seed=8)
+    with loaded(miniature, **{f"former-{nth}": former for nth in range(loads)}):
+        pass
+    with loaded(miniature, tuned=tuned):
+        result = run("--url", miniature, "--adapter", f"tuned={tuned}", "--only", "adapters.batch", "--workers", 0)
+    assert (result.status, result.known_faults) == (0, {"base-request-gets-an-adapter"}), result.output
+
+
+@pytest.mark.extended
 def test_nothing_is_loaded_without_disruptive(run, miniature, tuned):
     calls = []
     with proxy(miniature, calls.append, every_path=True) as url:

@@ -198,6 +198,8 @@ class Target:
     """The adapters that `/v1/models` listed when the run began."""
     max_adapter_rank: int | None = None
     """Its `--max-lora-rank`, where it shows that."""
+    adapter_slots: int | None = None
+    """Its `--max-loras`, likewise."""
     adapter_staging: str | None = None
     """A folder of the run's own, which clauses rewrite to load one adapter after another from the same path."""
 

@@ -13,10 +13,9 @@ RUNTIME_LOADING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 def probe_adapters(connection: Connection, identity: Identity, target: Target) -> Target:
     listed = adapters.listed_in(connection.ask(adapters.LIST.path).json()) if identity.serves_adapters else []
-    rank = identity.setting("lora_config", "max_lora_rank")
-    return replace(
-        target, served_adapters=listed, max_adapter_rank=rank if isinstance(rank, int) and rank > 0 else None
-    )
+    limits = (identity.setting("lora_config", name) for name in ("max_lora_rank", "max_loras"))
+    rank, slots = (each if isinstance(each, int) and each > 0 else None for each in limits)
+    return replace(target, served_adapters=listed, max_adapter_rank=rank, adapter_slots=slots)
 
 
 def no_loading(connection: Connection, target: Target) -> str | None:

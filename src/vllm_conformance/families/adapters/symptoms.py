@@ -16,9 +16,9 @@ def _may_mix(target: Target) -> bool:
 def _has_an_adapters_numbers(reply: Reply, violation: Violation, target: Target) -> bool:
     """The exchanges are the reply, the base model's answer and, if there is one, the answer that the reply fits."""
     fits_an_adapter = any(each.policies[0].policy.adapter for each in violation.exchanges[2:])
-    # The last slot may hold one of the user's adapters whose answers we do not know.
-    unknown = set(target.served_adapters) - {origin.served_as for origin in target.adapters.values()}
-    return _may_mix(target) and (fits_an_adapter or bool(unknown))
+    # Unless ours fill every slot, the last may hold one that we do not know: even an unloaded adapter stays there.
+    fill_the_slots = target.adapter_slots is not None and len(target.adapters) >= target.adapter_slots
+    return _may_mix(target) and (fits_an_adapter or not fill_the_slots)
 
 
 def _loads(violation: Violation, field: str) -> set[str]:
