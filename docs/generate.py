@@ -39,7 +39,7 @@ MEMBERS = {
     "Reference": "outputs prompts tolerance",
     "Server": "send send_alone complete counter",
     "Request": "route prompt params messages cache_salt extra headers to with_params with_extra streamed",
-    "Step": "send begin land pause resume sleep wake_up reset_cache",
+    "Step": "send begin land pause resume sleep wake_up reset_cache update",
     "Target": "version is_at_least has context_length block_size max_logprobs max_choices mode model eos_ids tolerance"
     " routes words text_ids chat saying confining",
     "ModelFacts": "vocab_size tokenizer_size eos_id eos_ids special_ids dtype moe sampling_defaults experts",
