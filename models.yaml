@@ -149,22 +149,23 @@ models:
     gpus: 0
     flags: [--max-model-len, "512", --max-num-batched-tokens, "192", --max-num-seqs, "64", --reasoning-parser, qwen3]
     requires: [chat]
-    variants: &miniature-variants
-      processed: *processed
-      ngram: *ngram
-      preemption:
-        flags: [--num-gpu-blocks-override, "8"]
-        requires: [small_cache]
-      tools: *tools
-      rust: *rust
-      router: *router
-      render-server: *render-server
-      tp2: *tp2
-      dp2: *dp2
-      lora: *lora
-      weights: *weights
-      sampling-mask: *sampling-mask
-      trace-replay: *trace-replay
+    variants:
+      <<: &miniature-variants
+        processed: *processed
+        ngram: *ngram
+        preemption:
+          flags: [--num-gpu-blocks-override, "8"]
+          requires: [small_cache]
+        tools: *tools
+        rust: *rust
+        router: *router
+        render-server: *render-server
+        tp2: *tp2
+        dp2: *dp2
+        weights: *weights
+        sampling-mask: *sampling-mask
+        trace-replay: *trace-replay
+      lora: *lora  # Not for the MoE, whose engine dies with LoRA on a CPU.
 
   mini-qwen3-moe:
     miniature: {architecture: qwen3-moe, seed: 0}
