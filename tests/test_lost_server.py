@@ -155,7 +155,7 @@ def drip():
         (lambda call: Raw(200, b"{", drip()), "The server hangs"),
         (lambda call: Raw(200, b'{"a": "', itertools.repeat(b"a" * 2**20)), "does not stop sending"),
         (hang_up, "gives no answer"),
-        (lambda call: Raw(429), "HTTP 429"),
+        pytest.param(lambda call: Raw(429), "HTTP 429", marks=pytest.mark.extended),
         (lambda call: Raw(503), "HTTP 503"),
     ],
     ids=["drip", "endless", "resets", "429", "503"],
@@ -240,7 +240,7 @@ def test_one_reset_connection_is_not_a_finding(run, miniature, tmp_path):
         assert run("--url", url, "--only", "shape.accepted", "--workers", 0).status == 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.extended)])
 def test_a_signal_in_mid_run(miniature, tmp_path, number):
     process = start(tmp_path, "--url", miniature, "--workers", 2)
     next(line for line in process.stdout if "pass" in line)

@@ -136,7 +136,7 @@ def test_sigterm_leaves_no_process_and_the_same_command_resumes(run, machine, tm
     run(*words, folder=folder, **machine.options).assert_refused("nothing would run")
 
 
-@pytest.mark.live
+@pytest.mark.extended
 def test_a_ray_cluster_gives_the_same_verdicts_and_sends_the_folders_back(run, machine):
     with ray_cluster(cpus=1, gpus=2, env=machine.options["env"]) as address:
         result = run(*machine.words, *EVERY_KIND, "--ray", address, **machine.options)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from made_up import TARGET, target
 
 from vllm_conformance.contract.clause import Phase
+from vllm_conformance.contract.origin import Origin
 from vllm_conformance.families import traffic
 from vllm_conformance.runner.suites import all_clauses
 from vllm_conformance.strategies.parameters import MIXED
@@ -35,7 +36,8 @@ EXAMPLES = settings(max_examples=15, deadline=None, database=None, suppress_heal
 @EXAMPLES
 @given(data=st.data())
 def test_every_request_is_valid_and_can_be_stored(name, data):
-    for request in requests_in(data.draw(STRATEGIES[name](target(nightly=data.draw(st.booleans()))))):
+    served = target(nightly=data.draw(st.booleans()), checkpoints={"auto-1": Origin("one"), "auto-2": Origin("two")})
+    for request in requests_in(data.draw(STRATEGIES[name](served))):
         assert Request(**json.loads(json.dumps(asdict(request)))) == request
         if name.startswith("errors.") or request.route == "other":
             continue
