@@ -42,13 +42,15 @@ models:
       # As --weights auto. From 0.30 on, the run adds the flags of its own transfer engine.
       weights: &weights
         requires: [checkpoints]
-      # These two need model runner V2, which CPU builds have from 0.34 on.
+      # These two need 0.28 and 0.29 with model runner V2, which CPU builds have from 0.34 on.
       sampling-mask: &sampling-mask
         flags: [--return-sampling-mask, --logprobs-mode, processed_logprobs]
         requires: [sampling_mask]
+        only_by_name: true
       trace-replay: &trace-replay
         flags: [--enable-trace-replay]
         requires: [trace_replay]
+        only_by_name: true
 
   # 61 GB of weights: one 80 GB GPU, or smaller ones with `-- --tensor-parallel-size N`.
   qwen3-30b-a3b:

@@ -177,6 +177,14 @@ def test_a_ray_cluster_that_is_not_there_leaves_a_matrix_to_resume(tmp_path):
     assert copied_matrix("a", out=tmp_path)[0] == ["pass"]
 
 
+def test_all_leaves_out_the_variants_that_many_releases_cannot_start():
+    def planned(*variants):
+        return {job.options.variant for job in plan([VLLM], ["mini-qwen3"], variants, RunOptions(), False)}
+
+    assert planned("all") >= {None, "weights", "lora", "tools"}
+    assert planned("all", "sampling-mask", "trace-replay") - planned("all") == {"sampling-mask", "trace-replay"}
+
+
 def test_a_matrix_in_which_nothing_fits_is_no_pass(tmp_path):
     result = call("matrix", "--vllm", VLLM, "--model", "qwen3-30b-a3b", "--out", tmp_path)
     assert (result.status, "needs a GPU build" in result.output) == (2, True)

@@ -73,8 +73,8 @@ def _jobs(
     cpu = is_cpu_build(options.vllm, beside_gpus)
     for model in models or [CPU_DEFAULT if cpu else GPU_DEFAULT]:
         plain = resolve_model(model, options.models)
-        for variant in (None, *plain.variants):
-            if "all" in wanted or (variant or PLAIN) in wanted:
+        for variant, keys in ((None, {}), *plain.variants.items()):
+            if ("all" in wanted and not keys.get("only_by_name")) or (variant or PLAIN) in wanted:
                 entry = plain.with_variant(variant)
                 each = gpus_needed(entry, [*entry.flags, *options.server_flags])
                 apart = each * servers_of(entry)
