@@ -5,8 +5,10 @@ import signal
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
+import numpy as np
 import pytest
 from faults import SEEDED
 from made_up import TARGET, target
@@ -14,9 +16,14 @@ from proofs import DECLARED
 from proxy import Raw, proxy
 from real_servers import GPU_NOISE, entry_of
 from runs import COMMAND, VLLM, VLLM_WITH_ROUTING, finish, start
+from safetensors.numpy import save_file
 
+from vllm_conformance.checks import steps
+from vllm_conformance.checks.updates import Updater
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.options import RunOptions
+from vllm_conformance.probe.reach import Identity
+from vllm_conformance.probe.updating import probe_updating
 from vllm_conformance.runner import checkpoints
 from vllm_conformance.runner.provision import Needs
 from vllm_conformance.runner.scratch import Scratch
@@ -25,6 +32,9 @@ from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.derived import derive_checkpoint
 from vllm_conformance.servers.install import Installation
 from vllm_conformance.servers.model_facts import model_location
+from vllm_conformance.wire import control
+from vllm_conformance.wire.custody import Custody
+from vllm_conformance.wire.steps import Step
 
 PUSH = ("--model", "mini-qwen3", "--weights", "auto", "--disruptive", "--workers", 0)
 QUICKLY = (*PUSH, "--reference", "off")
@@ -134,6 +144,57 @@ def test_unfit_folders_are_refused_before_anything_is_sent(tmp_path, home):
     assert "has the same weights as" in provided(model="mini-qwen3", weights=[str(copy)])[2][0]
 
 
+def test_without_a_model_a_folder_is_held_to_the_servers_own(tmp_path, home):
+    save_file({"model.norm.weight": np.ones(3, np.float32)}, tmp_path / "model.safetensors")
+    _, found, problems = provided(url="x", weights=[str(tmp_path)], on=target(served_root=str(home)))
+    assert (found.checkpoints, "is of another model" in problems[0]) == ({}, True)
+
+
+@pytest.mark.parametrize(
+    ("started_on_the_model", "label", "checksums", "folder", "due"),
+    [
+        (True, "default", None, "", True),
+        (True, "7", {"norm": "1"}, "", True),
+        (True, "7", None, "/saved", "would go unseen"),
+        (False, "7", None, "/saved", True),
+        (False, "default", None, "", "without a path"),
+        (None, "7", None, "", "without a path"),
+        (None, "default", None, "", False),
+    ],
+)
+def test_answers_that_fit_the_model_do_not_make_every_reload_safe(started_on_the_model, label, checksums, folder, due):
+    custody = Custody(lambda answers: True, lambda: started_on_the_model, version=label, checksums=checksums)
+    updater = Updater(SimpleNamespace(custody=custody), target(updating=replace(TARGET.updating, home=folder)))
+    if isinstance(due, str):
+        with pytest.raises(ConformanceError, match=due):
+            updater._vouch([])
+    else:
+        assert (updater._vouch([]), custody.in_place_from) == (due, folder)
+
+
+def probed(**config):
+    """A made-up server with four replicas of one worker."""
+
+    def ask(path):
+        return SimpleNamespace(json=lambda: {"world_size": 4 if path.endswith("true") else 1})
+
+    return probe_updating(SimpleNamespace(ask=ask), Identity("model", 256, "0.32.0", "", config), TARGET)
+
+
+@pytest.mark.parametrize(("balancer", "replicas"), [("none", 4), ("external", 2), ("hybrid", 2)])
+def test_only_the_replicas_behind_the_url_are_asked(balancer, replicas):
+    found = probed(parallel_config={f"data_parallel_{balancer}_lb": True, "data_parallel_size_local": 2})
+    assert found.updating.replicas == replicas
+
+
+@pytest.mark.parametrize(
+    ("method", "ours", "spared"), [("eagle3", False, True), ("ngram", False, False), ("mtp", True, False)]
+)
+def test_anothers_draft_model_is_never_dropped(method, ours, spared):
+    server, found = SimpleNamespace(is_ours=ours), probed(speculative_config={"method": method})
+    assert bool(list(steps._lacks(server, found, [Step.sleep(2)]))) is spared
+
+
 @pytest.mark.live
 @with_and_without_noise
 @pytest.mark.parametrize("clause", ["transfer", "versions", "default-path"])
@@ -221,6 +282,32 @@ def test_a_trainers_weights_are_left_alone(run, servers, home, newer, only, refe
 
 
 @pytest.mark.extended
+def test_a_trainers_weights_that_were_saved_are_kept(run, servers, home, newer):
+    """A transfer leaves the path of a reload at the original folder."""
+    url = servers.url("dense")
+    for call in (control.PAUSE, control.INIT_TRANSFER, *control.update("transfer", str(newer)), control.RESUME):
+        post(url, call.path, **call.extra)
+    try:
+        before = scores(url)
+        words = ("--url", url, "--model", newer, "--disruptive", "--workers", 0, "--only", "lifecycle.reload-weights")
+        for more, status in [((), 2), (("--weights", "auto"), 0)]:
+            result = run(*words, *more)
+            assert (result.status, result.report["findings"], scores(url)) == (status, [], before), result.output
+    finally:
+        servers.reload(home)
+
+
+@pytest.mark.extended
+@pytest.mark.server("its own")
+def test_a_users_folder_that_no_server_could_start_on_is_no_finding(run, newer, tmp_path):
+    folder = shutil.copytree(newer, tmp_path / "with-a-value-head")
+    save_file({"v_head.weight": np.ones((1, 8), np.float32)}, folder / "v_head.safetensors")
+    result = run("--vllm", VLLM, "--model", "mini-qwen3", "--weights", folder, "--only", "weights.reload")
+    assert (result.status, result.report["findings"]) == (2, []), result.output
+    assert f"The server cannot load {folder}" in result.output
+
+
+@pytest.mark.extended
 def test_weights_that_nothing_gave_away_are_reported_as_lost(run, servers, home, newer):
     servers.reload(newer)
     result = run("--url", servers.url("dense"), *QUICKLY, "--only", "weights.restored")
@@ -229,8 +316,11 @@ def test_weights_that_nothing_gave_away_are_reported_as_lost(run, servers, home,
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("hides_the_model", [False, True])
 @pytest.mark.parametrize("only", ["weights.reload", "weights.transfer"])
-def test_a_folder_that_the_server_cannot_read_is_no_finding(run, miniature, only):
+def test_a_folder_that_the_server_cannot_read_is_no_finding(run, miniature, home, tmp_path, only, hides_the_model):
+    model = shutil.copytree(home, tmp_path / "auto-copy") if hides_the_model else "mini-qwen3"
+
     def hides_the_derived_folders(call):
         for holder, key in (("kwargs", "weights_path"), ("update_info", "folder")):
             if "auto-" in (arguments := (call.body or {}).get(holder) or {}).get(key, ""):
@@ -238,7 +328,7 @@ def test_a_folder_that_the_server_cannot_read_is_no_finding(run, miniature, only
 
     before = scores(miniature)
     with proxy(miniature, hides_the_derived_folders, every_path=True) as url:
-        result = run("--url", url, *QUICKLY, "--only", only)
+        result = run("--url", url, *QUICKLY, "--model", model, "--only", only)
     assert (result.status, result.report["findings"], scores(miniature)) == (2, [], before), result.output
     assert "set TMPDIR to a folder that both sides see" in result.output
 

@@ -61,6 +61,9 @@ def _lacks(server: Server, target: Target, steps: Steps) -> Iterator[str]:
     yield from (target.absent[feature] for feature in needs if not target.has(feature))
     if not all(each.get("way") for each in updates) and usable_way(server, target) is None:
         yield why_no_way(target)
+    drops_a_draft = target.updating.has_draft_weights and target.has("offload") and not server.is_ours
+    if drops_a_draft and any(step.arguments.get("level") == 2 for step in steps):
+        yield "a sleep at level 2 drops the draft model's weights, and only a restart brings them back; use --vllm"
     known = {"", *target.checkpoints, *target.updating.unfit}
     for name in (each["weights"] for each in updates if each["weights"] not in known):
         yield f"the case has a checkpoint {name}, and this run has none of that name; give --weights as it was"

@@ -34,7 +34,7 @@ SCORES_AFTER: dict[Way, str] = {
 """The subject of a finding that the answers are not those of the checkpoint that was due."""
 
 _UNLABELLED = "default"
-_HOW_TO_GO_ON = "Save them, and give that folder as --model"
+_HOW_TO_GO_ON = "Save them, give that folder as --model, and add --weights auto"
 _MAYBE_NEWER = (
     "it answers otherwise than at the start. Either it had other weights in memory than on disk, which are now lost, "
     "or an update spoils them; a server that the run starts (--vllm) tells which"
@@ -93,21 +93,29 @@ class Updater:
                 return False
             if self._target.has("weight_versions"):
                 custody.version = server.send_alone(control.WEIGHT_INFO).document.get("weight_version")
+            custody.checksums = self._checksums()
             custody.vouched_for = server.is_ours or self._vouch(answers)
-            custody.first_answers, custody.checksums = answers, self._checksums()
+            custody.first_answers = answers
         return True
 
     def _vouch(self, answers: list[Reply]) -> bool:
         """It raises rather than roll back weights that a trainer has pushed."""
         custody, fits = self._custody, self._custody.fit_the_model(answers)
+        home, started_on_it = self._target.updating.home, custody.started_on_the_model()
+        labelled = custody.version not in (None, _UNLABELLED) and f"they have the label {custody.version!r}"
         if fits is False:
             sign = "its answers do not fit --model"
-        elif fits is None and custody.version not in (None, _UNLABELLED):
-            sign = f"they have the label {custody.version!r}, and there is no reference to compare them with --model"
+        elif labelled and fits is None:
+            sign = f"{labelled}, and there is no reference to compare them with --model"
+        elif labelled and started_on_it and not custody.checksums:
+            sign = f"{labelled}, and without checksums (0.32) the loss of a few training steps would go unseen"
+        elif not home and (started_on_it is False or (labelled and not started_on_it)):
+            sign = "a reload without a path reads the folder that the server was started on, and not --model"
         else:
             if not fits:
                 note("Without --model and the reference, nothing showed that the weights in memory were those on disk.")
-            return bool(fits)
+            custody.in_place_from = "" if started_on_it else home
+            return bool(fits and (home or started_on_it))
         custody.obstacle = "the server may have newer weights in memory than on disk"
         raise ConformanceError(
             f"The server's weights were left alone, since they may be newer than those on disk: {sign}. {_HOW_TO_GO_ON}"
@@ -124,8 +132,8 @@ class Updater:
         return self._push(name, way, folder, version)
 
     def reload_in_place(self) -> bool:
-        """Without a path."""
-        return self._push("", "reload", "", None)[-1].exchange.status == 200
+        """Without a path, unless that would read other weights than those of `--model`."""
+        return self._push("", "reload", self._custody.in_place_from, None)[-1].exchange.status == 200
 
     def _push(self, name: str, way: Way, folder: str, version: str | None) -> list[Reply]:
         replies = self.attempt(way, folder, version)
@@ -205,13 +213,18 @@ class Updater:
 
     def _judge_refusal(self, reply: Reply, way: Way, folder: str, restored: bool) -> None:
         server, custody = self._server, self._custody
-        way_works = restored and way not in self._blamed
-        if not server.is_ours and folder and folder not in custody.loaded and way_works:
+        # A way is not to blame for refusing our copy of the model, if no way could read that.
+        way_works = restored and (way not in self._blamed or self._target.updating.home not in custody.loaded)
+        is_given = any(each.folder == folder and each.seed is None for each in self._target.checkpoints.values())
+        if (is_given or not server.is_ours) and folder and folder not in custody.loaded and way_works:
             custody.obstacle = f"the server cannot load {folder}"
-            raise ConformanceError(
-                f"The server cannot load {folder} ({reply.answer}). It must be able to read that folder, under "
-                "that path. For --weights auto, set TMPDIR to a folder that both sides see."
+            advice = (
+                "It must be able to read that folder under that path, and to start on it."
+                if is_given
+                else "It must be able to read that folder, under that path. For --weights auto, set TMPDIR to a folder "
+                "that both sides see."
             )
+            raise ConformanceError(f"The server cannot load {folder} ({reply.answer}). {advice}")
         self.blame(way)
         if restored or expect_alive(server, self._target, reply):
             expect(reply).equal("answer to an update", observed=reply.answer, expected="HTTP 200")

@@ -17,6 +17,7 @@ class Updating:
     workers: int | None = None
     """Of each replica, if the server says."""
     has_lora: bool = False
+    has_draft_weights: bool = False
     holds_tokens_back: bool = False
     """Its streams have a `--stream-interval`, so they do not show how far a paused request has come."""
     reload_harm: str | None = None

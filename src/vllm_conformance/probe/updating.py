@@ -14,16 +14,18 @@ NEEDS_A_GPU = (
     "it needs a GPU and a trainer on the sending side, so the suite leaves it unchecked; weights.transfer checks "
     "the routes that it shares with every transport"
 )
+_DRAFTING_WITHOUT_WEIGHTS = (None, "ngram", "ngram_gpu", "suffix")
 
 
 def probe_updating(connection: Connection, identity: Identity, target: Target) -> Target:
     workers, every_worker = (_world_size(connection, target, flag) for flag in ("false", "true"))
     interval = identity.setting("scheduler_config", "stream_interval")
     updating = Updating(
-        replicas=max(every_worker // workers, 1) if workers and every_worker else 1,
+        replicas=_local_replicas(identity) or (max(every_worker // workers, 1) if workers and every_worker else 1),
         workers=workers,
         holds_tokens_back=isinstance(interval, int) and interval > 1,
         has_lora=shows_lora(identity),
+        has_draft_weights=identity.setting("speculative_config", "method") not in _DRAFTING_WITHOUT_WEIGHTS,
         reload_harm=_reload_harm(identity, target),
     )
     has_labels = target.has("dev_routes") and "weight_version" in connection.ask(control.WEIGHT_INFO.path).json()
@@ -34,6 +36,13 @@ def probe_updating(connection: Connection, identity: Identity, target: Target) -
             "gpu_transport": NEEDS_A_GPU,
         }
     )
+
+
+def _local_replicas(identity: Identity) -> int | None:
+    """Behind an outside load balancer, a server has only its own replicas, and refuses the others' ranks."""
+    balanced = any(identity.setting("parallel_config", f"data_parallel_{kind}_lb") for kind in ("external", "hybrid"))
+    count = identity.setting("parallel_config", "data_parallel_size_local")
+    return count if balanced and isinstance(count, int) and count > 0 else None
 
 
 def _world_size(connection: Connection, target: Target, with_replicas: str) -> int | None:

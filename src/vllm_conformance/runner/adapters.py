@@ -146,7 +146,6 @@ def _derived(needs: Needs, target: Target) -> dict[str, Origin]:
     origins = {}
     for seed, (name, rank) in enumerate(zip(_DERIVED, (full, min(full, _SMALL_RANK)), strict=True), 1):
         needs.scratch.reserve(derived_adapter_bytes(model, rank), "deriving an adapter")
-        needs.scratch.reserve(derived_adapter_bytes(model, rank), "a derived adapter")
         folder = needs.scratch.write(name, partial(derive_adapter, model, seed=seed, rank=rank))
         origins[name] = Origin(str(folder), seed, rank=rank)
     return origins

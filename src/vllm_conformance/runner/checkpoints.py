@@ -37,6 +37,8 @@ def provide_checkpoints(needs: Needs) -> Provision:
     """A folder that holds no checkpoint is refused here, before anything is started or sent."""
     options, wanted = needs.options, _asked_for(needs)
     if not any("checkpoints" in clause.needs or clause.id == RELOAD for clause in needs.clauses):
+        if options.weights:
+            needs.add_note("--weights had no effect, since no clause that updates the weights is selected.")
         return Provision(partial(_none, "none of the selected clauses needs a checkpoint"))
     if options.url is not None and not wanted:
         return Provision(partial(_none, f"it pushes new weights to the server; {_ASK}"))
@@ -156,6 +158,7 @@ def _given(folders: Sequence[Path], home: Path) -> dict[str, Origin]:
     """Each goes by its last name, or by its path if that is taken. An update between equals could show nothing."""
     seen = {found.tensors: home} if folders and (found := fingerprint(ModelEntry("", str(home)))) else {}
     for folder in folders:
+        require_checkpoint(folder, home)  # Without --model, only the server has said which model it must fit.
         if (found := fingerprint(ModelEntry("", str(folder)))) and found.tensors in seen:
             raise ConformanceError(f"{folder} has the same weights as {seen[found.tensors]}.")
         seen |= {found.tensors: folder} if found else {}

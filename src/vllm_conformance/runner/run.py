@@ -38,7 +38,7 @@ from vllm_conformance.runner.provision import Needs, Provision
 from vllm_conformance.runner.recall import Recall, has_own_traffic, recall_baseline, recall_for_replay
 from vllm_conformance.runner.scratch import Scratch
 from vllm_conformance.runner.serving import Serving
-from vllm_conformance.runner.vouching import fit_the_model
+from vllm_conformance.runner.vouching import fit_the_model, started_on_the_model
 from vllm_conformance.wire.address import is_this_machine
 from vllm_conformance.wire.connection import Connection
 from vllm_conformance.wire.exchange import Recorder, count_exchanges
@@ -152,7 +152,9 @@ class Run:
     def prepare_for(self, clause: Clause, judge: LiveJudge) -> None:
         """The server goes before the reference comes, so that both fit one GPU."""
         judge.restart = self._serving.managed.restart if self._serving.managed else None
-        if (entry := self.tally.entry) and judge.target.has("reference"):
+        if entry := self.tally.entry:
+            judge.custody.started_on_the_model = partial(started_on_the_model, judge.target, entry)
+        if entry and judge.target.has("reference"):
             where = self._reference_device(judge.target), self.options.reference_dtype
             judge.custody.fit_the_model = partial(fit_the_model, judge.target, entry, *where, self._say)
         if clause.phase >= Phase.RECORDING:

@@ -9,6 +9,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.reference import reference_pass
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.process import Say
+from vllm_conformance.servers.weights import fingerprint
 from vllm_conformance.wire.completion import Reply
 
 
@@ -26,3 +27,12 @@ def fit_the_model(
         reference.of_prompts.expect("prompts", diagnosed=False)
         reference.of_outputs.expect("outputs", diagnosed=False)
     return not trial.failures if trial.checks else None
+
+
+def started_on_the_model(target: Target, entry: ModelEntry) -> bool | None:
+    """A trainer's weights that were saved and given as `--model` fit the answers, and a reload still discards them."""
+    if (root := target.served_root) == entry.source:
+        return True
+    if root and (ours := fingerprint(entry)) and (theirs := fingerprint(ModelEntry("", root))):
+        return ours.tensors == theirs.tensors
+    return True if entry.on_hub else None

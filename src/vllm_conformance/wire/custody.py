@@ -12,6 +12,10 @@ from vllm_conformance.wire.policy import Policy
 class Custody:
     fit_the_model: Callable[[Sequence[Reply]], bool | None] = lambda answers: None
     """Whether these are the answers of `--model`; `None` if there is no reference to tell."""
+    started_on_the_model: Callable[[], bool | None] = lambda: True
+    """Whether the folder that the server was started on holds `--model`; `None` if we cannot read it."""
+    in_place_from: str = ""
+    """The path that a reload of the same weights needs, if it needs one."""
     first_answers: list[Reply] = field(default_factory=list)
     answers: dict[str, dict[Policy, tuple[Way | None, Sequence[Reply]]]] = field(default_factory=dict)
     """For each set of requests: each checkpoint's first answers, and the way by which it had come."""

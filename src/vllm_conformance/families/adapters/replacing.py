@@ -142,10 +142,11 @@ def expect_intact_after_a_base_reload(served: Served, baselines: Baselines) -> N
     server = served.server
     if not (server.is_ours or Updater(server, served.target).take_custody()):  # It may have a trainer's weights.
         return
-    (reload,) = server.begin([control.RELOAD_WEIGHTS]).land()
+    (reload,) = server.begin(control.update("reload", server.custody.in_place_from)).land()
     if (reload.exchange.status == 200 or expect_alive(server, served.target, reload)) and expect_ok(reload):
         sent = [(request, server.send_alone(cold(request))) for request in served.requests]
         if not server.is_ours and baselines.contradict(sent[0][1], BASE):
+            server.custody.astray = "after a reload from disk, the base model answers otherwise"
             raise ConformanceError(
                 "The base model's answers changed after a reload. Either the server had other weights in memory than "
                 "on disk, or the reload spoils them. A server that the run starts (--vllm) tells which."
