@@ -1,8 +1,10 @@
 """New weights: healthy servers pass, a finding names the checkpoint, and a server is left as it was found."""
 
+import errno
 import shutil
 import signal
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +21,7 @@ from runs import COMMAND, VLLM, VLLM_WITH_ROUTING, finish, start
 from safetensors.numpy import save_file
 
 from vllm_conformance.checks import steps
-from vllm_conformance.checks.updates import Updater
+from vllm_conformance.checks.updates import Updater, in_custody
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.options import RunOptions
 from vllm_conformance.probe.reach import Identity
@@ -33,7 +35,10 @@ from vllm_conformance.servers.derived import derive_checkpoint
 from vllm_conformance.servers.install import Installation
 from vllm_conformance.servers.model_facts import model_location
 from vllm_conformance.wire import control
+from vllm_conformance.wire.connection import Answer
 from vllm_conformance.wire.custody import Custody
+from vllm_conformance.wire.interrupts import interrupt
+from vllm_conformance.wire.server import Patience, Server
 from vllm_conformance.wire.steps import Step
 
 PUSH = ("--model", "mini-qwen3", "--weights", "auto", "--disruptive", "--workers", 0)
@@ -193,6 +198,30 @@ def test_only_the_replicas_behind_the_url_are_asked(balancer, replicas):
 def test_anothers_draft_model_is_never_dropped(method, ours, spared):
     server, found = SimpleNamespace(is_ours=ours), probed(speculative_config={"method": method})
     assert bool(list(steps._lacks(server, found, [Step.sleep(2)]))) is spared
+
+
+def test_a_full_disk_stops_no_call_that_puts_the_server_back():
+    def full(exchange):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def post_all(calls, seconds, on_answer):
+        on_answer(0, Answer(200, "{}", 0.0, 0.0))
+
+    connection = SimpleNamespace(post_all=post_all, despite_a_halt=nullcontext)
+    recorder = SimpleNamespace(add=full, next_id=lambda: "main-1")
+    server = Server(connection, recorder, "model", TARGET.dialect, Patience(1), "weights.reload")
+    assert [send(control.RESUME).exchange.status for send in (server.send_regardless, server.send_last)] == [200, 200]
+    with pytest.raises(OSError, match="No space"):
+        server.send_alone(control.PAUSE)
+
+
+def test_ctrl_c_does_not_wait_for_the_reference_that_comes_before_an_update(monkeypatch):
+    monkeypatch.setattr(Updater, "take_custody", lambda updater: (interrupt(), pytest.fail("it went on")))
+    server, found = SimpleNamespace(custody=Custody(), is_ours=False), target(checkpoints={"a": None})
+    for held in (in_custody(server, found), steps.staged(server, found, [Step.update("a", "reload")])):
+        with pytest.raises(KeyboardInterrupt) as raised, held:
+            pass
+        assert raised.value.__context__ is None
 
 
 @pytest.mark.live

@@ -43,8 +43,11 @@ def staged(server: Server, target: Target, steps: Steps) -> Iterator["Stage | No
         yield None
         return
     updates = any(map(_changes_weights, steps))
+    if updates and not Updater(server, target).take_custody():  # It may take minutes, so Ctrl-C must end it.
+        yield None
+        return
     with postponing_interrupts(), Stage(server, target, updates) as stage:
-        yield stage if not updates or stage.updater.take_custody() else None
+        yield stage
 
 
 def _changes_weights(step: Step) -> bool:

@@ -60,10 +60,11 @@ def why_no_way(target: Target) -> str:
 @contextmanager
 def in_custody(server: Server, target: Target) -> Iterator["Updater | None"]:
     """For a clause whose case has no steps. `None` if the weights must be left alone."""
+    updater = Updater(server, target)
+    may_go_on = updater.take_custody()  # It may take minutes, so Ctrl-C must end it.
     with postponing_interrupts():
-        updater = Updater(server, target)
         try:
-            yield updater if updater.take_custody() else None
+            yield updater if may_go_on else None
         finally:
             updater.put_back()
 

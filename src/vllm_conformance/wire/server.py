@@ -1,6 +1,7 @@
 """The server as clauses see it: requests in, recorded replies out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -79,6 +80,7 @@ class Server:
     """Asked as each reply arrives. The reference scores its tokens under these."""
     custody: Custody = field(default_factory=Custody)
     """Shared by all the clauses of a run."""
+    _is_undoing: bool = field(default=False, init=False)
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Sends the requests concurrently and returns their replies in the same order."""
@@ -117,19 +119,29 @@ class Server:
 
     def send_regardless(self, request: Request) -> Reply:
         """Like `send_risky`, even when the run has been called off. It waits as long as the server is healthy."""
-        with self.connection.despite_a_halt():
+        with self._undoing(), self.connection.despite_a_halt():
             return self.send_risky(request)
 
     def send_last(self, request: Request) -> Reply:
         """Goes out even when the run has been called off, so that no server is left paused or asleep."""
+        with self._undoing():
+            try:
+                return self.send_alone(request)
+            except ServerLostError as loss:
+                replies: dict[int, Reply] = {}
+                (call,), record = self._prepare([request], replies.__setitem__)
+                answer = self.connection.ask(call.path, call.body, _LAST_WORD_SECONDS)
+                record(0, answer if answer.status else replace(answer, text=str(loss)))
+                return replies[0]
+
+    @contextmanager
+    def _undoing(self) -> Iterator[None]:
+        """A full disk must not keep the calls that follow from putting the server back."""
+        self._is_undoing = True
         try:
-            return self.send_alone(request)
-        except ServerLostError as loss:
-            replies: dict[int, Reply] = {}
-            (call,), record = self._prepare([request], replies.__setitem__)
-            answer = self.connection.ask(call.path, call.body, _LAST_WORD_SECONDS)
-            record(0, answer if answer.status else replace(answer, text=str(loss)))
-            return replies[0]
+            yield
+        finally:
+            self._is_undoing = False
 
     def _prepare(
         self, requests: Sequence[Request], take: Callable[[int, Reply], object]
@@ -155,7 +167,8 @@ class Server:
                 headers=dict(call.headers),
                 policies=self.policies_of(requests[index]),
             )
-            self.recorder.add(replace(exchange, response=answer.key.hidden_in_body(answer.text, answer.status)))
+            with suppress(*[OSError] * self._is_undoing):
+                self.recorder.add(replace(exchange, response=answer.key.hidden_in_body(answer.text, answer.status)))
             reply = self.dialect.read(exchange)
             self.witness(reply)
             take(index, reply)
