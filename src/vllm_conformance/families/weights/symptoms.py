@@ -26,3 +26,8 @@ def _accepted(reply: Reply, violation: Violation, target: Target) -> bool:
 @symptom("reload-path-sticks")
 def _stuck(reply: Reply, violation: Violation, target: Target) -> bool:
     return any(violation.observed == f"answers that fit checkpoint {name}" for name in target.checkpoints)
+
+
+@symptom("refused-update-half-served")
+def _written_in_place(reply: Reply, violation: Violation, target: Target) -> bool:
+    return "direct reload: the update did not load" in violation.where
