@@ -103,8 +103,10 @@ def force_calls(steering: Steering, scripts: Sequence[Request], forms: Forms) ->
 
 
 def _is_read(steering: Steering, forced: Forced, replies: Sequence[Reply]) -> bool:
-    """One sign of a call is enough, so that a parser that works by halves is judged. But without a bias a tag may come
-    spelled in pieces, which a sound parser need not take both whole and streamed."""
+    """One sign of a call is enough, so that a parser that works by halves is judged, and so is one that crashes. But
+    without a bias a tag may come spelled in pieces, which a sound parser need not take both whole and streamed."""
+    if any((reply.exchange.status or 0) >= 500 or (reply.stream and reply.stream.errors) for reply in replies):
+        return True
 
     def shows_a_call(choice: ChatChoice) -> bool:
         return bool(choice.calls) or choice.finish_reason == "tool_calls"

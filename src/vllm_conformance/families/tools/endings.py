@@ -111,6 +111,8 @@ def _expect_reason(reply: Reply, ending: Ending) -> None:
         return
     names = [call.name for call in choice.calls]
     if due == "tool_calls" or ending.is_demanded:
-        check.equal("tool calls", observed=names[:1], expected=[NAMES[0]])
+        if check.equal("tool calls", observed=names[:1], expected=[NAMES[0]]):
+            broken = [call.arguments for call in choice.calls if call.parsed_arguments is None]
+            check.that("arguments of a whole call", not broken, expected="a JSON object", observed=broken)
     elif not ending.may_be_mended:  # A stream cannot take back the start of a broken call.
         check.equal("tool calls", observed=names, expected=[])

@@ -49,8 +49,11 @@ def _cut_call(reply: Reply, violation: Violation, target: Target) -> bool:
 
 @symptom("streamed-broken-call-finishes")
 def _broken_call(reply: Reply, violation: Violation, target: Target) -> bool:
+    """The model was forced to begin that call. One that the server made up, or spoilt itself, is another fault."""
     calls = _calls_called_finished(reply, violation, "stop")
-    return reply.request.streams and not _forbids_calls(reply) and not _are_json(calls)
+    forced = (reply.request.params.get("structured_outputs") or {}).get("regex", "")
+    begun = all(call.name and call.name in forced for call in calls)
+    return reply.request.streams and begun and not _forbids_calls(reply) and not _are_json(calls)
 
 
 @symptom("streamed-call-despite-none")
