@@ -111,8 +111,12 @@ class Steering:
 
     @cached_property
     def answers_at_once(self) -> bool:
-        """Whether a chat can do without reasoning, for whose end a grammar waits."""
-        return bool((choice := self._first_word(thinks=False)) and choice.content and not choice.reasoning)
+        """Whether a chat can do without reasoning, for whose end a grammar waits. A parser heeds the switch even where
+        the template has none, as in Qwen3's Thinking models, but the grammar goes by the prompt."""
+        if not ((choice := self._first_word(thinks=False)) and choice.content and not choice.reasoning):
+            return False
+        chat = self.target.chat(CHAT_OPENING)
+        return not self.reasons or self.rendered(thinking(chat, False)) != self.rendered(thinking(chat, True))
 
     def can_bias(self, request: Request) -> bool:
         """The Rust frontend refuses `logit_bias` only on generate."""

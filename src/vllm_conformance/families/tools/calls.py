@@ -22,8 +22,9 @@ def sound(replies: Iterable[Reply]) -> Iterator[Reply]:
     """Reports a refusal, an error event or a missing choice. `shape.schema` reports an unreadable reply."""
     for reply in replies:
         if expect_ok(reply) and reply.readable and expect_no_error(reply):
-            due = list(range(reply.request.params.get("n", 1)))
-            if sorted(reply.indexes) == due or expect(reply).equal("choices", observed=reply.indexes, expected=due):
+            indexes, due = sorted(reply.indexes), list(range(reply.request.params.get("n", 1)))
+            # The subject is that of `shape.choices`, by which a known fault is recognised.
+            if indexes == due or expect(reply).equal("choice indexes", observed=indexes, expected=due):
                 yield reply
 
 
