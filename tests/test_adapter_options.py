@@ -2,15 +2,19 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import Phase, find, settings
 from made_up import exchange, target
 from safetensors.numpy import save_file
 
 from vllm_conformance.contract.expect import Violation
 from vllm_conformance.contract.origin import Origin
+from vllm_conformance.contract.target import LogprobsMode
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.families.adapters import cases, scoring
 from vllm_conformance.families.adapters.replacing import OLD_CACHE
 from vllm_conformance.families.adapters.sharing import BASE_IN_A_BATCH
 from vllm_conformance.judging.known_faults import recognise
@@ -135,3 +139,19 @@ def test_a_reload_that_kills_is_excused_only_with_lora_before_0_28(version, has_
     reload = replace(answer(), path="/collective_rpc", request={"method": "reload_weights"}, status=500)
     given = {"a": Origin("folder")} if has_one else {}
     assert bool(excuse("server after this request", [reload], version=version, adapters=given)) == excused
+
+
+def simplest(strategy):
+    return find(strategy, lambda case: True, settings=settings(database=None, phases=[Phase.generate]))
+
+
+def test_under_speculation_processed_logprobs_are_compared_among_a_few_ids():
+    (probe,) = simplest(cases.short(target(absent={"logit_bias": "speculation"}, mode=LogprobsMode(processed=True))))
+    assert len(set(probe.params["allowed_token_ids"])) == 5
+
+
+def test_rollouts_reach_the_reference_where_only_greedy_ones_can_be_sent():
+    sent = [each.with_params(temperature=0.0) for each in simplest(cases.with_rollouts(target()))]
+    sender = SimpleNamespace(sender=scoring.SENDER)
+    scored = [SimpleNamespace(source=SimpleNamespace(exchange=sender, request=each)) for each in sent]
+    assert scoring._sampled(SimpleNamespace(under_policies=scored)) == scored[1:]

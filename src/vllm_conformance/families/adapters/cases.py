@@ -12,6 +12,7 @@ from vllm_conformance.strategies.tokens import long_text, real_text, text_reques
 from vllm_conformance.wire.request import NEUTRAL, Request, Route
 
 _PROBE_TOKENS = 10
+_FEW_IDS = 5
 _ROLLOUTS, _ROLLOUT_TOKENS = 8, 32
 
 
@@ -22,8 +23,11 @@ def _probe_params(draw: st.DrawFn, target: Target) -> dict[str, Any]:
     params = GREEDY | scored(target, 5) | {"max_tokens": _PROBE_TOKENS}
     if target.has("logit_bias"):
         return params | {"logit_bias": {str(word.id): OVERWHELMING_BIAS}}
-    # In processed logprobs a mask would leave nothing to compare.
-    return params if target.mode.processed or target.leaks_masks else params | {"allowed_token_ids": [word.id]}
+    if target.leaks_masks:
+        return params
+    # In processed logprobs one id would leave nothing to compare. Among a few, every policy scores the same ones.
+    allowed = draw(words(target, _FEW_IDS)) if target.mode.processed else [word]
+    return params | {"allowed_token_ids": [each.id for each in allowed]}
 
 
 def _under_each_policy(target: Target, request: Request) -> list[Request]:
@@ -62,14 +66,19 @@ def with_rollouts(draw: st.DrawFn, target: Target) -> list[Request]:
     return [*draw(short(target)), *(each for rollout in rollouts for each in _under_each_policy(target, rollout))]
 
 
+def is_a_rollout(request: Request) -> bool:
+    """Not by its temperature, since some servers get only greedy requests."""
+    return request.params.get("max_tokens") == _ROLLOUT_TOKENS
+
+
 def probes_in(case: Sequence[Request]) -> list[Request]:
-    return [request for request in case if request.params["temperature"] == 0]
+    return [request for request in case if not is_a_rollout(request)]
 
 
 def rollouts_in(case: Sequence[Request]) -> dict[str | None, list[Request]]:
     """A batch for each `model`."""
     batches: dict[str | None, list[Request]] = {}
     for request in case:
-        if request.params["temperature"] != 0:
+        if is_a_rollout(request):
             batches.setdefault(request.extra.get("model"), []).append(request)
     return batches

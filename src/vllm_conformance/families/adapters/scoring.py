@@ -9,12 +9,11 @@ from vllm_conformance.contract.origin import Origin
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.families.adapters.answers import Baselines, expect_readable
-from vllm_conformance.families.adapters.cases import probes_in, rollouts_in
+from vllm_conformance.families.adapters.cases import is_a_rollout, probes_in, rollouts_in
 from vllm_conformance.families.adapters.loading import Served
 from vllm_conformance.reference.reference import Reference
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.servers.adapter_digest import adapter_digest
-from vllm_conformance.wire.masks import repeats
 from vllm_conformance.wire.policy import Policy
 from vllm_conformance.wire.request import Request
 
@@ -62,7 +61,7 @@ def expect_as_in_peft(reference: Reference, target: Target) -> None:
 def _sampled(reference: Reference) -> list[Scored]:
     """A forced output repeats one token. Rounding errs the same way at each, which would look like a bias."""
     ours = (each for each in reference.under_policies if each.source.exchange.sender == SENDER)
-    return [each for each in ours if not repeats(each.source.request)]
+    return [each for each in ours if is_a_rollout(each.source.request)]
 
 
 def _was_rewritten(origin: Origin) -> bool:
