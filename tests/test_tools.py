@@ -79,16 +79,25 @@ def test_a_cut_call_is_excused_only_in_its_releases_and_with_whole_arguments(ver
     assert excuse(sent, version, "finish reason", due) == ("cut-call-finishes" if excused else None)
 
 
-@pytest.mark.parametrize(("forced", "excused"), [('"get", "arguments": {"x" 1}', True), ("Go", False), (None, False)])
-def test_a_broken_call_is_excused_only_if_the_model_was_forced_to_make_it(forced, excused):
-    call = {"index": 0, "id": "c", "type": "function", "function": {"name": "get", "arguments": '{"x" 1}'}}
-    choice = {"index": 0, "finish_reason": "tool_calls", "delta": {"role": "assistant", "tool_calls": [call]}}
+def streamed_as_a_call(delta, forced=None):
+    choice = {"index": 0, "finish_reason": "tool_calls", "delta": {"role": "assistant", **delta}}
     chunk = {"id": "r", "object": "chat.completion.chunk", "created": 0, "model": "m", "choices": [choice]}
     request = TARGET.chat("Go").with_params(structured_outputs=forced and {"regex": forced})
     body = request.with_extra(return_token_ids=None).streamed().body("m")
     events = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
-    sent = replace(exchange({}, []), path=PATHS["chat"], request=body, response=events)
+    return replace(exchange({}, []), path=PATHS["chat"], request=body, response=events)
+
+
+@pytest.mark.parametrize(("forced", "excused"), [('"get", "arguments": {"x" 1}', True), ("Go", False), (None, False)])
+def test_a_broken_call_is_excused_only_if_the_model_was_forced_to_make_it(forced, excused):
+    call = {"index": 0, "id": "c", "type": "function", "function": {"name": "get", "arguments": '{"x" 1}'}}
+    sent = streamed_as_a_call({"tool_calls": [call]}, forced)
     assert excuse(sent, "0.32.0", "finish reason", "stop") == ("streamed-broken-call-finishes" if excused else None)
+
+
+@pytest.mark.parametrize(("content", "fault"), [("\n\n", "streamed-bare-tag-finishes"), ("Go", None)])
+def test_a_bare_tag_is_excused_after_a_blank_line_but_not_after_text(content, fault):
+    assert excuse(streamed_as_a_call({"content": content}), "0.21.0", "finish reason", "length") == fault
 
 
 @pytest.mark.parametrize(

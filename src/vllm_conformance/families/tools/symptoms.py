@@ -37,7 +37,8 @@ def _streamed_cut_call(reply: Reply, violation: Violation, target: Target) -> bo
 
 @symptom("streamed-bare-tag-finishes")
 def _streamed_bare_tag(reply: Reply, violation: Violation, target: Target) -> bool:
-    empty = [choice.finish_reason for choice in chat_choices(reply) if not (choice.calls or choice.content)]
+    """After reasoning, a blank line comes before the tag."""
+    empty = [choice.finish_reason for choice in chat_choices(reply) if not (choice.calls or choice.content.strip())]
     return reply.request.streams and violation.expected == "length" and empty == ["tool_calls"]
 
 
