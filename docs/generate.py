@@ -140,12 +140,13 @@ def compatibility_page(reports: list[Report]) -> str:
     parts = [
         "# Compatibility",
         "Made by `python docs/generate.py compatibility RUN...` from one real quick run on each release, with\n"
-        f"`{started[0].settings['model']['name']}` on a CPU. [Measurements](measurements.md) names the builds. "
-        "An intermittent [known fault](known-faults.md)\nshows only where its run met it.",
+        f"`{started[0].settings['model']['name']}` on a CPU and `--variant tools --weights auto`. "
+        "[Measurements](measurements.md) names the builds.\n"
+        "An intermittent [known fault](known-faults.md) shows only where its run met it.",
         *(f"{each.settings['vllm']} does not start: {each.problems[0]}" for each in reports if not each.server),
         table(["Family", *names], families),
         "n/a: no clause of the family applies to this model, build and profile. Routing needs an MoE, and on a\n"
-        "CPU 0.30. Rollouts need `--profile deep`.",
+        "CPU 0.30. Rollouts need `--profile deep`, and [adapters](adapters.md) a server with LoRA.",
         table(["Client", *names], [[each[0].name, *map(client_cell, each)] for each in by_client]),
         "\n".join(f"- {cause} ({', '.join(releases)})." for cause, releases in causes.items()),
     ]
