@@ -80,9 +80,13 @@ def expect_scores(replies: Sequence[Reply]) -> bool:
     return True
 
 
+def text_from(target: Target, start: int, length: int = _PROMPT_TOKENS) -> list[int]:
+    return [target.text_ids[(target.seed + start + offset) % len(target.text_ids)] for offset in range(length)]
+
+
 def telling_requests(target: Target, start: int = 0) -> list[Request]:
     """Greedy ones whose answers tell one checkpoint from another, for each replica. `start` picks their text."""
-    ids = [target.text_ids[(target.seed + start + offset) % len(target.text_ids)] for offset in range(_TEXT_TOKENS)]
+    ids = text_from(target, start, _TEXT_TOKENS)
     params = GREEDY | scored(target, 5) | {"max_tokens": _OUTPUT_TOKENS}
     text = Request("generate", ids, params).with_params(prompt_logprobs=0 if target.has("prompt_logprobs") else None)
     short = [Request("generate", ids[nth * _PROMPT_TOKENS :][:_PROMPT_TOKENS], params) for nth in range(_SHORT_PROMPTS)]

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 from hypothesis import strategies as st
 
-from vllm_conformance.checks.likeness import on_replica, telling_requests
+from vllm_conformance.checks.likeness import on_replica, telling_requests, text_from
 from vllm_conformance.checks.updates import safe_ways
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.updating import EMPTY, INCOMPLETE
@@ -34,28 +34,26 @@ def _drawn(script: _Script) -> _Cases:
     return lambda target: st.integers(0, len(target.text_ids)).map(lambda start: list(script(target, start)))
 
 
-def _text(target: Target, start: int, length: int = _PROMPT_TOKENS) -> list[int]:
-    return [target.text_ids[(target.seed + start + offset) % len(target.text_ids)] for offset in range(length)]
-
-
 def _greedy(target: Target, prompt: list[int], max_tokens: int) -> Request:
     return Request("generate", prompt, GREEDY | scored(target, 5) | {"max_tokens": max_tokens})
 
 
 def _lasting(target: Target, start: int, count: int, seconds: float) -> list[Request]:
     tokens = min(max(round(seconds / target.seconds_per_token), _FEWEST_TOKENS), target.context_length // 2)
-    prompts = (_text(target, start + nth * _PROMPT_TOKENS) for nth in range(max(count, target.updating.replicas)))
+    prompts = (text_from(target, start + nth * _PROMPT_TOKENS) for nth in range(max(count, target.updating.replicas)))
     return [on_replica(_greedy(target, prompt, tokens), nth, target) for nth, prompt in enumerate(prompts)]
 
 
 def _cacheable(target: Target, start: int) -> list[Request]:
-    request = _greedy(target, _text(target, start, cacheable_length(target)), 4)
+    request = _greedy(target, text_from(target, start, cacheable_length(target)), 4)
     return [on_replica(request, rank, target) for rank in range(target.updating.replicas)]
 
 
 def _rollouts(target: Target, start: int, nth: int) -> Step:
     """The sampled one is for the reference. The salt leaves the cache to its own clause."""
-    sampled = Request("generate", _text(target, start), NEUTRAL | scored(target, 0) | {"max_tokens": _SAMPLED_TOKENS})
+    sampled = Request(
+        "generate", text_from(target, start), NEUTRAL | scored(target, 0) | {"max_tokens": _SAMPLED_TOKENS}
+    )
     requests = [*telling_requests(target, start), *[sampled] * target.has("sampling")]
     return Step.send(*(replace(each, cache_salt=str(nth)) for each in requests))
 
@@ -148,7 +146,7 @@ def cache_clearings(target: Target, start: int) -> Iterator[Step]:
 def routed(target: Target, start: int) -> Iterator[Step]:
     """Its prompts are sent twice each time, since cached blocks keep their routing."""
     long_enough = cacheable_length(target) if target.has("prefix_cache") else 4 * _PROMPT_TOKENS
-    send = Step.send(on_replica(_greedy(target, _text(target, start, long_enough), 1), 0, target))
+    send = Step.send(on_replica(_greedy(target, text_from(target, start, long_enough), 1), 0, target))
     yield send
     for weights in (*islice(target.checkpoints, 2), ""):
         yield from (*_update(weights), send, send)
