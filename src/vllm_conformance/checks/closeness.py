@@ -46,11 +46,14 @@ class Comparison:
     """At each position, how much rounding was seen to explain."""
     healthy: Sequence[Sequence[float]] | None = None
     """The rows of a server that only rounds and has noise. The limits are fitted to them."""
+    places: Integers | None = None
+    """If the rows are not those of every token: the place of each in the output."""
 
     @cached_property
     def track(self) -> Track:
         start = len(self.source.prompt_ids) if isinstance(self.source, Completion) else 1
-        return Track.of(self.rows, start, self.repeats, self.allowance, self.healthy)
+        track = Track.of(self.rows, start, self.repeats, self.allowance, self.healthy)
+        return track if self.places is None else replace(track, positions=start + self.places[track.positions - start])
 
     @property
     def sizes(self) -> list[float]:

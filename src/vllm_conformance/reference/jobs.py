@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from vllm_conformance.contract.origin import Origin
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.reference.spectrum import Spectrum
 from vllm_conformance.wire.request import NO_PENALTIES
 
 REPLAYABLE = ("qwen3_moe", "granitemoe")
@@ -51,6 +53,12 @@ class Job:
     adapter: Origin | None = None
     is_rival: bool = False
     """It only shows whether the tokens fit other weights than were due, so rounding need not be measured."""
+    places: NDArray[np.int64] | None = field(default=None, compare=False)
+    """If not every token of the output is scored, as with a tool's: the place in the output of each of `ids`."""
+    applies_filters: bool = False
+    """The scores come after the `sampler`'s filters too. It is for tokens that have no alternatives beside them."""
+    surveyed: Sequence[int] = ()
+    """The indexes in `ids`, in order, whose `Spectrum` is wanted."""
 
     @property
     def is_filtered(self) -> bool:
@@ -60,21 +68,40 @@ class Job:
         )
 
     @property
+    def compares_shares(self) -> bool:
+        """Whether its scores lack the rescaling of a filter, so that only their differences say something."""
+        return self.is_filtered and not (self.logits or self.applies_filters)
+
+    @property
+    def offsets(self) -> NDArray[np.int64]:
+        """The place in the output of each of `ids`."""
+        return np.arange(len(self.ids)) if self.places is None else self.places
+
+    @property
     def is_penalised(self) -> bool:
         return any((self.sampler or {}).get(name, neutral) != neutral for name, neutral in NO_PENALTIES.items())
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether anything acts on the logits before the temperature."""
+        edits = map((self.sampler or {}).get, ("allowed_token_ids", "logit_bias", "min_tokens"))
+        return any(edits) or self.is_penalised
 
     def up_to(self, length: int) -> Self:
         """The part that a pass over so many tokens scores."""
         if len(self.tokens) <= length:
             return self
-        rows = max(length - self.first_row, 0)
+        reach = max(length - self.first_row, 0)
+        rows = int(self.offsets.searchsorted(reach))
         return replace(
             self,
             tokens=self.tokens[:length],
             ids=self.ids[:rows],
             served=self.served[:rows],
-            routing=self.routing if rows else None,
-            drawn=[each for each in self.drawn if each[0] < rows],
+            routing=self.routing if reach else None,
+            drawn=[each for each in self.drawn if each[0] < reach],
+            places=None if self.places is None else self.places[:rows],
+            surveyed=[index for index in self.surveyed if index < rows],
         )
 
 
@@ -111,6 +138,8 @@ class Scores:
     mass that each filter of `LADDERS` would remove."""
     problem: str | None = None
     """Why there are none: the job's checkpoint or adapter could not be loaded."""
+    spectrum: Spectrum | None = field(default=None, compare=False)
+    """Of the model's own logits, at the job's `surveyed` rows."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +153,15 @@ class Orders:
     """The server's: a dtype, or a key of `QUANTISED`."""
     longest: int = 0
     """The tokens of the longest sequence, whose cache needs room too."""
+    more_follows: bool = False
+    """The process waits for further jobs until it is ended."""
+
+
+POLL_SECONDS = 0.02
+
+
+def folder_of_batch(root: Path, nth: int) -> Path:
+    return root / str(nth) if nth else root
 
 
 def why_it_failed(error: Exception) -> str:

@@ -6,21 +6,24 @@ import pickle
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
 from importlib.util import find_spec
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.reference.jobs import Job, Orders, Scores
+from vllm_conformance.reference.jobs import POLL_SECONDS, Job, Orders, Scores, folder_of_batch
 from vllm_conformance.reference.placement import arrange
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.driver import cuda_of_torch, too_old_for
 from vllm_conformance.servers.gpus import gpu_count, gpu_numbering
 from vllm_conformance.servers.hub import download_weights
 from vllm_conformance.servers.model_facts import model_location
-from vllm_conformance.servers.process import ProcessGroup, killing
+from vllm_conformance.servers.process import PROGRESS_SECONDS, ProcessGroup, killing
 from vllm_conformance.servers.weight_sizes import weigh
 
 NOT_INSTALLED = (
@@ -54,30 +57,71 @@ def run_worker(
     precision: str = "bfloat16",
 ) -> tuple[dict[str, Any], list[Scores]]:
     """Returns what the process says about itself, and the scores of each job `up_to` the length that `fits`."""
+    longest = max((len(job.tokens) for job in jobs), default=0)
+    orders = orders_for(entry, device, dtype, vocab_size, say, precision, longest)
+    with closing(score_batches(orders, [jobs], lambda seconds: say(f"Still scoring after {seconds:.0f} s"))) as scored:
+        return next(scored)
+
+
+def orders_for(
+    entry: ModelEntry,
+    device: str,
+    dtype: str,
+    vocab_size: int,
+    say: Callable[[str], None],
+    precision: str,
+    longest: int,
+) -> Orders:
+    """It downloads the weights if need be."""
     if not is_installed():
         raise ConformanceError(NOT_INSTALLED)
     location = _fetch(entry, device, dtype, say) if entry.on_hub else model_location(entry)
-    longest = max((len(job.tokens) for job in jobs), default=0)
-    orders = Orders(location, device, dtype, vocab_size, "--trust-remote-code" in entry.flags, precision, longest)
+    return Orders(location, device, dtype, vocab_size, "--trust-remote-code" in entry.flags, precision, longest)
+
+
+def score_batches(
+    orders: Orders, batches: Iterable[Sequence[Job]], waiting: Callable[[float], None]
+) -> Generator[tuple[dict[str, Any], list[Scores]], None, None]:
+    """One process scores them all, and works on the next batch while the caller has the last. `waiting` is told the
+    seconds so far, every so often."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "orders.json").write_text(json.dumps(asdict(orders)))
-        with (folder / "jobs.pickle").open("wb") as file:
-            pickle.dump(list(jobs), file)
+        root = Path(scratch)
+        (root / "orders.json").write_text(json.dumps(asdict(replace(orders, more_follows=True))))
         # Threads that spin while they wait slow each other to a crawl when something else needs a core.
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, **gpu_numbering()}
-        worker = ProcessGroup(
-            [sys.executable, "-P", "-m", "vllm_conformance.reference.worker", folder], env=environment
-        )
-        status = worker.finish(lambda seconds: say(f"Still scoring after {seconds:.0f} s"))
-        if not (folder / "summary.json").is_file():
-            how = killing(status) or f"ended with status {status}: {' '.join(list(worker.tail)[-1:]).rstrip('.')}"
-            raise ConformanceError(f"The reference process {how}.")
-        summary = json.loads((folder / "summary.json").read_bytes())
-        if "error" in summary:
-            raise ConformanceError(summary["error"])
-        with (folder / "scores.pickle").open("rb") as scores:
-            return summary, pickle.load(scores)
+        command: list[str | Path] = [sys.executable, "-P", "-m", "vllm_conformance.reference.worker", root]
+        with ProcessGroup(command, env=environment) as worker:
+            started = told = time.monotonic()
+            sent = (_send(jobs, folder_of_batch(root, nth)) for nth, jobs in enumerate(batches))
+            for folder, _ in pairwise(chain(sent, [root])):
+                while not (folder / "summary.json").is_file():
+                    if (status := worker.wait(POLL_SECONDS)) is not None and not (folder / "summary.json").is_file():
+                        worker.stop()
+                        last_words = " ".join(list(worker.tail)[-1:]).rstrip(".")
+                        how = killing(status) or f"ended with status {status}: {last_words}"
+                        raise ConformanceError(f"The reference process {how}.")
+                    if time.monotonic() - told > PROGRESS_SECONDS:
+                        waiting((told := time.monotonic()) - started)
+                yield _collect(folder)
+
+
+def _send(jobs: Sequence[Job], folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    with (folder / "jobs.part").open("wb") as file:
+        pickle.dump(list(jobs), file)
+    (folder / "jobs.part").rename(folder / "jobs.pickle")
+    return folder
+
+
+def _collect(folder: Path) -> tuple[dict[str, Any], list[Scores]]:
+    summary = json.loads((folder / "summary.json").read_bytes())
+    if "error" in summary:
+        raise ConformanceError(summary["error"])
+    with (folder / "scores.pickle").open("rb") as file:
+        scores = pickle.load(file)
+    for name in ("jobs.pickle", "scores.pickle"):
+        (folder / name).unlink()
+    return summary, scores
 
 
 def _fetch(entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None]) -> str:

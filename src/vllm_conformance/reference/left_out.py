@@ -16,6 +16,7 @@ GAPS = {
     "memory": "beyond the length whose cache fits the memory",
     "grammar": "under a grammar",
     "settings": "whose processed logprobs depend on bad_words or on a default of the server's",
+    "turns": "of several turns, whose processed logprobs depend on penalties or biases",
     "lone_survivor": "that came under a filter with no alternative to compare their share with",
     "images": "after an image or other media",
     "unknown_ids": "with ids that are missing or beyond the vocabulary",

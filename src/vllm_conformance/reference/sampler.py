@@ -20,11 +20,6 @@ class Sampler:
         self._counts = np.zeros(len(self._columns), np.float32)
         self._generated = 0
 
-    @staticmethod
-    def edits(job: Job) -> bool:
-        params = job.sampler or {}
-        return any(map(params.get, ("allowed_token_ids", "logit_bias", "min_tokens"))) or job.is_penalised
-
     def edit(self, logits: Tensor) -> Tensor:
         """The next rows, which may be changed in place."""
         params = self._params

@@ -10,6 +10,7 @@ import numpy as np
 
 from vllm_conformance.checks.closeness import Comparison
 from vllm_conformance.checks.rows import Rows
+from vllm_conformance.checks.track import Floats
 from vllm_conformance.contract.tolerance import MOST_NOISE
 from vllm_conformance.reference.jobs import Job, Scores
 from vllm_conformance.reference.questions import Asked as Asked
@@ -42,7 +43,8 @@ class Scored:
 
     def comparison(self, rows: Sequence[Sequence[float]], replayed: bool = False) -> Comparison:
         wobble = self.scores.replayed_wobble if replayed else self.scores.wobble
-        return Comparison(self.source, None, rows, self.repeats, wobble and [each * self._scale for each in wobble])
+        allowance = wobble and [each * self.scale for each in wobble]
+        return Comparison(self.source, None, rows, self.repeats, allowance, places=self.job.places)
 
     def of_tokens(self, replayed: bool = False) -> Comparison:
         return self._replayed_tokens if replayed else self._tokens
@@ -58,6 +60,12 @@ class Scored:
     def rows(self) -> Rows:
         """`differences()` in one array."""
         return self._minus(self.job.served, self.scores.values)
+
+    @cached_property
+    def rounding_sizes(self) -> Floats:
+        """What rounding alone does to the tokens that came."""
+        sizes = np.abs(self._minus(self.scores.rounded or [], self.scores.values).firsts)
+        return np.asarray(sizes[np.isfinite(sizes)])
 
     @cached_property
     def _replayed_rows(self) -> Rows:
@@ -77,7 +85,7 @@ class Scored:
         return replace(self.comparison(self._replayed_rows.heads(), replayed=True), healthy=healthy.heads())
 
     @property
-    def _scale(self) -> float:
+    def scale(self) -> float:
         """A low temperature magnifies rounding along with everything else."""
         return min(1.0, self.job.temperature) if self.job.sampler else 1.0
 
@@ -86,7 +94,7 @@ class Scored:
         rows = Rows.of(rounded or [])
         if not (rows and self.noise):
             return rows
-        spread = _NOISE_WEIGHT * min(self.noise, MOST_NOISE) / math.sqrt(2) / self._scale
+        spread = _NOISE_WEIGHT * min(self.noise, MOST_NOISE) / math.sqrt(2) / self.scale
         # A token that holds nearly all the mass hardly moves.
         exposure = 1.0 if self.job.logits else np.minimum(math.sqrt(2) * -np.expm1(rows.flat.clip(max=0)), 1.0)
         draws = np.random.default_rng(abs(hash((*self.job.tokens, self.job.first_row, self.job.ids[-1][0]))))
@@ -97,12 +105,12 @@ class Scored:
             return Rows.of([])
         served, reference = Rows.of(scores), Rows.of(references)
         differences = served.flat - reference.flat
-        if self.job.logits or not self.job.is_filtered:
-            return served.holding(differences * self._scale)
+        if not self.job.compares_shares:
+            return served.holding(differences * self.scale)
         # Noise decides where a filter cuts, and so how much the survivors are scaled up: compare their shares.
         with np.errstate(invalid="ignore"):  # float16 can overflow
             shift = served.spread(served.reduced(np.logaddexp) - reference.reduced(np.logaddexp))
-        return served.holding((differences - shift) * self._scale).only(served.lengths > 1)
+        return served.holding((differences - shift) * self.scale).only(served.lengths > 1)
 
 
 def with_scores(asked: Iterable[Asked], scores: Iterable[Scores], noise: float = 0.0) -> Iterator[Scored]:

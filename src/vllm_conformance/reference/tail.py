@@ -1,4 +1,4 @@
-"""Places drawn tokens in their distributions, and weighs what each filter of the ladders would remove."""
+"""Sorts the vocabulary: where drawn tokens lie in their distributions, and what filters would remove."""
 
 import numpy as np
 import torch
@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vllm_conformance.reference.jobs import LADDERS
+from vllm_conformance.reference.spectrum import Spectrum, band_edges
 
 
 def place_draws(logits: Tensor, tokens: NDArray[np.int64]) -> Tensor:
@@ -13,10 +14,7 @@ def place_draws(logits: Tensor, tokens: NDArray[np.int64]) -> Tensor:
     count, size = logits.shape
     ascending = logits.softmax(1)
     own = ascending[np.arange(count), tokens][:, None]
-    if ascending.is_cpu:
-        ascending.numpy().sort()  # numpy's is many times as fast.
-    else:
-        ascending = ascending.sort().values
+    ascending = _sorted(ascending)
     # Summed from the least likely token on, a thin tail keeps its precision.
     tail = ascending.cumsum(1)
     whole, best = tail[:, -1:], ascending[:, -1:]
@@ -30,3 +28,21 @@ def place_draws(logits: Tensor, tokens: NDArray[np.int64]) -> Tensor:
     masses = tail.gather(1, last_removed.clamp(min=0)) * (last_removed >= 0)
     no_likelier = torch.searchsorted(ascending, own, right=True)
     return torch.cat([size - no_likelier + 1, own, whole - tail.gather(1, no_likelier - 1), own / best, masses], 1)
+
+
+def spectrum_of(logits: Tensor, tokens: NDArray[np.int64]) -> Spectrum:
+    """It spoils the logits."""
+    count, size = logits.shape
+    own, edges = logits[np.arange(count), tokens], band_edges(size)
+    ascending = _sorted(logits)
+    levels = ascending[:, size - 1 - (edges[:-1] + edges[1:] - 1) // 2]
+    rank = size + 1 - torch.searchsorted(ascending, own[:, None], right=True)[:, 0]
+    return Spectrum(levels.cpu().numpy(), own.cpu().numpy(), rank.cpu().numpy(), size)
+
+
+def _sorted(rows: Tensor) -> Tensor:
+    """Perhaps in place."""
+    if not rows.is_cpu:
+        return rows.sort().values
+    rows.numpy().sort()  # numpy's is many times as fast.
+    return rows

@@ -109,7 +109,7 @@ def _differences(job: Job, scores: Values, values: Values) -> Rows:
         return rows
     rows = rows.holding(Rows.of(scores).flat - rows.flat)
     # Filters rescale processed scores, which only shifts them.
-    return rows.holding(rows.flat - rows.spread(rows.means)) if job.is_filtered else rows
+    return rows.holding(rows.flat - rows.spread(rows.means)) if job.is_filtered and not job.applies_filters else rows
 
 
 def worth_measuring(jobs: Sequence[Job], disagreements: Sequence[float]) -> list[int]:

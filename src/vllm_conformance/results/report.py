@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from vllm_conformance.results.causes import Cause
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.changes import Verdict as Verdict
 
@@ -86,6 +87,10 @@ class Finding:
     case: list[dict[str, Any]] | None = None
     likely_cause: str | None = None
     also_breaks: list[str] = field(default_factory=list)
+    cause: Cause | None = None
+    """`likely_cause` as one word, for programs."""
+    rollouts: list[str | int] = field(default_factory=list)
+    """In an audit: the ids, or else the line numbers, of the rollouts at fault."""
 
     @property
     def outcome(self) -> Outcome:
@@ -197,6 +202,8 @@ class Report:
     """A stored run keeps the rules that its clients were judged by."""
     depth: dict[str, int] = field(default_factory=dict)
     """The largest sizes that were answered. It is empty in older runs."""
+    audit: dict[str, Any] = field(default_factory=dict)
+    """What an audit read and measured. It is empty in a run against a server."""
 
     @property
     def outcomes(self) -> Counter[Outcome]:

@@ -1,0 +1,182 @@
+"""Says which sequences are at fault, and why."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vllm_conformance.checks.track import Floats, Mask
+from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.reference.explaining import guesses
+from vllm_conformance.reference.explaining.gaps import Gaps, shares
+from vllm_conformance.reference.explaining.guesses import Explanation, Guess
+from vllm_conformance.reference.explaining.parts import in_parts
+from vllm_conformance.reference.explaining.settings_fit import best_settings
+from vllm_conformance.reference.explaining.shapes import Shape, shapes
+from vllm_conformance.reference.scored import Scored
+from vllm_conformance.reference.spectrum import Settings
+
+_SURE = 0.9
+_CONVINCING = 25.0
+"""The log likelihood ratio that a guess must reach over all its sequences."""
+_ENOUGH_FOR_ONE_THAT_FAILS = 10.0
+_LEAVES_AT_MOST = 0.8
+"""Of the gap."""
+_SAME = 1e-3
+_TOKENS_TO_FIT = 600
+_MOST_FITS = 6
+_FEWEST_TOKENS = 4
+_MOST_REMEMBERED = 8
+
+LATE = "gap that begins at some position"
+OTHER_WEIGHTS = Explanation(
+    "other-weights",
+    "gap at all positions",
+    "the logprobs are off at all positions and no setting or shift explains it, which points to other weights, or "
+    "another revision or quantisation of them",
+)
+NO_CHECKPOINT = Explanation(
+    None,
+    OTHER_WEIGHTS.subject,
+    "nothing fits: the logprobs are off at all positions under every checkpoint given, and no setting or shift "
+    "explains it",
+)
+_BY_SHAPE = {
+    Shape.LATE: Explanation("late-positions", LATE, "the logprobs are right at first, and off from some position on"),
+    Shape.STRETCH: Explanation(
+        "late-positions", LATE, "the logprobs are off in one stretch, and right before and after it"
+    ),
+    Shape.EARLY: Explanation(
+        "other-weights",
+        "gap that ends at some position",
+        "the logprobs are off at first and right from some position on, as when the rollout began under other weights",
+    ),
+    Shape.SCATTERED: Explanation(
+        None, "gap at single tokens", "nothing fits: some scattered tokens are far off, and the others are right"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Blame:
+    explanation: Explanation
+    left_over: float | None = None
+    """The mean difference that the explanation leaves, if it says what the logprobs would be."""
+
+
+class Explainer:
+    """It remembers the settings that it has found, so that a long file's batches get the same words."""
+
+    def __init__(self, due: str = "the model") -> None:
+        """`due` names the weights that should have generated the tokens."""
+        self._due = due
+        self._found: list[Guess] = []
+
+    def blame(self, sequences: Sequence[Scored], tolerance: Tolerance) -> dict[int, Blame]:
+        """By index. Each sequence must have a token that was compared.
+
+        A guess that fits is named even where noise could excuse the gap, since noise would not have that pattern."""
+        if not sequences:
+            return {}
+        gaps, blamed = Gaps(sequences, tolerance), dict[int, Blame]()
+        everyone = np.ones(len(gaps), bool)
+        failing, rivals = gaps.failing(everyone), list(guesses.rivals(gaps))
+        only_rounds = not failing.any() and gaps.hold_together(gaps.errors, gaps.rounding)
+        if only_rounds and not rivals and not gaps.failing_pool(everyone).any():
+            return {}
+
+        def others() -> Mask:
+            return ~np.isin(np.arange(len(gaps)), list(blamed))
+
+        piecewise = {guess: guess.left_over(gaps) for guess in (*rivals, *guesses.shifts())}
+        for index in np.flatnonzero(everyone if rivals else failing).tolist():
+            if explanation := in_parts(gaps, index, piecewise, self._due):
+                blamed[index] = Blame(explanation)
+        whole = piecewise | {guess: guess.left_over(gaps) for guess in (*guesses.modes(), *self._found)}
+        blamed |= _best_of(whole, gaps, others(), failing)
+        for suspects in _suspects(gaps, failing, others):
+            fitted = {guess: guess.left_over(gaps) for guess in _fitted(gaps, suspects)}
+            blamed |= (found := _best_of(fitted, gaps, others(), failing))
+            used = {each.explanation for each in found.values()}
+            self._found = [*self._found, *(guess for guess in fitted if guess.explanation in used)][-_MOST_REMEMBERED:]
+        for index, shape, position in shapes(gaps, others()):
+            explanation = _BY_SHAPE.get(shape, NO_CHECKPOINT if rivals else OTHER_WEIGHTS)
+            blamed[index] = Blame(replace(explanation, position=position))
+        return blamed
+
+
+def _best_of(left_over: dict[Guess, Floats], gaps: Gaps, among: Mask, failing: Mask) -> dict[int, Blame]:
+    """Each sequence goes to the guess that fits it best, if that guess convinces over all that go to it."""
+    if not (left_over and among.any()):
+        return {}
+    stated, evidence = gaps.cost(gaps.errors), [np.zeros(len(gaps))]
+    for nth, differences in enumerate(left_over.values()):
+        is_another = gaps.sums(np.abs(differences - gaps.track.signed) > _SAME) > 0
+        # Of guesses that say the same, the first is the simplest.
+        is_new = [gaps.sums(np.abs(differences - earlier) > _SAME) > 0 for earlier in list(left_over.values())[:nth]]
+        known = [gaps.sums(~np.isnan(earlier)) > 0 for earlier in list(left_over.values())[:nth]]
+        is_another &= np.all([new | ~seen for new, seen in zip(is_new, known, strict=True)], axis=0)
+        gains = gaps.sums(stated - gaps.cost(differences))
+        evidence.append(np.where(is_another & gaps.fit(differences), gains, -np.inf))
+    table = np.column_stack(evidence)
+    found = np.zeros_like(table)
+    found[among] = shares(table[among])
+    picks, blamed = np.where(among & (found[:, 0] < 1 - _SURE), found[:, 1:].argmax(1) + 1, 0), dict[int, Blame]()
+    for column, (guess, differences) in enumerate(left_over.items(), 1):
+        members = picks == column
+        if _convinces(guess, differences, gaps, members, table[members, column].sum(), failing):
+            means = gaps.sums(np.abs(differences)) / gaps.sums(~np.isnan(differences)).clip(min=1)
+            blamed |= {index: Blame(guess.explanation, means[index]) for index in np.flatnonzero(members).tolist()}
+    return blamed
+
+
+def _convinces(guess: Guess, differences: Floats, gaps: Gaps, members: Mask, evidence: float, failing: Mask) -> bool:
+    tokens = members[gaps.owners] & ~np.isnan(differences)
+    before, after = gaps.errors[tokens], differences[tokens]
+    fails = (members & failing).any()
+    if tokens.sum() < _FEWEST_TOKENS or evidence < (_ENOUGH_FOR_ONE_THAT_FAILS if fails else _CONVINCING):
+        return False
+    if not gaps.hold_together(after, gaps.tolerance):
+        return False
+    if guess.explanation.subject == guesses.OTHER_CHECKPOINT:  # Nothing was fitted, so it only has to be nearer.
+        return True
+    beyond_rounding = fails or not gaps.hold_together(before, gaps.rounding)
+    return beyond_rounding and bool(np.abs(after).sum() < _LEAVES_AT_MOST * np.abs(before).sum())
+
+
+def _suspects(gaps: Gaps, failing: Mask, others: Callable[[], Mask]) -> Iterator[Mask]:
+    """Those to fit settings to: all that fail, then all the rest, and then the worst one by one."""
+    if (failing & others()).any():
+        yield failing & others()
+    if (~failing & others()).any() and not gaps.hold_together(gaps.errors[others()[gaps.owners]], gaps.rounding):
+        yield ~failing & others()
+    worst_first, tried = np.argsort(-gaps.sums(gaps.cost(gaps.errors))), 0
+    for index in worst_first[failing[worst_first]] if failing.sum() > 1 else ():
+        if others()[index] and tried < _MOST_FITS:
+            yield np.arange(len(gaps)) == index
+            tried += others()[index]
+
+
+def _fitted(gaps: Gaps, suspects: Mask) -> Iterator[Guess]:
+    theirs = suspects[gaps.owners]
+    yield guesses.offset(round(float(np.median((gaps.track.signed / gaps.scale)[theirs])), 2))
+    tokens, spectrum = gaps.surveyed
+    asked = [Settings.of(each.source.request.params) for each in gaps.sequences]
+    usual = _commonest(asked[index] for index in np.flatnonzero(suspects))
+    rows = np.flatnonzero((theirs & np.array([each == usual for each in asked])[gaps.owners])[tokens])
+    if not (spectrum and len(rows)):
+        return
+    rows = rows[:: -(-len(rows) // _TOKENS_TO_FIT)]
+    at, sample = tokens[rows], spectrum[rows]
+
+    def cost(settings: Settings) -> float:
+        differences = (gaps.served[at] - sample.logprobs(settings)) * gaps.scale[at]
+        return float(gaps.cost(differences, at=at).sum())
+
+    if (found := best_settings(cost, usual)) != usual:
+        yield guesses.sampler(found, usual)
+
+
+def _commonest(settings: Iterable[Settings]) -> Settings:
+    return Counter(settings).most_common(1)[0][0]
