@@ -14,6 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
+from vllm_conformance.auditing.options import AuditOptions
+from vllm_conformance.commands.audit import audit_sources
 from vllm_conformance.commands.bisect import bisect
 from vllm_conformance.commands.matrix.local import Local
 from vllm_conformance.commands.matrix.on_ray import Cluster, NoCluster, NoClusterError
@@ -27,13 +29,15 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import client_clause, resolve_clients, shipped
 from vllm_conformance.judging.conclude import diff
 from vllm_conformance.judging.stored_run import StoredRun
-from vllm_conformance.options import RunOptions
+from vllm_conformance.options import RunOptions, command_line, read_sampling
 from vllm_conformance.results.cells import combined_verdict
 from vllm_conformance.results.folder import RunFolder, new_folder
 from vllm_conformance.results.report import EXIT_STATUS
 from vllm_conformance.results.terminal import changes_screen, last_screen, matrix_screen, upgrade_screen
 from vllm_conformance.results.text import printable
+from vllm_conformance.rollout_files.reading import read_file
 from vllm_conformance.runner.arguments import (
+    add_audit_options,
     add_check_options,
     add_clause_options,
     add_client_option,
@@ -110,6 +114,8 @@ def _parser() -> argparse.ArgumentParser:
     add("run", metavar="RUN", type=Path, help="a run folder")
     add_model_options(add)
     add_suite_option(add)
+
+    add_audit_options(command(_audit, "check a trainer's saved rollouts, and name the cause of a mismatch"))
 
     add = command(_upgrade, "check two servers, and say what changed", serves=True)
     add("--from", dest="before", metavar="SPEC|URL", required=True, help="the vLLM that you have")
@@ -208,6 +214,23 @@ def _score(arguments: argparse.Namespace) -> int:
     )
     print("\n".join(last_screen(report, arguments.run)))
     return EXIT_STATUS[report.verdict]
+
+
+def _audit(arguments: argparse.Namespace) -> int:
+    """Compare a trainer's saved rollouts with transformers, and name the cause of a mismatch. It needs no server."""
+    if arguments.server_flags:
+        raise ConformanceError("An audit starts no server, so it takes no words after --.")
+    named = ("logprobs_mode", "precision", "noise", "budget", "seed", "reference", "reference_dtype", "max_kl")
+    options = AuditOptions(
+        arguments.checkpoints,
+        arguments.models,
+        read_sampling(arguments.sampling),
+        **{name: getattr(arguments, name) for name in (*named, "waivers", "baseline", "out")},
+        command=command_line(),
+    )
+    run = audit_sources([(str(path), read_file(path)) for path in arguments.files], options, _progress)
+    print("\n".join(last_screen(run.report, run.folder.path)))
+    return EXIT_STATUS[run.report.verdict]
 
 
 def _upgrade(arguments: argparse.Namespace) -> int:

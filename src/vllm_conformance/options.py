@@ -50,7 +50,7 @@ class RunOptions:
     """Send all the baseline's cases in place of fresh ones."""
     replay: Path | None = None
     """A run whose stored cases for the clauses of `only` are all that is sent."""
-    command: str = field(default_factory=lambda: _command_line())
+    command: str = field(default_factory=lambda: command_line())
     suites: list[Path] = field(default_factory=list)
     max_kl: float | None = None
     prompts: Path | None = None
@@ -116,7 +116,7 @@ class RunOptions:
             suites=getattr(arguments, "suites", None) or [],
             server_flags=server_flags,
             prompts=_prompts_path(getattr(arguments, "prompts", None)),
-            sampling=_sampling(getattr(arguments, "sampling", None)),
+            sampling=read_sampling(getattr(arguments, "sampling", None)),
             weights=_weights(getattr(arguments, "weights", None) or []),
             adapters=getattr(arguments, "adapters", None) or [],
         )
@@ -138,7 +138,7 @@ def _weights(given: list[str]) -> list[str]:
     return list(dict.fromkeys(AUTO if each.strip().lower() == AUTO else str(_path(each).absolute()) for each in given))
 
 
-def _sampling(given: str | None) -> dict[str, Any] | None:
+def read_sampling(given: str | None) -> dict[str, Any] | None:
     """A JSON object, or the name of a file that holds one."""
     if given is None:
         return None
@@ -155,6 +155,6 @@ def _sampling(given: str | None) -> dict[str, Any] | None:
     return settings
 
 
-def _command_line() -> str:
+def command_line() -> str:
     program = "pytest" if "pytest" in sys.argv[0] else "vllm-conformance"
     return shlex.join([program, *masked(sys.argv[1:])])

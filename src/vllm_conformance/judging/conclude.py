@@ -46,7 +46,7 @@ def diff(before: StoredRun, after: StoredRun, clients: Sequence[Contract]) -> Ch
 def _require_the_kl(report: Report) -> None:
     report.problems = [problem for problem in report.problems if problem != _KL_NOT_MEASURED]
     judged = any(clause.id == "reference.sampled" and clause.checked for clause in report.clauses)
-    if report.settings.get("max_kl") and not (judged and report.reference.get("rollouts")):
+    if report.settings.get("max_kl") and not report.audit and not (judged and report.reference.get("rollouts")):
         report.problems.append(_KL_NOT_MEASURED)
 
 

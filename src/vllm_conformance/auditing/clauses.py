@@ -1,0 +1,9 @@
+"""The clauses that only an audit has, in the order in which they see a batch."""
+
+from vllm_conformance.auditing.inspection import Inspector
+from vllm_conformance.auditing.logprobs import EngineLogprobs, TrainerLogprobs
+
+INSPECTORS: tuple[type[Inspector], ...] = (
+    EngineLogprobs,
+    TrainerLogprobs,
+)

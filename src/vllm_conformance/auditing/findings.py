@@ -1,0 +1,68 @@
+"""Turns what the clauses of an audit concluded into outcomes and findings."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from vllm_conformance.auditing.inspection import Conclusion, Inspector
+from vllm_conformance.auditing.spool import Spool
+from vllm_conformance.judging.judge import Judgement
+from vllm_conformance.results.report import ClauseResult, Finding, Outcome
+
+
+def judgement_of(inspector: Inspector, conclusion: Conclusion) -> Judgement:
+    rule = inspector.rule()
+    findings = [
+        Finding(
+            inspector.id,
+            rule,
+            fault.subject,
+            fault.expected,
+            fault.observed,
+            where="",
+            exchanges=[],
+            seen_in=list(map(str, fault.rollouts)),
+            judged=conclusion.checked,
+            likely_cause=fault.likely_cause,
+            cause=fault.cause,
+        )
+        for fault in conclusion.faults
+    ]
+    outcome: Outcome = "fail" if findings else "pass" if conclusion.checked else "not-applicable"
+    reason = findings[0].likely_cause if findings else None if conclusion.checked else conclusion.not_applicable
+    result = ClauseResult(
+        inspector.id, rule, outcome, reason, {"rollouts": conclusion.checked} if conclusion.checked else {}
+    )
+    result.faults = {each.key: [] for each in findings}
+    return Judgement(result, findings, notes=list(conclusion.notes))
+
+
+def told_once(findings: Iterable[Finding]) -> list[Finding]:
+    """The one with most rollouts comes first. A finding joins an earlier one of the same subject, or one of the same
+    cause that has all its rollouts."""
+    kept: list[Finding] = []
+    for finding in findings:
+        first = next((each for each in kept if _is_the_same_fault(each, finding)), None)
+        if first is None:
+            kept.append(replace(finding, also_breaks=[]))
+            continue
+        first.seen_in = list(dict.fromkeys([*first.seen_in, *finding.seen_in]))
+        if finding.clause not in (first.clause, *first.also_breaks):
+            first.also_breaks.append(finding.clause)
+    return sorted(kept, key=lambda each: -len(each.seen_in))
+
+
+def _is_the_same_fault(first: Finding, second: Finding) -> bool:
+    if first.cause == second.cause and first.subject == second.subject:
+        return True
+    alike = second.cause == first.cause or (second.clause, first.cause) == ("logprobs.range", "logprobs-mode")
+    return alike and first.clause != second.clause and set(second.seen_in) <= set(first.seen_in)
+
+
+def with_rollouts(finding: Finding, labels: Sequence[str | int], spool: Spool) -> Finding:
+    """`rollouts` is in the order of the files, and `where` names the clearest."""
+    if not finding.seen_in:
+        return finding
+    clearest = spool[int(finding.seen_in[0])]
+    named = "" if clearest.id is None else f"rollout {clearest.id} in "
+    where = ", ".join(filter(None, [f"{named}{clearest.file}, line {clearest.line}", finding.where]))
+    return replace(finding, where=where, rollouts=[labels[nth] for nth in sorted(map(int, finding.seen_in))])

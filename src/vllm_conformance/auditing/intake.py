@@ -1,0 +1,79 @@
+"""Reads the files once, and counts what was read and what was damaged."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_conformance.rollout_files.rollout import Damage, Rollout
+from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
+
+MOST_DAMAGE_LISTED = 1000
+_MOST_DAMAGE_TOLD = 5
+_TOKENS_AT_A_TIME = 50_000
+
+Source = tuple[str, Iterable[Rollout | Damage]]
+"""A file's name, and what it holds."""
+
+
+@dataclass
+class Intake:
+    sources: Sequence[Source]
+    say: Say
+    labels: list[str | int] = field(default_factory=list)
+    """Each rollout's id, or else its line number. With several files, a line number comes after the file's name."""
+    files: list[dict[str, Any]] = field(default_factory=list)
+    damage: list[Damage] = field(default_factory=list)
+    trainers: set[str | None] = field(default_factory=set)
+    stopped_at: Rollout | None = None
+
+    def chunks(self, deadline: float | None) -> Iterator[list[Rollout]]:
+        chunk, tokens, told = list[Rollout](), 0, time.monotonic()
+        for rollout in self._rollouts():
+            chunk.append(rollout)
+            self.labels.append(self._label(rollout))
+            if (tokens := tokens + len(rollout.prompt_ids) + len(rollout.token_ids)) < _TOKENS_AT_A_TIME:
+                continue
+            yield chunk
+            chunk, tokens = [], 0
+            if deadline is not None and time.monotonic() > deadline:
+                self.stopped_at = rollout
+                return
+            if time.monotonic() - told > PROGRESS_SECONDS:
+                told = time.monotonic()
+                self.say(f"Read {len(self.labels):,} rollouts, and is now in {rollout.file}")
+        if chunk:
+            yield chunk
+
+    def _rollouts(self) -> Iterator[Rollout]:
+        for name, found in self.sources:
+            counts: dict[str, Any] = {"name": name, "format": None, "rollouts": 0, "tokens": 0, "damaged": 0}
+            self.files.append(counts)
+            for each in found:
+                if isinstance(each, Damage):
+                    counts["damaged"] += 1
+                    self.damage += [each] * (len(self.damage) < MOST_DAMAGE_LISTED)
+                    continue
+                counts["format"] = each.trainer or "vllm-conformance"
+                counts["rollouts"] += 1
+                counts["tokens"] += len(each.trained)
+                yield each
+
+    def _label(self, rollout: Rollout) -> str | int:
+        if rollout.id is not None:
+            return rollout.id
+        return rollout.line if len(self.sources) == 1 else f"{rollout.file}:{rollout.line}"
+
+    def problems(self) -> Iterator[str]:
+        if damaged := sum(each["damaged"] for each in self.files):
+            told = [
+                f"{each.file}, line {each.line}: {each.problem.rstrip('.')}" for each in self.damage[:_MOST_DAMAGE_TOLD]
+            ]
+            told += [f"{damaged - len(told):,} more, which report.json lists"] * (damaged > len(told))
+            lines = "1 line is damaged and was" if damaged == 1 else f"{damaged:,} lines are damaged and were"
+            yield f"{lines} not checked: {'; '.join(told)}."
+        if last := self.stopped_at:
+            yield (
+                f"Half of --budget went on reading as far as {last.file}, line {last.line}. "
+                "What follows was not read, so the sample is no fair one. Give more time, or fewer files."
+            )

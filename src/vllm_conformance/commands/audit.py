@@ -1,0 +1,167 @@
+"""`audit FILE...`: judges a trainer's saved rollouts, and writes an ordinary run folder."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib import metadata
+from itertools import chain
+from typing import Any
+
+from vllm_conformance.auditing.clauses import INSPECTORS
+from vllm_conformance.auditing.figures import Figures
+from vllm_conformance.auditing.findings import judgement_of, told_once, with_rollouts
+from vllm_conformance.auditing.inspection import Audited
+from vllm_conformance.auditing.intake import Intake, Source
+from vllm_conformance.auditing.logprobs import EngineLogprobs
+from vllm_conformance.auditing.options import AuditOptions
+from vllm_conformance.auditing.replies import completion_of
+from vllm_conformance.auditing.rules import ReplyRules
+from vllm_conformance.auditing.scoring import Scoring
+from vllm_conformance.auditing.spool import Spool
+from vllm_conformance.auditing.stated import stated_mode, target_of
+from vllm_conformance.contract.target import Target
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.judging.conclude import conclude
+from vllm_conformance.judging.stored_run import StoredRun
+from vllm_conformance.judging.tally import each_note_once
+from vllm_conformance.judging.waivers import load_waivers
+from vllm_conformance.reference.launch import is_installed
+from vllm_conformance.reference.left_out import GAPS
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.merge import point_to_findings
+from vllm_conformance.results.report import EDITION, Report
+from vllm_conformance.rollout_files.rollout import Rollout
+from vllm_conformance.runner.suites import all_clauses, clause_bodies
+from vllm_conformance.servers.catalog import ModelEntry, resolve_model
+from vllm_conformance.servers.gpus import hardware
+from vllm_conformance.servers.process import Say
+
+_NOT_INSTALLED = 'An audit needs torch and accelerate. Run pip install ".[reference]" in a clone of vllm-conformance.'
+
+
+def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) -> StoredRun:
+    """Whatever is wrong with the options, or makes a whole file useless, is said before a folder is made."""
+    started, clock = time.time(), time.monotonic()
+    seconds = options.budget and 60 * options.budget
+    if not is_installed():
+        raise ConformanceError(_NOT_INSTALLED)
+    if options.reference == "off":
+        raise ConformanceError("An audit compares the rollouts with transformers, so --reference cannot be off.")
+    if options.out:
+        RunFolder.check_free(options.out)
+    entries = list(
+        {(entry := resolve_model(name, options.models_file)).name: entry for name in options.models}.values()
+    )
+    known = [*(each.id for each in all_clauses([])), *(each.id for each in INSPECTORS)]
+    waivers = load_waivers(options.waivers, known) if options.waivers else []
+    baseline = StoredRun.open(options.baseline) if options.baseline else None
+
+    intake = Intake(sources, say)
+    chunks = intake.chunks(seconds and clock + seconds / 2)
+    if not (first := next(chunks, None)):
+        raise ConformanceError(" ".join(["There is no rollout to audit.", *intake.problems()]))
+    mode, how = stated_mode(options, first[0].trainer)
+    target = target_of(entries, options, mode, say)
+    inspectors = [kind(target, options, intake.labels) for kind in INSPECTORS]
+    figures, counts = Figures(entries[0], intake.labels), Counter[str]()
+
+    with tempfile.TemporaryFile() as file:
+        spool, rules = Spool(file), ReplyRules(clause_bodies([]), target, options)
+        for chunk in chain([first], chunks):
+            members = [_spooled(rollout, spool, options) for rollout in chunk]
+            rules.read(members)
+            for inspector in inspectors:
+                inspector.read(members)
+        scoring = Scoring(spool, entries, target, options, say)
+        for batch in scoring.batches(seconds and clock + seconds):
+            for inspector in inspectors:
+                inspector.see(batch)
+            figures.see(batch)
+            compared = [each.engine for each in batch.members if each.engine and each.is_compared]
+            counts.update(sampled=len(batch.members), compared=len(compared))
+            counts.update(tokens=sum(len(each.rows.filled) for each in compared))
+        conclusions = [each.conclude() for each in inspectors]
+        judgements = [*map(judgement_of, inspectors, conclusions), *rules.conclude()]
+        found = told_once(finding for each in judgements for finding in each.findings)
+        findings = [with_rollouts(each, intake.labels, spool) for each in found]
+
+    report = Report(
+        _settings(options, entries, started),
+        server=_engine_facts(target),
+        clauses=[point_to_findings(each.result, findings, {}) for each in judgements],
+        findings=findings,
+        problems=[
+            *intake.problems(),
+            *(f"{each.result.id}: {each.cut_short}" for each in judgements if each.cut_short),
+        ],
+        notes=[*_left_out(scoring.left_out.counts), *each_note_once(judgements)],
+        waivers=waivers,
+        edition=EDITION,
+    )
+    for clause in report.clauses:
+        clause.required = clause.id == EngineLogprobs.id
+    report.audit = {
+        "files": intake.files,
+        "damaged": [asdict(each) for each in intake.damage],
+        "rollouts": {"read": len(intake.labels), "sampled": counts["sampled"], "compared": counts["compared"]},
+        "tokens": {"read": sum(each["tokens"] for each in intake.files), "compared": counts["tokens"]},
+        "left_out": scoring.left_out.counts,
+        "models": [each.name for each in entries],
+        "logprobs_mode": {"mode": mode, "known": how},
+        "reference": scoring.summary,
+        **{name: value for each in conclusions for name, value in each.figures.items()},
+        **figures.conclude(findings),
+    }
+    report.seconds = round(time.time() - started, 1)
+    run = StoredRun(RunFolder.create(options.out), report, target)
+    run.folder.write_json(run.folder.target, asdict(target))
+    run.folder.write_json(run.folder.surface, asdict(run.surface))
+    conclude(run, baseline)
+    run.folder.publish(report)
+    return run
+
+
+def _spooled(rollout: Rollout, spool: Spool, options: AuditOptions) -> Audited:
+    nth = len(spool)
+    spool.add(rollout)
+    return Audited(nth, rollout, completion_of(rollout, nth, options.sampling))
+
+
+def _left_out(counts: dict[str, dict[str, int]]) -> list[str]:
+    parts = [f"{counts[reason]['tokens']:,} tokens {words}" for reason, words in GAPS.items() if reason in counts]
+    return [f"The reference left out {'; '.join(parts)}."] if parts else []
+
+
+def _settings(options: AuditOptions, entries: Sequence[ModelEntry], started: float) -> dict[str, Any]:
+    first = entries[0]
+    return {
+        "suite_version": metadata.version("vllm-conformance"),
+        "started": datetime.fromtimestamp(started, UTC).isoformat(timespec="seconds"),
+        "profile": "audit",
+        "seed": options.seed,
+        "only": [],
+        "model": {"name": first.name, "source": first.source, "revision": first.revision},
+        "sampling": options.sampling,
+        "budget": options.budget,
+        "max_kl": options.max_kl,
+        "baseline": options.baseline and str(options.baseline.resolve()),
+        "command": options.command,
+        "hardware": hardware(),
+    }
+
+
+def _engine_facts(target: Target) -> dict[str, Any]:
+    """As they were stated. No server was asked."""
+    return {
+        "url": target.url,
+        "version": target.version,
+        "frontend": target.frontend,
+        "served_name": target.served_name,
+        "logprobs_mode": str(target.mode),
+        "absent_features": target.absent,
+        "precision": asdict(target.precision),
+        "tolerance": asdict(target.tolerance),
+    }
