@@ -34,7 +34,7 @@ from vllm_conformance.results.cells import combined_verdict
 from vllm_conformance.results.folder import RunFolder, new_folder
 from vllm_conformance.results.report import EXIT_STATUS
 from vllm_conformance.results.terminal import changes_screen, last_screen, matrix_screen, upgrade_screen
-from vllm_conformance.results.text import printable
+from vllm_conformance.results.text import for_a_log
 from vllm_conformance.rollout_files.reading import read_file
 from vllm_conformance.runner.arguments import (
     add_audit_options,
@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _complain(*lines: str) -> None:
     """A URL may be typed where none belongs, and be quoted back."""
-    print("error:", "\n".join(printable(without_passwords(line)) for line in lines), file=sys.stderr)
+    print("error:", "\n".join(for_a_log(without_passwords(line)) for line in lines), file=sys.stderr)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -192,7 +192,7 @@ def _options(arguments: argparse.Namespace) -> RunOptions:
 
 
 def _progress(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
+    print(for_a_log(line), file=sys.stderr, flush=True)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -259,19 +259,20 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 def _replay(arguments: argparse.Namespace) -> int:
     """Send a finding's stored case to any server. It fails if the fault recurs, be it a known one."""
+    run = StoredRun.open_live(arguments.run, "replay")
     if arguments.url is None and arguments.vllm is None:
         raise ConformanceError("Give --url for a running server, or --vllm for a release to install and start.")
-    return run_suites(replaying(StoredRun.open(arguments.run), arguments.clause, _options(arguments)), workers=0)
+    return run_suites(replaying(run, arguments.clause, _options(arguments)), workers=0)
 
 
 def _bisect(arguments: argparse.Namespace) -> int:
     """Install and start releases between two, to find the first on which a clause's stored case fails."""
-    run = StoredRun.open(arguments.run)
+    run = StoredRun.open_live(arguments.run, "bisect")
     found = bisect(run, arguments.clause, arguments.good, arguments.bad, _options(arguments), _progress)
     lines = [f"First bad release: {found.bad}", f"Last good release: {found.good}", f"  {found.symptom}"]
     if found.skipped:
         lines.append(f"It may have begun in one that was skipped: {', '.join(found.skipped)}")
-    print("\n".join(map(printable, lines)))
+    print("\n".join(map(for_a_log, lines)))
     return 0
 
 

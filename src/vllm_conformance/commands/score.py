@@ -39,7 +39,7 @@ def score_run(
     """Replaces the outcomes of the clauses that need the reference. If it cannot be had, the folder stays as it was."""
     if (path / "changes.json").is_file():
         raise ConformanceError(f"{path} holds a comparison. Give the folder of one run, such as an upgrade's `to`.")
-    run = StoredRun.open(path)
+    run = StoredRun.open_live(path, "score")
     folder, report = run.folder, run.report
     if device == "off":
         raise ConformanceError("score is the reference pass, so --reference cannot be off.")

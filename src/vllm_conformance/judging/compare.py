@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging import shapes
+from vllm_conformance.judging.compare_audits import compare_audits
 from vllm_conformance.judging.known_faults import affects, faults
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import waiver_for
@@ -52,7 +53,14 @@ class _Fault:
 def require_same_model(run: StoredRun, target: Target, model: dict[str, str | None]) -> None:
     """`target` and `model` are those of the other run."""
     old, cause = run.model, None
-    if old and model:
+    if run.target.is_audit != target.is_audit:
+        kinds = ["a run against a server", "an audit of saved rollouts"]
+        cause = f"{kinds[run.target.is_audit]}, and the other is {kinds[target.is_audit]}"
+        raise ConformanceError(f"The runs cannot be compared: {run.folder.path} is {cause}. Give two of a kind.")
+    if target.is_audit:  # Training changes the weights at every step, so any checkpoint of the model will do.
+        if len({(each.model_type, each.vocab_size) for each in (run.target.model, target.model) if each}) > 1:
+            cause = f"another model: {old['source']}, not a checkpoint of {model['source']}"
+    elif old and model:
         if old["source"] != model["source"]:
             cause = f"another model: {old['source']}, not {model['source']}"
         elif old["revision"] and model["revision"] and old["revision"] != model["revision"]:
@@ -72,6 +80,9 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
         gaps = [f"{clause.id} could not be checked." for clause in report.clauses if report.leaves_a_gap(clause)]
         if problems := report.problems or gaps or nothing_checked(report):
             changes.problems.append(f"The {side} run is not whole: {problems[0]}")
+    if after.report.audit:
+        compare_audits(before.report, after.report, changes)
+        return changes
     if not after.report.interrupted:  # What an interruption kept from being checked, the server has not lost.
         _compare_coverage(before, after, changes)
     _compare_faults(before, after, changes)

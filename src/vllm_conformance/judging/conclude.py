@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.assess import assess
 from vllm_conformance.judging.clients.contract import Contract
-from vllm_conformance.judging.compare import compare, new_breaches
+from vllm_conformance.judging.compare import compare, new_breaches, require_same_model
+from vllm_conformance.judging.compare_audits import excuse_findings
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import apply_waivers, waiver_for
 from vllm_conformance.results.changes import Changes
@@ -25,7 +27,10 @@ def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
     for client in report.clients:
         _settle_clause(client, report)
     apply_waivers(report)
-    if baseline:
+    if report.audit:
+        report.changes = compare(baseline, run, []) if baseline else None
+        excuse_findings(report, baseline.report if baseline else None)
+    elif baseline:
         earlier = _assess(baseline, contracts.named, contracts.others, kept)
         report.changes = compare(baseline, run, list(zip(earlier, report.clients, strict=True)))
         if not report.strict:  # Whatever is new fails the changes, and so the run.
@@ -34,6 +39,9 @@ def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
 
 def diff(before: StoredRun, after: StoredRun, clients: Sequence[Contract]) -> Changes:
     """The clients that the second run named count too, and so do its waivers."""
+    require_same_model(before, after.target, after.model)
+    if clients and after.report.audit:
+        raise ConformanceError("An audit checks no client's contract, so leave out --client.")
     stored, given = after.contracts, {contract.name for contract in clients}
     named = [*clients, *(each for each in stored.named if each.name not in given)]
     others = [each for each in stored.others if each.name not in given]

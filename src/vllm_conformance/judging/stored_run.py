@@ -1,5 +1,6 @@
 """A run folder, opened."""
 
+import shlex
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.files import read_json
 from vllm_conformance.judging.clients.contract import Contract
 from vllm_conformance.judging.surface import SurfaceBuilder, request_digest
+from vllm_conformance.results.audit.facts import subject
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import EDITION, ClauseResult, Finding, Report
 from vllm_conformance.results.surface import Surface
@@ -34,6 +36,11 @@ class StoredRun:
     @classmethod
     def open(cls, path: Path) -> Self:
         """An upgrade's folder stands for its second run."""
+        if path.is_file():
+            raise ConformanceError(
+                f"{path} is not a run folder, but a file. "
+                f"If it holds saved rollouts, run: vllm-conformance audit {shlex.quote(str(path))} --model CHECKPOINT"
+            )
         folder = RunFolder((path / "to" if (path / "changes.json").is_file() else path).resolve())
         report = folder.load()
         if not report.server:
@@ -50,8 +57,20 @@ class StoredRun:
             )
         return cls(folder, report, read_json(folder.target, Target))
 
+    @classmethod
+    def open_live(cls, path: Path, use: str) -> Self:
+        """For a `use` that needs a server's exchanges."""
+        if (run := cls.open(path)).report.audit:
+            raise ConformanceError(
+                f"{path} holds an audit of saved rollouts, and {use} needs a run against a server. To check the "
+                "rollouts again, give them to `vllm-conformance audit`; `diff` and `audit --baseline` take this folder."
+            )
+        return run
+
     @property
     def label(self) -> str:
+        if self.report.audit:
+            return f"{subject(self.report)} ({self.folder.path.name})"
         return f"vLLM {self.target.version}" if self.target.version else self.target.url
 
     @property

@@ -113,7 +113,7 @@ def _notes_on_strangers(report: Report) -> list[str]:
     return [
         f"The waiver for {waiver.clause} accepts nothing here: this run has no client of that name."
         for waiver in report.waivers
-        if report.clauses and waiver.clause and is_client(waiver.clause) and waiver.clause not in known
+        if report.clauses and not report.audit and is_client(waiver.clause or "") and waiver.clause not in known
     ]
 
 
@@ -142,7 +142,8 @@ def _accepts(waiver: Waiver, clause: ClauseResult, key: str, report: Report) -> 
 def _with_status(waiver: Waiver, report: Report) -> Waiver:
     needed = any(_accepts(waiver, clause, key, report) for clause in report.clauses for key in clause.faults)
     checked = [clause.id for clause in report.clauses if clause.checked]
-    looked = waiver.clause in checked if waiver.clause else not (report.settings.get("only") or report.problems)
+    is_partial = report.settings.get("only") or report.problems or report.audit
+    looked = waiver.clause in checked if waiver.clause else not is_partial
     if _expired(waiver) and (needed or not looked):
         return replace(waiver, status="expired")
     return replace(waiver, status="applied" if needed else "unneeded" if looked else "unchecked")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_conformance.checks.rows import Rows
-from vllm_conformance.checks.track import Track
+from vllm_conformance.checks.track import Floats, Integers, Track
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.wire.completion import Completion
 
@@ -21,6 +21,8 @@ THRESHOLDS = {
 MOST_POINTS = 600
 WORST_POINTS = 100
 MOST_BINS = 32
+LARGEST_GAP, _LARGEST_EXPONENT = 1e4, 50
+"""They keep a gross fault's figures finite."""
 
 
 def figures(scored: Sequence[Scored]) -> dict[str, Any]:
@@ -42,12 +44,56 @@ def figures(scored: Sequence[Scored]) -> dict[str, Any]:
 def unexplained_kl(scored: Sequence[Scored]) -> float:
     """`kl_k3`, less the reference's own wobble. It grows exponentially, so one token on an edge would decide it."""
     tokens = Track.joined([each.of_tokens().track for each in _rollouts(scored)])
-    return _kl(np.copysign(tokens.sizes, -tokens.signed))
+    return float(k3(np.copysign(tokens.sizes, -tokens.signed)).mean())
 
 
-def _kl(d: NDArray[np.float64]) -> float:
-    bounded = d.clip(-50, 50)
-    return float((np.expm1(bounded) - bounded).mean())
+def k3(d: Floats) -> Floats:
+    """Here and below, d is the trainer's logprob minus the engine's."""
+    bounded = d.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+    return np.asarray(np.expm1(bounded) - bounded)
+
+
+def exp_abs(d: Floats) -> Floats:
+    return np.asarray(np.exp(np.abs(d).clip(max=_LARGEST_EXPONENT)))
+
+
+def probability_gaps(served: Floats, d: Floats) -> Floats:
+    return np.asarray(np.abs(np.exp((served + d).clip(max=0)) - np.exp(served.clip(max=0))))
+
+
+def worth_plotting(sizes: Floats) -> Integers:
+    """The indexes of the largest, which thinning must not hide, and evenly of the rest."""
+    worst, rest = np.split(np.argsort(-sizes, kind="stable"), [WORST_POINTS])
+    return np.concatenate([worst, rest[:: len(rest) // (MOST_POINTS - WORST_POINTS) + 1]])
+
+
+class ByPosition:
+    """|d| by a token's place in its sequence, in bins."""
+
+    def __init__(self, last_position: int) -> None:
+        self._width = last_position // MOST_BINS + 1
+        self._tokens, self._sums, self._largest = np.zeros((3, MOST_BINS))
+
+    def add(self, positions: Integers, d: Floats) -> None:
+        """NaN is left out."""
+        known = ~np.isnan(d)
+        sizes, bins = np.abs(d[known]).clip(max=LARGEST_GAP), positions[known] // self._width
+        self._tokens += np.bincount(bins, minlength=MOST_BINS)
+        self._sums += np.bincount(bins, sizes, MOST_BINS)
+        np.maximum.at(self._largest, bins, sizes)
+
+    @property
+    def mean(self) -> float | None:
+        return round(float(self._sums.sum() / self._tokens.sum()), 6) if self._tokens.any() else None
+
+    def bins(self) -> list[dict[str, float]]:
+        columns = zip(self._tokens.tolist(), self._sums.tolist(), self._largest.tolist(), strict=True)
+        return [
+            {"first": nth * self._width, "last": (nth + 1) * self._width - 1, "tokens": int(tokens)}
+            | {"mean": round(total / tokens, 6), "largest": round(largest, 6)}
+            for nth, (tokens, total, largest) in enumerate(columns)
+            if tokens
+        ]
 
 
 def _rollouts(scored: Sequence[Scored]) -> list[Scored]:
@@ -63,39 +109,31 @@ def _pairs(rollouts: Sequence[Scored], replayed: bool) -> NDArray[np.float64]:
 
 
 def _sample(rollouts: Sequence[Scored]) -> list[list[float]]:
-    """[server, reference] for the tokens that differ most, which thinning must not hide, and evenly of the rest."""
+    """[server, reference] for some tokens."""
     served, d = _pairs(rollouts, replayed=False)
-    worst, rest = np.split(np.argsort(-np.abs(d), kind="stable"), [WORST_POINTS])
-    kept = np.concatenate([worst, rest[:: len(rest) // (MOST_POINTS - WORST_POINTS) + 1]])
-    return list(np.column_stack([served, served + d])[kept].clip(-1e4, 1e4).round(3).tolist())
+    pairs = np.column_stack([served, served + d])[worth_plotting(np.abs(d))]
+    return list(pairs.clip(-LARGEST_GAP, LARGEST_GAP).round(3).tolist())
 
 
 def _by_position(scored: Sequence[Scored]) -> list[dict[str, float]]:
-    """|d| by a token's place in its sequence. Prompts count too: they are what reaches the far positions."""
+    """Prompts count too: they are what reaches the far positions."""
     tokens = Track.joined([each.of_tokens().track for each in scored])
-    width = int(tokens.positions.max(initial=0)) // MOST_BINS + 1
-    errors, bins = np.abs(tokens.signed).clip(max=1e4), tokens.positions // width
-    return [
-        {"first": nth * width, "last": (nth + 1) * width - 1, "tokens": len(found)}
-        | {"mean": round(float(found.mean()), 6), "largest": round(float(found.max()), 6)}
-        for nth in range(MOST_BINS)
-        if len(found := errors[bins == nth])
-    ]
+    errors = ByPosition(int(tokens.positions.max(initial=0)))
+    errors.add(tokens.positions, tokens.signed)
+    return errors.bins()
 
 
 def _mismatch(rollouts: Sequence[Scored], replayed: bool) -> dict[str, float] | None:
-    # d is the trainer's logprob minus the server's. The clip keeps a gross fault's exponentials finite.
-    served, d = _pairs(rollouts, replayed).clip(-1e4, 1e4)
+    served, d = _pairs(rollouts, replayed).clip(-LARGEST_GAP, LARGEST_GAP)
     if not len(d):
         return None
-    bounded = d.clip(-50, 50)
     values = {
         "mean_abs_diff": np.abs(d).mean(),
         "p99_abs_diff": np.quantile(np.abs(d), 0.99),
         "max_abs_diff": np.abs(d).max(),
-        "mean_exp_abs_diff": np.exp(np.abs(bounded)).mean(),
-        "kl_k3": _kl(d),
+        "mean_exp_abs_diff": exp_abs(d).mean(),
+        "kl_k3": k3(d).mean(),
         "signed_bias": d.mean(),
-        "mean_abs_probability_diff": np.abs(np.exp(served.clip(max=0)) * np.expm1(bounded)).mean(),
+        "mean_abs_probability_diff": probability_gaps(served, d).mean(),
     }
     return {"tokens": len(d)} | {name: round(float(value), 6) for name, value in values.items()}

@@ -7,7 +7,7 @@ from vllm_conformance.results.report import KILLED_SERVER, Report
 
 
 def caveats(report: Report) -> list[str]:
-    if not report.server:
+    if report.audit or not report.server:
         return []
     about_the_model = _with_a_model if report.settings.get("model") else _without_a_model
     return [*_left_dead(report), *about_the_model(report), *_earlier_scores(report), *_replayed_clients(report)]

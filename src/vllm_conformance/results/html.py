@@ -13,12 +13,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from vllm_conformance.results import text
+from vllm_conformance.results.audit import facts
+from vllm_conformance.results.audit.answer import answer
+from vllm_conformance.results.audit.plots import audit_plots
+from vllm_conformance.results.audit.tokens import coloured, steps
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.plots import plots
 from vllm_conformance.results.report import Report
 
+_MOST_ROWS = 200
 _PACKAGE = "vllm_conformance.results"
 _TEMPLATES = Environment(
     loader=PackageLoader(_PACKAGE),
@@ -32,8 +37,16 @@ _TEMPLATES = Environment(
 
 
 def report_html(report: Report) -> str:
+    if report.audit:
+        return _audit_html(report)
     values = {"report": report, "plots": plots(report), "provenance": _provenance(report), "dumps": json.dumps}
     return _page("report.html", caveats(report), **values)
+
+
+def _audit_html(report: Report) -> str:
+    values = {"report": report, "plots": audit_plots(report), "provenance": _audit_provenance(report), "facts": facts}
+    values |= {"answer": answer(report), "steps": steps(report), "coloured": coloured, "most_rows": _MOST_ROWS}
+    return _page("audit.html", **values)
 
 
 def changes_html(changes: Changes) -> str:
@@ -58,6 +71,19 @@ def _page(template: str, left_out: Sequence[str] = (), **values: Any) -> str:
 def _link(cell: Cell) -> str:
     """Relative whatever the folder is called: it cannot name a scheme or a host."""
     return f"./{quote(cell.folder, errors='backslashreplace')}/report.html"
+
+
+def _audit_provenance(report: Report) -> dict[str, Any]:
+    audit, shared = report.audit, _provenance(report)
+    kept = ("Model revision", "Suite version", "Suite's hardware", "Started", "Limit on KL (--max-kl)", "Seed", "Command")
+    return {
+        "Files": facts.some([each["name"] for each in audit["files"]], _MOST_ROWS),
+        "Checkpoints": ", ".join(audit["models"]),
+        "Sampling (--sampling)": json.dumps(report.settings["sampling"]) if report.settings["sampling"] else "none",
+        "Allowed noise (--noise)": report.server["tolerance"]["noise"],
+        "Reference's devices": ", ".join(audit["reference"].get("devices", ())),
+        **{name: shared[name] for name in kept},
+    }
 
 
 def _provenance(report: Report) -> dict[str, Any]:

@@ -5,15 +5,20 @@ from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
+from vllm_conformance.results.audit import facts
+from vllm_conformance.results.audit.answer import answer, headline
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell
-from vllm_conformance.results.report import ClauseResult, Report
+from vllm_conformance.results.report import ClauseResult, Finding, Report
 from vllm_conformance.results.text import difference, explanation, nothing_checked, printable
 
 
 def junit_xml(report: Report) -> bytes:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="vllm-conformance", time=f"{report.seconds:.3f}")
+    if report.audit:
+        head = ElementTree.SubElement(suite, "properties")
+        ElementTree.SubElement(head, "property", name="answer", value=printable(answer(report)))
     for clause in report.clauses:
         family = clause.id.partition(".")[0]
         case = ElementTree.SubElement(suite, "testcase", classname=family, name=clause.id, time=f"{clause.seconds:.3f}")
@@ -61,11 +66,16 @@ def _document(root: ElementTree.Element) -> bytes:
 def _describe(case: ElementTree.Element, clause: ClauseResult, report: Report) -> None:
     findings = report.findings_of(clause.id)
     tag = "failure" if report.is_red(clause) else "error" if report.leaves_a_gap(clause) else "skipped"
-    summary = difference(findings[0]) if findings else printable(clause.reason or "")
+    if report.audit:
+        findings = [each for each in facts.weighed(report) if each in findings]
+    tell = headline if report.audit else difference
+    summary = printable(tell(findings[0]) if findings else clause.reason or "")
     excuse = f" ({printable(clause.excused)})" if clause.excused else ""
     element = ElementTree.SubElement(case, tag, message=f"{clause.outcome}{excuse}: {summary}")
-    element.text = "\n".join(
-        printable(line)
-        for finding in findings
-        for line in (*explanation(finding), *(evidence.curl for evidence in finding.exchanges))
-    )
+    element.text = "\n".join(printable(line) for finding in findings for line in _lines(finding, report))
+
+
+def _lines(finding: Finding, report: Report) -> list[str]:
+    if report.audit:
+        return [facts.title(finding), *(f"{label}: {words}" for label, words in facts.of_finding(finding))]
+    return [*explanation(finding), *(evidence.curl for evidence in finding.exchanges)]

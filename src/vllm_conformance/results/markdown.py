@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 
 from vllm_conformance.results import text
+from vllm_conformance.results.audit import facts
+from vllm_conformance.results.audit.answer import answer
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import ClientResult, Finding, Report
@@ -11,18 +13,12 @@ from vllm_conformance.results.report import ClientResult, Finding, Report
 # GitHub takes 65,536 characters. A comment has at most 19 lists, which keeps it under 60,000.
 _LONGEST_LIST = 2500
 _LONGEST_TEXT = 400
+_LONGEST_ANSWER = 1000
+_MOST_AUDIT_FINDINGS = 5
 
 
 def report_markdown(report: Report) -> str:
-    blocks = [f"## {report.verdict.upper()}: {_code(text.subject(report))}"]
-    blocks[0] += "".join(f"; {_code(caveat)}" for caveat in caveats(report))
-    blocks += _list("", [*text.reasons(report), *(f"Problem: {_code(problem)}" for problem in report.problems)])
-    if reached := text.depth(report):
-        blocks.append(f"Depth: up to {reached}.")
-    if changes := report.changes:
-        blocks += [f"### Changes from {_code(changes.before)} to {_code(changes.after)}", *_changes(changes)]
-    blocks += _list("### Clients", [line for client in text.weighed_clients(report) for line in _client(client)])
-    blocks += _list("### Findings", [_finding(*each) for each in text.weighed_findings(report)])
+    blocks = _of_an_audit(report) if report.audit else _of_a_run(report)
     waivers = [
         f"**{waiver.status}** {_code(waiver.accepts)}, until {_code(waiver.expires)}: {_code(waiver.reason)}"
         for waiver in text.weighed_waivers(report)
@@ -35,9 +31,45 @@ def report_markdown(report: Report) -> str:
         also = " that no named client relies on" if report.clients and report.edition > 1 else ""
         unchecked.insert(0, f"every clause outside {_code(', '.join(only), 150)}{also}")
     blocks += _list("### Waivers", waivers) + _list("### Not checked", unchecked)
-    facts = {"suite": "suite_version", "seed": "seed", "command": "command"}
-    known = [f"{name} {_code(report.settings[key])}" for name, key in facts.items() if key in report.settings]
-    return "\n\n".join([*blocks, " · ".join([f"{report.requests} requests", *known])]) + "\n"
+    names = {"suite": "suite_version", "seed": "seed", "command": "command"}
+    known = [f"{name} {_code(report.settings[key])}" for name, key in names.items() if key in report.settings]
+    requests = [] if report.audit else [f"{report.requests} requests"]
+    return "\n\n".join([*blocks, " · ".join([*requests, *known])]) + "\n"
+
+
+def _of_a_run(report: Report) -> list[str]:
+    blocks = [f"## {report.verdict.upper()}: {_code(text.subject(report))}"]
+    blocks[0] += "".join(f"; {_code(caveat)}" for caveat in caveats(report))
+    blocks += _list("", [*text.reasons(report), *(f"Problem: {_code(problem)}" for problem in report.problems)])
+    if reached := text.depth(report):
+        blocks.append(f"Depth: up to {reached}.")
+    blocks += _since_the_baseline(report)
+    blocks += _list("### Clients", [line for client in text.weighed_clients(report) for line in _client(client)])
+    return blocks + _list("### Findings", [_finding(*each) for each in text.weighed_findings(report)])
+
+
+def _of_an_audit(report: Report) -> list[str]:
+    def labelled(lines: Sequence[facts.Fact]) -> list[str]:
+        return [f"{label}: {_code(words)}" for label, words in lines]
+
+    blocks = [f"## {report.verdict.upper()}: {_code(answer(report), _LONGEST_ANSWER)}"]
+    blocks += _list("", labelled([*(("Problem", each) for each in report.problems), *facts.of_the_audit(report)]))
+    for finding in (findings := facts.weighed(report))[:_MOST_AUDIT_FINDINGS]:
+        heading = f"### {'Excused' if finding.excused else 'Finding'}: {_code(facts.title(finding), 150)}"
+        blocks += _list(heading, labelled(facts.of_finding(finding)))
+    rest = [f"{_code(facts.title(each), 150)}: {_code(each.cause)}" for each in findings[_MOST_AUDIT_FINDINGS:]]
+    metrics = []
+    for each in report.audit["metrics"]:
+        metrics.append(f"**{_code(facts.metrics_heading(each))}**")
+        metrics += [f"{_code(trainer)}: {_code(values)}" for trainer, values in facts.metrics_lines(each)]
+    blocks += _list("### Other findings", rest) + _since_the_baseline(report) + _list("### Metrics", metrics)
+    return blocks + _list("### Notes", list(map(_code, report.notes)))
+
+
+def _since_the_baseline(report: Report) -> list[str]:
+    if not (changes := report.changes):
+        return []
+    return [f"### Changes from {_code(changes.before)} to {_code(changes.after)}", *_changes(changes)]
 
 
 def changes_markdown(changes: Changes) -> str:

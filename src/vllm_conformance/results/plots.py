@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from vllm_conformance.results.report import Report
 
@@ -32,6 +33,9 @@ class Plot:
     axes: tuple[Axis, Axis] | None = None
     series: dict[str, list[Point]] = field(default_factory=dict)
     scatter: bool = False
+    """Two values of each thing, which would agree on the diagonal."""
+    dots: bool = False
+    """No line joins the points."""
 
 
 def plots(report: Report) -> list[Plot]:
@@ -55,11 +59,10 @@ def _positions(report: Report) -> Plot:
         name: _finite([((each["first"] + each["last"]) / 2, each[name]) for each in bins])
         for name in ("mean", "largest")
     }
-    if not (points := series["mean"] + series["largest"]):
+    if not any(series.values()):
         return Plot(title, _why_none(report, "error_by_position", "no token was scored"))
-    across, up = _ticks([0, *(x for x, _ in points)], least_step=1), _ticks([0, *(y for _, y in points)])
     caption = f"{sum(each['tokens'] for each in bins)} prompt and output tokens, in bins."
-    return Plot(title, caption, _axes("position in the sequence", across, "|d| in nats", up), series)
+    return Plot(title, caption, from_zero("position in the sequence", "|d| in nats", series), series)
 
 
 def _routing(report: Report) -> Plot:
@@ -82,6 +85,12 @@ def _why_none(report: Report, key: str, otherwise: str) -> str:
 
 def _finite(points: list[Point]) -> list[Point]:
     return [point for point in points if all(map(math.isfinite, point))]
+
+
+def from_zero(x_label: str, y_label: str, series: dict[str, list[Point]]) -> tuple[Axis, Axis]:
+    """For a size against a count."""
+    across, up = zip((0, 0), *chain.from_iterable(series.values()), strict=True)
+    return _axes(x_label, _ticks(across, least_step=1), y_label, _ticks(up))
 
 
 def _axes(x_label: str, across: list[float], y_label: str, up: list[float]) -> tuple[Axis, Axis]:

@@ -91,6 +91,8 @@ class Finding:
     """`likely_cause` as one word, for programs."""
     rollouts: list[str | int] = field(default_factory=list)
     """In an audit: the ids, or else the line numbers, of the rollouts at fault."""
+    excused: str | None = None
+    """In an audit: why it does not count, though another finding of its clause may."""
 
     @property
     def outcome(self) -> Outcome:

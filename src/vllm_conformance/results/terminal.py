@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_conformance.results.audit import facts
+from vllm_conformance.results.audit.answer import answer
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.changes import Changes
@@ -12,10 +14,11 @@ from vllm_conformance.results.report import ClientResult, Report
 from vllm_conformance.results.text import (
     depth,
     explanation,
+    for_a_log,
     limits_used,
+    not_checked,
     nothing_checked,
     policy_gaps,
-    printable,
     rounding,
 )
 
@@ -40,6 +43,8 @@ _FIGURES = {
 
 
 def last_screen(report: Report, folder: Path) -> list[str]:
+    if report.audit:
+        return _audit_screen(report, folder)
     lines = [""]
     for finding in report.findings:
         lines.append(f"{finding.outcome.upper()} {finding.clause}")
@@ -75,7 +80,31 @@ def last_screen(report: Report, folder: Path) -> list[str]:
         note += f"; {excused} waived or as in the baseline"
     verdict = f"Verdict:  {report.verdict.upper()} ({counts}{note}) in {report.seconds:.0f} s"
     lines.append("; ".join([verdict, *caveats(report)]))
-    return [printable(line) for line in lines]
+    return [for_a_log(line) for line in lines]
+
+
+def _audit_screen(report: Report, folder: Path) -> list[str]:
+    def labelled(label: str, text: object) -> str:
+        return f"{label + ':':9} {text}"
+
+    lines = [f"{report.verdict.upper()}: {answer(report)}", ""]
+    for finding in facts.weighed(report):
+        lines.append(f"{'EXCUSED' if finding.excused else finding.outcome.upper()} {facts.title(finding)}")
+        lines += [*(f"  {labelled(*each)}" for each in facts.of_finding(finding)), ""]
+    if report.changes:
+        lines += [*changes_screen(report.changes), ""]
+    lines += [labelled("Problem", each) for each in report.problems]
+    lines += [labelled(*each) for each in facts.of_the_audit(report)]
+    for metrics in report.audit["metrics"]:
+        lines.append(labelled("Metrics", facts.metrics_heading(metrics)))
+        lines += [f"  {trainer + ':':12} {values}" for trainer, values in facts.metrics_lines(metrics)]
+    for needed in (True, False):
+        if groups := [f"{', '.join(ids)} ({reason})" for gap, reason, ids in not_checked(report) if gap == needed]:
+            lines.append(labelled("Not checked, though needed" if needed else "Not checked", "; ".join(groups)))
+    lines += [*_waivers(report), *(labelled("Note", each) for each in report.notes), labelled("Results", folder)]
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in report.outcomes.most_common())
+    lines.append(labelled("Verdict", f"{report.verdict.upper()} (clauses: {counts}) in {report.seconds:.0f} s"))
+    return [for_a_log(line) for line in lines]
 
 
 def changes_screen(changes: Changes) -> list[str]:
@@ -90,7 +119,7 @@ def changes_screen(changes: Changes) -> list[str]:
             lines.append(f"  and {hidden} more, which the HTML and JSON reports list")
     if changes.drift:
         lines += ["", f"Logprobs of the same tokens moved by {changes.drift}."]
-    return [printable(line) for line in (*lines, *(f"Note:     {text}" for text in changes.notes))]
+    return [for_a_log(line) for line in (*lines, *(f"Note:     {text}" for text in changes.notes))]
 
 
 def upgrade_screen(report: Report, folder: Path) -> list[str]:
@@ -99,12 +128,12 @@ def upgrade_screen(report: Report, folder: Path) -> list[str]:
     if report.strict and (red := [clause.id for clause in report.clauses if report.is_red(clause)]):
         lines.append(f"Strict:   not waived, new or not: {', '.join(red)}")
     lines.append("; ".join([f"Verdict:  {report.verdict.upper()}", *caveats(report)]))
-    return [*changes_screen(report.changes), *map(printable, lines)]
+    return [*changes_screen(report.changes), *map(for_a_log, lines)]
 
 
 def matrix_screen(cells: Sequence[Cell], folder: Path) -> list[str]:
     lines = [f"{cell.outcome.upper():11}{cell.label}: {cell.reason}" for cell in cells]
-    return [*map(printable, ["", *lines, f"Results:  {folder}"]), f"Verdict:  {combined_verdict(cells).upper()}"]
+    return [*map(for_a_log, ["", *lines, f"Results:  {folder}"]), f"Verdict:  {combined_verdict(cells).upper()}"]
 
 
 def _client(client: ClientResult) -> list[str]:

@@ -1,5 +1,6 @@
 """Wording shared by the views. Text from a server stays text in all of them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,11 @@ from vllm_conformance.results.report import ClauseResult, ClientResult, Finding,
 def printable(text: str) -> str:
     """Spells out control characters, which a terminal would obey and XML forbids."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def for_a_log(line: str) -> str:
+    """Also spells out the start of what GitHub Actions, Azure Pipelines or TeamCity would obey in a job's output."""
+    return re.sub(r"(?<=#)#(?=\w*\[)|^ *:(?=:)", lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):x}", printable(line))
 
 
 def difference(finding: Finding) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from vllm_conformance.auditing.clauses import INSPECTORS
 from vllm_conformance.contract.clause import Clause, names_in, select
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.families.own_traffic import CLAUSE as OWN_TRAFFIC
@@ -53,7 +54,7 @@ class Inputs:
         """For pytest, which needs the contracts before it can say what other clauses it has collected."""
         load_catalog(options.models)
         suites = load_suites(options.suites)
-        replayed = StoredRun.open(options.replay) if options.replay else None
+        replayed = StoredRun.open_live(options.replay, "replay") if options.replay else None
         only, client_files = names_in(options.only), read_clients(options.clients)
         named = _named(list(client_files.values()), only, replayed)
         others = [] if only else [each for each in shipped() if each.name not in {own.name for own in named}]
@@ -61,7 +62,7 @@ class Inputs:
             Contracts(named, others),
             [],
             read_waivers(options.waivers) if options.waivers else [],
-            StoredRun.open(options.baseline) if options.baseline else None,
+            StoredRun.open_live(options.baseline, "--baseline of a live run") if options.baseline else None,
             replayed,
             suites,
             client_files,
@@ -89,7 +90,8 @@ class Inputs:
             }
             require_relied_on(self.client_files, ids)
             if options.waivers:
-                require_waivable(options.waivers, self.waivers, ids | {each.clause_id for each in self.contracts.named})
+                ids |= {*(each.clause_id for each in self.contracts.named), *(each.id for each in INSPECTORS)}
+                require_waivable(options.waivers, self.waivers, ids)
 
     def require_selection(self) -> list[Clause]:
         """For commands that would find a mistyped `--only` only once they start a run."""

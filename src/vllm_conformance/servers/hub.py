@@ -59,7 +59,7 @@ def ask_worker(
         return _result(answer.read_bytes())
 
 
-def ask_resident_worker(task: Literal["template"], model: str, **arguments: object) -> dict[str, Any]:
+def ask_resident_worker(task: Literal["template", "pieces"], model: str, **arguments: object) -> dict[str, Any]:
     """For many small questions about files that are already here: transformers loads only once."""
     worker = _resident_worker()
     assert worker.stdin and worker.stdout

@@ -6,6 +6,7 @@ it answers one line of its input at a time, for as long as that stays open.
 
 import json
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cache
@@ -14,6 +15,7 @@ from typing import Any
 from unittest.mock import Mock, patch
 
 _HUB_TIMEOUT_SECONDS = 7
+_LONGEST_CHARACTER = 4
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "*processor_config.json", "*.index.json", "chat_template*"),
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "special_tokens_map.json", "added_tokens.json"),
@@ -168,6 +170,29 @@ def template(
     return {"prompts": {text: tokenizer.encode(text, add_special_tokens=False) for text in dict.fromkeys(texts)}}
 
 
+def pieces(location: str, revision: str | None, trust_remote_code: bool, sequences: list[list[int]]) -> dict[str, Any]:
+    """The text that each token adds. A character that takes several tokens goes to the last of them."""
+    tokenizer, _ = _tokenizer(location, revision, trust_remote_code)
+    known = range(len(tokenizer))
+
+    def text(ids: list[int]) -> str:
+        return str(tokenizer.decode([each for each in ids if each in known], clean_up_tokenization_spaces=False))
+
+    def of(ids: list[int]) -> Iterator[str]:
+        context = done = 0  # Alone, a token may lose its leading space, so it is decoded after the one before.
+        for end, token in enumerate(ids, 1):
+            longer = text(ids[context:end])
+            if token not in known:
+                yield f"<id {token}>"
+            elif longer.endswith("\ufffd") and end - done < _LONGEST_CHARACTER and end < len(ids):
+                yield ""
+            else:
+                yield longer[len(text(ids[context:done])) :]
+                context, done = done, end
+
+    return {"pieces": [list(of(ids)) for ids in sequences]}
+
+
 def _experts(config: Any) -> dict[str, Any] | None:
     """The shape of the model's routing, for the architectures whose layout is known."""
     if config.model_type not in ("qwen3_moe", "granitemoe"):
@@ -197,7 +222,7 @@ def _summary(error: Exception) -> str:
 
 def _answer(request: str) -> str:
     task, model, arguments = json.loads(request)
-    tasks: dict[str, Any] = {"facts": facts, "download": download, "listing": listing, "template": template}
+    tasks: dict[str, Any] = {each.__name__: each for each in (facts, download, listing, template, pieces)}
     try:
         return json.dumps({"result": tasks[task](model, **arguments)})
     except ModelError as error:

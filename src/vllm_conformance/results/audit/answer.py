@@ -1,0 +1,85 @@
+"""The sentence that every view of an audit begins with: who is off, why, and in how many rollouts."""
+
+import re
+
+from vllm_conformance.results.report import Finding, Report
+
+
+def answer(report: Report) -> str:
+    counted = [each for each in report.findings if report.fails(each.outcome) and not each.excused]
+    lacks = what_it_lacks(report)
+    if counted:
+        parts = [headline(counted[0]), *_more(counted[1:]), *_sample(report)]
+    elif report.changes and (worse := next((each for each in report.changes.sections if each.fails), None)):
+        first = worse.changes[0]
+        parts = [f"this is worse than the baseline ({worse.title.lower()}: {first.what}, {first.how})"]
+    else:
+        found = [*_without_a_counted_fault(report), *_sample(report)]
+        parts, lacks = ([f"the audit is not whole: {lacks[0]}", *found], []) if lacks else (found, [])
+    sentence = "; ".join([*parts, *(f"and the audit is not whole: {each}" for each in lacks[:1])])
+    return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def headline(finding: Finding) -> str:
+    """With neither capital nor full stop."""
+    among = f" in {share(finding)}" if finding.rollouts else ""
+    if finding.cause == "trainer":  # Its story says who is off.
+        return f"{among.strip()} {why(finding)}".strip()
+    return f"the engine is off{among}: {why(finding)}"
+
+
+def why(finding: Finding) -> str:
+    story = finding.likely_cause or f"{finding.subject}: expected {finding.expected}, observed {finding.observed}"
+    return re.split(r"\. (?=[A-Z])", story)[0]
+
+
+def share(finding: Finding) -> str:
+    return f"{len(finding.rollouts):,} of {counted(max(finding.judged, len(finding.rollouts)), 'rollout')}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def what_it_lacks(report: Report) -> list[str]:
+    """Each without its details."""
+    problems = [*report.problems, *(report.changes.problems if report.changes else ())]
+    gaps = [f"{each.id} could not be checked, since {each.reason}" for each in report.clauses if report.leaves_a_gap(each)]
+    told = [re.split(r"(?<=checked): |\. (?=[A-Z])", each)[0].removesuffix(".") for each in problems]
+    return [re.sub(r"^[A-Z](?=[a-z]+ )", lambda first: first[0].lower(), each) for each in told] + gaps
+
+
+def _more(findings: list[Finding]) -> list[str]:
+    if not findings:
+        return []
+    names = ", ".join(dict.fromkeys(each.cause or each.clause for each in findings))
+    return [f"there {'is' if len(findings) == 1 else 'are'} {counted(len(findings), 'more finding')} ({names})"]
+
+
+def _sample(report: Report) -> list[str]:
+    read, sampled = (report.audit["rollouts"][name] for name in ("read", "sampled"))
+    return [f"--budget let a random sample of {sampled:,} of the {read:,} rollouts be scored"] * (sampled < read)
+
+
+def _without_a_counted_fault(report: Report) -> list[str]:
+    if findings := report.findings:
+        excuse = findings[0].excused or "a known fault"
+        return [f"nothing new was found, but {headline(findings[0])} [{excuse}]", *_more(findings[1:])]
+    gap, compared = report.audit["gap"], counted(report.audit["rollouts"]["compared"], "rollout")
+    if gap["engine"] is None:
+        return []
+    sizes = f"the engine's logprobs differ from transformers' by {gap['engine']:.2g} nats on average"
+    if gap["trainer"] is not None:
+        sizes += f" and the trainer's by {gap['trainer']:.2g}"
+    if gap["rounding"] is None or gap["healthy"] is None:
+        return [f"no fault was found in {compared}: {sizes}"]
+    precision = report.audit["reference"]["rounding"]
+    rounding = f"rounding in {precision['precision']} explains {'an estimated ' * precision['estimated']}"
+    rounding += f"{gap['rounding']:.2g}"
+    if not gap["above_rounding"]:
+        return [f"all is rounding in the {compared} compared: {sizes}, and {rounding}"]
+    return [
+        f"all is rounding and noise in the {compared} compared, as far as can be told: {sizes}, where {rounding}, "
+        f"and {gap['healthy']:.2g} with the noise that is allowed",
+        "a nearby checkpoint would look the same, so give any that you suspect as a second --model",
+    ]

@@ -1,0 +1,117 @@
+"""What every view says of an audit after the answer, as labelled lines."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from vllm_conformance.results.audit.advice import advice
+from vllm_conformance.results.audit.answer import counted, share
+from vllm_conformance.results.report import Finding, Report
+
+Fact = tuple[str, str]
+
+_MOST_NAMED, _LONGEST_NAME = 5, 120
+_FORMATS = {"vllm-conformance": "our own format"}
+
+
+def weighed(report: Report) -> list[Finding]:
+    """Those that count come first."""
+    return sorted(report.findings, key=lambda each: bool(each.excused) or not report.fails(each.outcome))
+
+
+def title(finding: Finding) -> str:
+    return f"{finding.clause}: {finding.subject}"
+
+
+def of_finding(finding: Finding) -> list[Fact]:
+    fault, story = finding.known_fault, finding.likely_cause
+    facts = {
+        "Cause": finding.cause or "none of the known ones",
+        "Why": f"{story[0].upper()}{story[1:]}." if story else finding.rule,
+        "Evidence": f"expected {finding.expected}; observed {finding.observed}",
+        "Rollouts": finding.rollouts and f"{share(finding)}: {some(finding.rollouts)}",
+        "Clearest": finding.where,
+        "Known": fault and f"{fault.id}: {fault.title} (vLLM {fault.releases})",
+        "Also": finding.also_breaks and f"it breaks {', '.join(finding.also_breaks)}",
+        "Excused": finding.excused,
+        "Next": advice(finding),
+    }
+    return [(label, text) for label, text in facts.items() if text]
+
+
+def name_of(label: object) -> str:
+    text = str(label)
+    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME // 2]}…{text[-_LONGEST_NAME // 2 :]}"
+
+
+def some(labels: Sequence[object], most: int = _MOST_NAMED) -> str:
+    rest = f" and {len(labels) - most:,} more in report.json" if len(labels) > most else ""
+    return ", ".join(map(name_of, labels[:most])) + rest
+
+
+def of_the_audit(report: Report) -> list[Fact]:
+    audit, mode = report.audit, report.audit["logprobs_mode"]
+    return [
+        *(("Fits", each) for each in _checkpoints(audit)),
+        ("Read", _read(audit)),
+        ("Logprobs", f"{mode['mode']} ({mode['known']})"),
+    ]
+
+
+def _read(audit: dict[str, Any]) -> str:
+    files, rollouts, tokens = audit["files"], audit["rollouts"], audit["tokens"]
+    formats = ", ".join(dict.fromkeys(_FORMATS.get(each["format"], each["format"]) for each in files if each["format"]))
+    source = files[0]["name"] if len(files) == 1 else counted(len(files), "file")
+    read = f"{counted(rollouts['read'], 'rollout')} with {counted(tokens['read'], 'trained token')} from {source}"
+    model = audit["models"][0]
+    if (rollouts["compared"], tokens["compared"]) == (rollouts["read"], tokens["read"]):
+        return f"{read} ({formats}); all were compared with {model}"
+    compared = f"{counted(rollouts['compared'], 'rollout')} with {counted(tokens['compared'], 'token')}"
+    compared += f" ({tokens['compared'] / max(tokens['read'], 1):.2%} of the tokens) were compared with {model}"
+    if rollouts["sampled"] < rollouts["read"]:
+        unscored = rollouts["read"] - rollouts["sampled"]
+        compared += f", as a random sample; --budget left {unscored:,} whose logprobs were NOT compared"
+    return f"{read} ({formats}); {compared}"
+
+
+def _checkpoints(audit: dict[str, Any]) -> Iterator[str]:
+    if len(audit["models"]) == 1:
+        return
+    explanations, groups = audit.get("explanations", []), defaultdict(list)
+    if healthy := audit["rollouts"]["compared"] - len(explanations):
+        yield f"{counted(healthy, 'rollout')}: {audit['models'][0]}"
+    for each in (each for each in explanations if each["cause"] in ("other-weights", None)):
+        groups[", then ".join(name for name, *_ in each["parts"]) or each["explanation"]].append(each)
+    for words, members in sorted(groups.items(), key=lambda pair: -len(pair[1]))[:_MOST_NAMED]:
+        named = some([each["rollout"] for each in members], 3)
+        first = members[0]
+        example = f"; in {name_of(first['rollout'])}, {parts(first)}" if len(first["parts"]) > 1 else ""
+        yield f"{counted(len(members), 'rollout')} ({named}): {words}{example}"
+    if len(groups) > _MOST_NAMED:
+        yield f"{counted(len(groups) - _MOST_NAMED, 'other pattern')}, in audit.explanations of report.json"
+
+
+def parts(explanation: dict[str, Any]) -> str:
+    return ", ".join(f"positions {first:,} to {last:,} fit {name}" for name, first, last in explanation["parts"])
+
+
+def metrics_heading(metrics: dict[str, Any]) -> str:
+    sides = "the trainer's saved logprobs against the engine's"
+    if metrics["against"] == "reference":
+        sides = "transformers, in place of the trainer's logprobs that were not saved, against the engine"
+    dropped = f", without {metrics['not_finite']:,} that are not finite" if metrics["not_finite"] else ""
+    return f"{sides}, over {counted(metrics['tokens'], 'token')}{dropped}; a trainer's limit fails no audit"
+
+
+def metrics_lines(metrics: dict[str, Any]) -> list[Fact]:
+    """One for each trainer."""
+    lines = defaultdict(list)
+    for each in metrics["values"]:
+        limit = "" if each["limit"] is None else f" ({'OVER its ' * each['over_limit']}limit {each['limit']:g})"
+        lines[each["trainer"]].append(f"{each['name']} {each['value']:.4g}{limit}")
+    return [(trainer, ", ".join(values)) for trainer, values in lines.items()]
+
+
+def subject(report: Report) -> str:
+    files = report.audit["files"]
+    return f"audit of {name_of(files[0]['name']) if len(files) == 1 else counted(len(files), 'file')}"
