@@ -132,7 +132,7 @@ class TrainerLogprobs(_Logprobs):
         if blamed := self._with_owners()[0]:
             fault = fault_of("trainer's logprobs", blamed)
             who = "the trainer is off too" if self._engine_is_off else "the trainer is off, and the engine is right"
-            story = f"{who}. In the trainer, {fault.likely_cause}"
+            story = f"{who}: in the trainer, {fault.likely_cause}"
             if fault.cause == "logprobs-mode" and not self.target.mode.processed:
                 story += ". If the trainer is meant to apply the temperature, "
                 story += "start vLLM with --logprobs-mode processed_logprobs"

@@ -24,6 +24,7 @@ from vllm_conformance.auditing.spool import Spool
 from vllm_conformance.auditing.stated import stated_mode, target_of
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.judging.compare import require_same_model
 from vllm_conformance.judging.conclude import conclude
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.tally import each_note_once
@@ -66,9 +67,11 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     mode, how = stated_mode(options, first[0].trainer)
     target = target_of(entries, options, mode, say)
     inspectors = [kind(target, options, intake.labels) for kind in INSPECTORS]
-    figures, counts = Figures(entries[0], intake.labels), Counter[str]()
+    counts = Counter[str]()
+    if baseline:
+        require_same_model(baseline, target, {"source": entries[0].source})
 
-    with tempfile.TemporaryFile() as file:
+    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as scratch:
         spool, rules = Spool(file), ReplyRules(clause_bodies([]), target, options)
         for chunk in chain([first], chunks):
             members = [_spooled(rollout, spool, options) for rollout in chunk]
@@ -76,6 +79,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
             for inspector in inspectors:
                 inspector.read(members)
         scoring = Scoring(spool, entries, target, options, say)
+        figures = Figures(target, spool, intake.labels, scratch)
         for batch in scoring.batches(seconds and clock + seconds):
             for inspector in inspectors:
                 inspector.see(batch)
@@ -87,6 +91,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
         judgements = [*map(judgement_of, inspectors, conclusions), *rules.conclude()]
         found = told_once(finding for each in judgements for finding in each.findings)
         findings = [with_rollouts(each, intake.labels, spool) for each in found]
+        shown = figures.conclude(findings)
 
     report = Report(
         _settings(options, entries, started),
@@ -113,7 +118,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
         "logprobs_mode": {"mode": mode, "known": how},
         "reference": scoring.summary,
         **{name: value for each in conclusions for name, value in each.figures.items()},
-        **figures.conclude(findings),
+        **shown,
     }
     report.seconds = round(time.time() - started, 1)
     run = StoredRun(RunFolder.create(options.out), report, target)

@@ -212,6 +212,11 @@ class Target:
         return replace(self, absent=added | self.absent)
 
     @property
+    def is_audit(self) -> bool:
+        """Whether it is only what was stated of the engine behind some saved rollouts."""
+        return self.frontend == "audit"
+
+    @property
     def routes(self) -> list[Route]:
         """Generate, and chat if the server has it."""
         return ["generate", "chat"] if self.has("chat") else ["generate"]

@@ -84,7 +84,9 @@ def _compare_coverage(before: Report, after: Report, changes: Changes) -> None:
             else:
                 changes.notes.append(f"Only the first audit checked {name}: {reason}.")
     changes.lost += [Change(", ".join(names), str(reason)) for reason, names in lost.items()]
-    if gained := [name for name, new in now.items() if new.outcome == "pass" and not (name in was and was[name].checked)]:
+    if gained := [
+        name for name, new in now.items() if new.outcome == "pass" and not (name in was and was[name].checked)
+    ]:
         changes.gained.append(Change(", ".join(gained), "pass"))
 
 

@@ -75,7 +75,15 @@ def _link(cell: Cell) -> str:
 
 def _audit_provenance(report: Report) -> dict[str, Any]:
     audit, shared = report.audit, _provenance(report)
-    kept = ("Model revision", "Suite version", "Suite's hardware", "Started", "Limit on KL (--max-kl)", "Seed", "Command")
+    kept = (
+        "Model revision",
+        "Suite version",
+        "Suite's hardware",
+        "Started",
+        "Limit on KL (--max-kl)",
+        "Seed",
+        "Command",
+    )
     return {
         "Files": facts.some([each["name"] for each in audit["files"]], _MOST_ROWS),
         "Checkpoints": ", ".join(audit["models"]),

@@ -15,7 +15,9 @@ def printable(text: str) -> str:
 
 def for_a_log(line: str) -> str:
     """Also spells out the start of what GitHub Actions, Azure Pipelines or TeamCity would obey in a job's output."""
-    return re.sub(r"(?<=#)#(?=\w*\[)|^ *:(?=:)", lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):x}", printable(line))
+    return re.sub(
+        r"(?<=#)#(?=\w*\[)|^ *:(?=:)", lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):x}", printable(line)
+    )
 
 
 def difference(finding: Finding) -> str:

@@ -4,12 +4,14 @@ import re
 
 from vllm_conformance.results.report import Finding, Report
 
+_FULL_STOP = r"\. (?=[A-Z])"
+
 
 def answer(report: Report) -> str:
-    counted = [each for each in report.findings if report.fails(each.outcome) and not each.excused]
+    red = [each for each in report.findings if report.fails(each.outcome) and not each.excused]
     lacks = what_it_lacks(report)
-    if counted:
-        parts = [headline(counted[0]), *_more(counted[1:]), *_sample(report)]
+    if red:
+        parts = [headline(red[0]), *_more(red[1:]), *_sample(report)]
     elif report.changes and (worse := next((each for each in report.changes.sections if each.fails), None)):
         first = worse.changes[0]
         parts = [f"this is worse than the baseline ({worse.title.lower()}: {first.what}, {first.how})"]
@@ -29,8 +31,14 @@ def headline(finding: Finding) -> str:
 
 
 def why(finding: Finding) -> str:
+    """The start of its story, and whatever else in it says which flag to change."""
     story = finding.likely_cause or f"{finding.subject}: expected {finding.expected}, observed {finding.observed}"
-    return re.split(r"\. (?=[A-Z])", story)[0]
+    first, *others = re.split(_FULL_STOP, story)
+    return "; ".join([first, *(_within_a_sentence(each) for each in others if " --" in each)])
+
+
+def _within_a_sentence(words: str) -> str:
+    return re.sub(r"^[A-Z](?=[a-z]+ )", lambda first: first[0].lower(), words.removesuffix("."))
 
 
 def share(finding: Finding) -> str:
@@ -44,9 +52,10 @@ def counted(number: int, noun: str) -> str:
 def what_it_lacks(report: Report) -> list[str]:
     """Each without its details."""
     problems = [*report.problems, *(report.changes.problems if report.changes else ())]
-    gaps = [f"{each.id} could not be checked, since {each.reason}" for each in report.clauses if report.leaves_a_gap(each)]
-    told = [re.split(r"(?<=checked): |\. (?=[A-Z])", each)[0].removesuffix(".") for each in problems]
-    return [re.sub(r"^[A-Z](?=[a-z]+ )", lambda first: first[0].lower(), each) for each in told] + gaps
+    gaps = [
+        f"{each.id} could not be checked, since {each.reason}" for each in report.clauses if report.leaves_a_gap(each)
+    ]
+    return [_within_a_sentence(re.split(f"(?<=checked): |{_FULL_STOP}", each)[0]) for each in problems] + gaps
 
 
 def _more(findings: list[Finding]) -> list[str]:
