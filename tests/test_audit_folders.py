@@ -23,7 +23,8 @@ NOWHERE = ["--vllm", "/no/such/environment"]
 
 
 def lines_of(name):
-    lines = recorded(MODEL, "step" if name == "next-step" else "quiet", trainer=name == "with-trainer")
+    batch = {"next-step": "step", "with-trainer": "plain"}.get(name, "quiet")
+    lines = recorded(MODEL, batch, trainer=name == "with-trainer")
     far = recorded(MODEL, "far")[1]
     changed = {
         "shifted": {0: edits.shifted(1)(lines[0])},

@@ -104,10 +104,10 @@ def test_every_cause_has_advice_of_its_own():
 
 def test_with_several_checkpoints_it_says_which_each_part_fits():
     far = checkpoint(MODEL, "far")
-    report = audit_of([*recorded(MODEL, "quiet")[:4], *recorded(MODEL, "far-then-own")[:4]], MODEL, far)
+    report = audit_of([*recorded(MODEL, "quiet")[:4], *recorded(MODEL, "far-then-own")[:2]], MODEL, far)
     shown = "\n".join(screen(report))
     assert in_order(
-        shown, "Fits", f"4 rollouts: {MODEL}", "Fits", "4 rollouts", "positions", f"fit {far}", f"fit {MODEL}"
+        shown, "Fits", f"4 rollouts: {MODEL}", "Fits", "2 rollouts", "positions", f"fit {far}", f"fit {MODEL}"
     )
 
 

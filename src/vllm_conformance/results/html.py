@@ -44,7 +44,12 @@ def report_html(report: Report) -> str:
 
 
 def _audit_html(report: Report) -> str:
-    values: dict[str, Any] = {"report": report, "plots": audit_plots(report), "provenance": _audit_provenance(report), "facts": facts}
+    values: dict[str, Any] = {
+        "report": report,
+        "plots": audit_plots(report),
+        "provenance": _audit_provenance(report),
+        "facts": facts,
+    }
     values |= {"answer": answer(report), "steps": steps(report), "coloured": coloured, "most_rows": _MOST_ROWS}
     return _page("audit.html", **values)
 

@@ -79,7 +79,7 @@ def _checkpoints(audit: dict[str, Any]) -> Iterator[str]:
         return
     explanations, groups = audit.get("explanations", []), defaultdict(list)
     if healthy := audit["rollouts"]["compared"] - len(explanations):
-        yield f"{counted(healthy, 'rollout')}: {audit['models'][0]}"
+        yield f"{counted(healthy, 'rollout')}: {audit['models'][0]}, as far as the tokens can show"
     for each in (each for each in explanations if each["cause"] in ("other-weights", None)):
         groups[", then ".join(name for name, *_ in each["parts"]) or each["explanation"]].append(each)
     for words, members in sorted(groups.items(), key=lambda pair: -len(pair[1]))[:_MOST_NAMED]:
