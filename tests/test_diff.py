@@ -73,9 +73,11 @@ def test_the_released_format_opens_whole():
     stored = json.loads((RELEASED_RUN / "report.json").read_bytes())
     run = StoredRun.open(RELEASED_RUN)
     loaded = json.loads(json.dumps(run.report.to_json()))
-    assert loaded["findings"] == stored["findings"]
+    assert loaded["findings"] == [
+        each | {"cause": None, "rollouts": [], "excused": None} for each in stored["findings"]
+    ]
     assert all(new.items() >= old.items() for new, old in zip(loaded["clauses"], stored["clauses"], strict=True))
-    assert all(loaded[key] == stored[key] for key in stored.keys() - {"clauses"})
+    assert all(loaded[key] == stored[key] for key in stored.keys() - {"clauses", "findings"})
     assert run.surface.replies["generate reply: "].count > 10
     assert repr(run.target.model.sampling_defaults["top_k"]) == "20"
 
