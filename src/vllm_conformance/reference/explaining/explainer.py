@@ -12,7 +12,7 @@ from vllm_conformance.reference.explaining import guesses
 from vllm_conformance.reference.explaining.gaps import Gaps, shares
 from vllm_conformance.reference.explaining.guesses import Explanation, Guess
 from vllm_conformance.reference.explaining.parts import in_parts
-from vllm_conformance.reference.explaining.settings_fit import best_settings
+from vllm_conformance.reference.explaining.settings_fit import best_settings, is_promising
 from vllm_conformance.reference.explaining.shapes import Shape, shapes
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.reference.spectrum import Settings
@@ -96,7 +96,7 @@ class Explainer:
         whole = piecewise | {guess: guess.left_over(gaps) for guess in (*guesses.modes(), *self._found)}
         blamed |= _best_of(whole, gaps, others(), failing)
         for suspects in _suspects(gaps, failing, others):
-            fitted = {guess: guess.left_over(gaps) for guess in _fitted(gaps, suspects)}
+            fitted = {guess: guess.left_over(gaps) for guess in _fitted(gaps, suspects, any(suspects & failing))}
             blamed |= (found := _best_of(fitted, gaps, others(), failing))
             used = {each.explanation for each in found.values()}
             self._found = [*self._found, *(guess for guess in fitted if guess.explanation in used)][-_MOST_REMEMBERED:]
@@ -158,7 +158,7 @@ def _suspects(gaps: Gaps, failing: Mask, others: Callable[[], Mask]) -> Iterator
             tried += others()[index]
 
 
-def _fitted(gaps: Gaps, suspects: Mask) -> Iterator[Guess]:
+def _fitted(gaps: Gaps, suspects: Mask, fails: bool) -> Iterator[Guess]:
     theirs = suspects[gaps.owners]
     yield guesses.offset(round(float(np.median((gaps.track.signed / gaps.scale)[theirs])), 2))
     tokens, spectrum = gaps.surveyed
@@ -174,7 +174,7 @@ def _fitted(gaps: Gaps, suspects: Mask) -> Iterator[Guess]:
         differences = (gaps.served[at] - sample.logprobs(settings)) * gaps.scale[at]
         return float(gaps.cost(differences, at=at).sum())
 
-    if (found := best_settings(cost, usual)) != usual:
+    if (fails or is_promising(cost, usual)) and (found := best_settings(cost, usual)) != usual:
         yield guesses.sampler(found, usual)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import combinations, product
 
 import numpy as np
 
@@ -14,7 +15,7 @@ _TEMPERATURES = (0.05, *(np.arange(1, 16) / 10).tolist(), 1.75, 2.0, 2.5, 3.0)
 _LADDERS: dict[str, tuple[float, ...]] = {"top_k": (0, *_TOP_K), "top_p": (1.0, *_TOP_P), "min_p": (0.0, *_MIN_P)}
 _PRICE = 8.0
 """In log likelihood, for each setting that is not as asked. The simplest account wins."""
-_MOST_STEPS = 5
+_MOST_STEPS = 8
 
 
 def best_settings(cost: Callable[[Settings], float], asked: Settings) -> Settings:
@@ -38,6 +39,10 @@ def best_settings(cost: Callable[[Settings], float], asked: Settings) -> Setting
         for name, ladder in _LADDERS.items():
             best = min((settings._replace(**{name: value}) for value in ladder), key=priced)  # type: ignore[arg-type]
             yield tempered(best)
+        # One filter can stand in for another, so that neither improves alone.
+        for pair in combinations(_LADDERS, 2) if settings != asked else ():
+            rungs = product(*(_near(_LADDERS[name], getattr(settings, name)) for name in pair))
+            yield min((settings._replace(**dict(zip(pair, each, strict=True))) for each in rungs), key=priced)  # type: ignore[arg-type]
 
     def descend(settings: Settings) -> Settings:
         for _ in range(_MOST_STEPS):
@@ -50,3 +55,16 @@ def best_settings(cost: Callable[[Settings], float], asked: Settings) -> Setting
     # A filter passes for a lower temperature, so the true one may lie a little above the one that fits alone.
     starts = {asked, warm, *([warm._replace(temperature=round(warm.temperature + 0.05, 1))] if warm != asked else [])}
     return min(map(descend, sorted(starts)), key=priced)
+
+
+def is_promising(cost: Callable[[Settings], float], asked: Settings) -> bool:
+    """Whether any small step from what was asked fits better, which is far quicker to tell."""
+    warmer = (asked._replace(temperature=asked.temperature * factor) for factor in (0.98, 1.02))
+    narrower = asked._replace(top_p=asked.top_p * 0.98), asked._replace(top_k=(asked.top_k or 400) * 3 // 4 or 1)
+    return min(map(cost, {*warmer, *narrower, asked.unfiltered})) < cost(asked) - _PRICE
+
+
+def _near(ladder: tuple[float, ...], value: float) -> list[float]:
+    """The rung that turns the filter off, and those around the value."""
+    at = min(range(len(ladder)), key=lambda each: abs(ladder[each] - value))
+    return [ladder[0], *ladder[max(at - 2, 1) : at + 3]]
