@@ -13,8 +13,10 @@ from typing import get_args
 import griffe
 
 import vllm_conformance
+from vllm_conformance.auditing.clauses import INSPECTORS
 from vllm_conformance.contract.clause import FAMILIES, Clause, Phase
 from vllm_conformance.judging.clients.contract import client_clause, shipped
+from vllm_conformance.results.causes import CAUSES
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import ClientResult, Report
 from vllm_conformance.runner.suites import all_clauses
@@ -26,8 +28,11 @@ API = {
     "Replies": "Reply Completion Position Score Usage Exchange MASKED Reference",
     "Sending": "Server Request Case NEUTRAL GREEDY cold words real_text Step Steps play",
     "The server and its model": "Target Word ModelFacts Tolerance",
+    "Auditing saved rollouts": "audit Report Finding ConformanceError",
 }
 MEMBERS = {
+    "Report": "verdict findings problems notes audit",
+    "Finding": "clause subject cause likely_cause rollouts expected observed",
     "Phase": "PARALLEL QUIET DISRUPTIVE INVALID LETHAL",
     "Expectation": "equal at_most at_least that",
     "Reply": "request exchange readable answer completions only prompt_ids prompt_positions usage cached_tokens"
@@ -69,6 +74,14 @@ def clauses_page() -> str:
     for family, clauses in groupby([*all_clauses(), *map(client_clause, shipped())], lambda clause: clause.family):
         rows = [[f"`{each.id}`", each.rule, kind(each), ", ".join(each.needs)] for each in clauses]
         parts += [f"## {family}", table(["Clause", "Rule", "Kind", "Needs"], rows)]
+    parts += [
+        "## audit",
+        "Only [`audit`](audit.md) has these. It also applies the reply rules that a saved rollout can show.",
+        table(["Clause", "Rule"], [[f"`{each.id}`", each.rule()] for each in INSPECTORS]),
+        "## Causes",
+        "`findings[].cause` in `report.json` is one of these words, or null if none fits.",
+        table(["Cause", "Meaning"], [[f"`{word}`", meaning] for word, meaning in CAUSES.items()]),
+    ]
     return "\n\n".join(parts) + "\n"
 
 
@@ -95,7 +108,7 @@ def api_entry(thing: griffe.Object) -> list[str]:
     parts = [f"### {thing.name}", *[f"`{signature(thing)}`"] * thing.is_function, described(thing)]
     if thing.name == "Feature":
         parts.append(", ".join(f"`{each}`" for each in get_args(vllm_conformance.Feature)) + ".")
-    if thing.is_class:
+    if thing.is_class and thing.attributes:
         names = MEMBERS.get(thing.name, "").split() or list(thing.attributes)
         rows = [[f"`{signature(thing[name])}`", " ".join(described(thing[name]).split())] for name in names]
         parts.append(table(["Member", "Meaning"], rows))

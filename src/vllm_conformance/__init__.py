@@ -1,4 +1,4 @@
-"""Contract tests for live vLLM servers. The names in `__all__` are what a clause's author needs."""
+"""Contract tests for live vLLM servers. The names in `__all__` are what a clause's author needs, and `audit`."""
 
 import sys
 from importlib import import_module
@@ -11,12 +11,15 @@ if TYPE_CHECKING:
     from vllm_conformance.checks.conditions import cold
     from vllm_conformance.checks.endings import expect_accepted
     from vllm_conformance.checks.steps import play
+    from vllm_conformance.commands.audit_api import audit
     from vllm_conformance.contract.clause import Case, Phase, clause, traffic
     from vllm_conformance.contract.expect import Expectation, expect, left_unjudged, not_applicable, note
     from vllm_conformance.contract.model_facts import ModelFacts
     from vllm_conformance.contract.target import Feature, Target, Word
     from vllm_conformance.contract.tolerance import Tolerance
+    from vllm_conformance.errors import ConformanceError
     from vllm_conformance.reference.reference import Reference
+    from vllm_conformance.results.report import Finding, Report
     from vllm_conformance.strategies.parameters import GREEDY
     from vllm_conformance.strategies.tokens import real_text, words
     from vllm_conformance.wire.completion import MASKED, Completion, Position, Reply, Score, Usage
@@ -31,14 +34,17 @@ __all__ = [
     "NEUTRAL",
     "Case",
     "Completion",
+    "ConformanceError",
     "Exchange",
     "Expectation",
     "Feature",
+    "Finding",
     "ModelFacts",
     "Phase",
     "Position",
     "Reference",
     "Reply",
+    "Report",
     "Request",
     "Score",
     "Server",
@@ -48,6 +54,7 @@ __all__ = [
     "Tolerance",
     "Usage",
     "Word",
+    "audit",
     "clause",
     "cold",
     "expect",
@@ -63,9 +70,10 @@ __all__ = [
 ]
 
 _HOMES = (
+    "errors",
     *("contract.clause", "contract.expect", "contract.target", "wire.completion", "wire.server", "strategies.tokens"),
     *("strategies.parameters", "checks.agreement", "checks.conditions", "checks.endings", "checks.steps"),
-    "reference.reference",
+    *("reference.reference", "results.report", "commands.audit_api"),
 )
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any name.

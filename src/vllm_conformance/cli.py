@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
+from vllm_conformance.auditing.clauses import INSPECTORS
 from vllm_conformance.auditing.options import AuditOptions
 from vllm_conformance.commands.audit import audit_sources
 from vllm_conformance.commands.bisect import bisect
@@ -307,8 +308,9 @@ def _matrix(arguments: argparse.Namespace) -> int:
 def _clauses(arguments: argparse.Namespace) -> int:
     """List the clauses and their rules."""
     clauses = in_listing_order([*all_clauses(load_suites(arguments.suites)), *map(client_clause, shipped())])
-    width = max(len(clause.id) for clause in clauses) + 2
+    rules = {clause.id: clause.rule for clause in clauses} | {each.id: each.rule() for each in INSPECTORS}
+    width = max(map(len, rules)) + 2
     columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    for clause in clauses:
-        print(textwrap.fill(clause.rule, columns, initial_indent=clause.id.ljust(width), subsequent_indent=" " * width))
+    for name, rule in rules.items():
+        print(textwrap.fill(rule, columns, initial_indent=name.ljust(width), subsequent_indent=" " * width))
     return 0

@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_conformance.contract.target import LogprobsMode, Precision
+from vllm_conformance.contract.tolerance import MOST_NOISE
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.reference.launch import DEVICES, is_device
 
 MODES = {
     str(mode): mode
@@ -39,3 +42,17 @@ class AuditOptions:
     baseline: Path | None = None
     out: Path | None = None
     command: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        """They may come from the Python API, which no parser has checked."""
+        problems = {
+            "A model is needed, and none of them may be empty.": not (self.models and all(map(str.strip, self.models))),
+            f"The logprobs mode must be one of {', '.join(MODES)}.": self.logprobs_mode not in (None, *MODES),
+            f"The precision must be one of {', '.join(PRECISIONS)}.": self.precision not in PRECISIONS,
+            f"The noise must be from 0 to {MOST_NOISE}.": not 0 <= self.noise <= MOST_NOISE,
+            "The budget must be a positive number of minutes.": self.budget is not None and not self.budget > 0,
+            f"The reference must be one of {DEVICES}.": not is_device(self.reference),
+            "An audit compares the rollouts with transformers, so --reference cannot be off.": self.reference == "off",
+        }
+        for problem in filter(problems.__getitem__, problems):
+            raise ConformanceError(problem)

@@ -49,8 +49,6 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     seconds = options.budget and 60 * options.budget
     if not is_installed():
         raise ConformanceError(_NOT_INSTALLED)
-    if options.reference == "off":
-        raise ConformanceError("An audit compares the rollouts with transformers, so --reference cannot be off.")
     if options.out:
         RunFolder.check_free(options.out)
     entries = list(

@@ -3,12 +3,10 @@
 import argparse
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vllm_conformance.auditing.options import MODES, PRECISIONS, USUAL_NOISE
-from vllm_conformance.contract.tolerance import MOST_NOISE
 from vllm_conformance.options import PROFILES
 from vllm_conformance.reference.launch import DEVICES, is_device
 
@@ -119,20 +117,13 @@ def add_audit_options(add: Callable[..., Any]) -> None:
         help="the engine's (default: bfloat16)",
     )
     noise = f"how far the engine's logprobs may move from batch to batch (default: {USUAL_NOISE}; 0 if batch-invariant)"
-    add("--noise", metavar="NATS", type=_noise, default=USUAL_NOISE, help=noise)
+    add("--noise", metavar="NATS", type=float, default=USUAL_NOISE, help=noise)
     add("--budget", metavar="MINUTES", type=_positive, help="score a random sample that takes about this long")
     add("--seed", metavar="N", type=int, default=0, help="seed of that sample (default: 0)")
     add_reference_options(add)
     add("--waivers", metavar="FILE", type=Path, help="findings that your team accepts")
     add("--baseline", metavar="RUN", type=Path, help="an earlier audit: fail only on what got worse since")
     add("--out", metavar="DIR", type=Path, help="the run folder, new or empty (default: a new one under ./runs)")
-
-
-def _noise(text: str) -> float:
-    with suppress(ValueError):
-        if 0 <= float(text) <= MOST_NOISE:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {MOST_NOISE}")
 
 
 def _suite(text: str) -> Path:

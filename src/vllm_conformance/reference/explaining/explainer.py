@@ -1,5 +1,6 @@
 """Says which sequences are at fault, and why."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -96,21 +97,31 @@ class Explainer:
         whole = piecewise | {guess: guess.left_over(gaps) for guess in (*guesses.modes(), *self._found)}
         blamed |= _best_of(whole, gaps, others(), failing)
         for suspects in _suspects(gaps, failing, others):
-            fitted = {guess: guess.left_over(gaps) for guess in _fitted(gaps, suspects, any(suspects & failing))}
-            blamed |= (found := _best_of(fitted, gaps, others(), failing))
-            used = {each.explanation for each in found.values()}
-            self._found = [*self._found, *(guess for guess in fitted if guess.explanation in used)][-_MOST_REMEMBERED:]
+            used, found = _fit_and_try(gaps, suspects, others(), failing)
+            # The suspects were picked for their large gaps, which pulls the fit their way.
+            if found.keys() - set(np.flatnonzero(suspects).tolist()):
+                again = _fit_and_try(gaps, np.isin(np.arange(len(gaps)), list(found)), others(), failing)
+                used, found = again if again[1] else (used, found)
+            blamed |= found
+            self._found = [*self._found, *used][-_MOST_REMEMBERED:]
         for index, shape, position in shapes(gaps, others()):
             explanation = _BY_SHAPE.get(shape, NO_CHECKPOINT if rivals else OTHER_WEIGHTS)
             blamed[index] = Blame(replace(explanation, position=position))
         return blamed
 
 
+def _fit_and_try(gaps: Gaps, suspects: Mask, among: Mask, failing: Mask) -> tuple[list[Guess], dict[int, Blame]]:
+    fitted = {guess: guess.left_over(gaps) for guess in _fitted(gaps, suspects, any(suspects & failing))}
+    found = _best_of(fitted, gaps, among, failing)
+    used = {each.explanation for each in found.values()}
+    return [guess for guess in fitted if guess.explanation in used], found
+
+
 def _best_of(left_over: dict[Guess, Floats], gaps: Gaps, among: Mask, failing: Mask) -> dict[int, Blame]:
     """Each sequence goes to the guess that fits it best, if that guess convinces over all that go to it."""
     if not (left_over and among.any()):
         return {}
-    stated, evidence = gaps.cost(gaps.errors), [np.zeros(len(gaps))]
+    stated, evidence = gaps.cost(gaps.track.signed), [np.zeros(len(gaps))]
     for nth, differences in enumerate(left_over.values()):
         is_another = gaps.sums(np.abs(differences - gaps.track.signed) > _SAME) > 0
         # Of guesses that say the same, the first is the simplest.
@@ -146,12 +157,15 @@ def _convinces(guess: Guess, differences: Floats, gaps: Gaps, members: Mask, evi
 
 
 def _suspects(gaps: Gaps, failing: Mask, others: Callable[[], Mask]) -> Iterator[Mask]:
-    """Those to fit settings to: all that fail, then all the rest, and then the worst one by one."""
+    """Those to fit settings to: all that fail, the worst quarter of the rest, all the rest, and then the worst one by one."""
     if (failing & others()).any():
         yield failing & others()
-    if (~failing & others()).any() and not gaps.hold_together(gaps.errors[others()[gaps.owners]], gaps.rounding):
-        yield ~failing & others()
-    worst_first, tried = np.argsort(-gaps.sums(gaps.cost(gaps.errors))), 0
+    worst_first, tried = np.argsort(-gaps.sums(gaps.cost(gaps.track.signed)) / gaps.sums(gaps.weights)), 0
+    for share in (0.25, 1.0):
+        rest = worst_first[(~failing & others())[worst_first]]
+        suspects = np.isin(np.arange(len(gaps)), rest[: math.ceil(share * len(rest))])
+        if not gaps.hold_together(gaps.errors[suspects[gaps.owners]], gaps.rounding):
+            yield suspects
     for index in worst_first[failing[worst_first]] if failing.sum() > 1 else ():
         if others()[index] and tried < _MOST_FITS:
             yield np.arange(len(gaps)) == index

@@ -13,6 +13,11 @@ from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.reference.spectrum import Spectrum
 
+WIDER = (2.0, 4.0, 10.0, 30.0)
+"""How many times a healthy difference the faulty ones may be."""
+_A_RUN = 20.0
+"""In log likelihood. It takes five tokens that are each off by thirty times the usual, or many that are off by less."""
+_HUGE, _STEADY = 3, 10
 _LEAST_EXPOSURE = 0.05
 _LEAST_SPREAD = 0.004
 _TRUST = 0.6
@@ -99,11 +104,33 @@ class Gaps:
         return all(each.holds for each in rulings if each)
 
     def failing(self, among: Mask) -> Mask:
-        """By the rules for one sequence."""
+        """By the rules for one sequence, or for a fault too brief for those."""
         indexes, failing = np.flatnonzero(among), np.zeros(len(self), bool)
         rulings = sequence_rulings([self.comparisons[index] for index in indexes], self.tolerance)
         failing[[indexes[place] for place, ruling in rulings.items() if not ruling.holds]] = True
-        return failing
+        return failing | (among & self._briefly_off)
+
+    @cached_property
+    def gains(self) -> Floats:
+        """A row for each of `WIDER`: the log of how much likelier each token is if it is off by so much."""
+        healthy = self.cost(self.errors)
+        return np.stack([healthy - self.cost(self.errors, wider) for wider in WIDER])
+
+    @cached_property
+    def _briefly_off(self) -> Mask:
+        """The limits for a sequence leave room for a few outliers. They are none if they come in a run, or if one is
+        huge where the reference was seen to be steady."""
+        off, limits, gains = np.zeros(len(self), bool), self.tolerance, self.gains[1:]
+        for index in np.flatnonzero(self.sums(gains.max(0).clip(min=0)) > _A_RUN).tolist():
+            sums = np.pad(gains[:, self.of(index)].cumsum(1), ((0, 0), (1, 0)))
+            rises = sums - np.minimum.accumulate(sums, 1)
+            row, end = np.unravel_index(rises.argmax(), rises.shape)
+            run = self.track.sizes[self.of(index)][sums[row, : end + 1].argmin() : end]
+            off[index] = rises.max() > _A_RUN and np.minimum(run, limits.token).mean() > limits.sequence
+        if limits.single_tokens_count:
+            wobble = self.column(lambda each: each.scores.wobble or np.full(len(each.rows), np.inf)) * self.scale
+            off |= self.sums(self.track.sizes > np.maximum(_HUGE * limits.token, _STEADY * wobble)) > 0
+        return off
 
     def failing_pool(self, among: Mask) -> Mask:
         """The members of the pool that is furthest over its limit; none if all hold."""

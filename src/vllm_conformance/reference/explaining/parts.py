@@ -6,9 +6,8 @@ from itertools import groupby
 import numpy as np
 
 from vllm_conformance.checks.track import Floats, Integers
-from vllm_conformance.reference.explaining.gaps import Gaps
+from vllm_conformance.reference.explaining.gaps import WIDER, Gaps
 from vllm_conformance.reference.explaining.guesses import OTHER_CHECKPOINT, SHIFT, Explanation, Guess
-from vllm_conformance.reference.explaining.shapes import WIDER
 
 _PRICE_OF_A_CHANGE = 8.0
 _LEAST_EVIDENCE = 14.0

@@ -9,8 +9,6 @@ import numpy as np
 from vllm_conformance.checks.track import Floats, Mask
 from vllm_conformance.reference.explaining.gaps import Gaps, shares
 
-WIDER = (2.0, 4.0, 10.0, 30.0)
-"""How many times a healthy difference the faulty ones may be."""
 _FEWEST_IN_A_PART = 4
 _SCATTERED = 0.03
 _SURE = 0.95
@@ -39,7 +37,10 @@ def shapes(gaps: Gaps, among: Mask) -> Iterator[tuple[int, Shape, int | None]]:
         return
     widespread = failing.sum() >= max(_SEVERAL, _COMMON * among.sum())
     indexes = np.flatnonzero(among if widespread or pool.any() else failing)
-    gains = np.stack([gaps.cost(gaps.errors) - gaps.cost(gaps.errors, wider) for wider in WIDER])
+    gains = gaps.gains
+    if not pool.any():  # The others are then at fault only if they are about as far off as those that fail.
+        usual = np.median([gains[:, gaps.of(index)].clip(min=0).sum(1).argmax() for index in np.flatnonzero(failing)])
+        gains = gains[max(int(usual) - 1, 1) :]
     weighed = [_weigh(gains[:, gaps.of(index)]) for index in indexes.tolist()]
     evidence = np.array([each for each, _ in weighed])
     faulty = failing[indexes] | (shares(evidence)[:, Shape.HEALTHY] < 1 - _SURE)
