@@ -35,6 +35,10 @@ class Question:
 
 def question(member: Audited, target: Target, left_out: LeftOut) -> Question:
     rollout, places = member.rollout, member.rollout.trained
+    media = set(target.model.media_ids if target.model else ())
+    if media and not media.isdisjoint(rollout.prompt_ids + rollout.token_ids):
+        left_out.add("images", member.completion, len(places))
+        return Question(member, None, None)
     if not (len(places) and any(with_known_context([member.completion], target, left_out))):
         return Question(member, None, None)
     engine, trainer = _asked(member.completion, places, target, left_out), None

@@ -10,6 +10,7 @@ from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
 
 MOST_DAMAGE_LISTED = 1000
 _MOST_DAMAGE_TOLD = 5
+_ALWAYS_READS_SECONDS = 60
 _TOKENS_AT_A_TIME = 50_000
 
 Source = tuple[str, Iterable[Rollout | Damage]]
@@ -24,11 +25,12 @@ class Intake:
     """Each rollout's id, or else its line number. With several files, a line number comes after the file's name."""
     files: list[dict[str, Any]] = field(default_factory=list)
     damage: list[Damage] = field(default_factory=list)
-    trainers: set[str | None] = field(default_factory=set)
     stopped_at: Rollout | None = None
 
-    def chunks(self, deadline: float | None) -> Iterator[list[Rollout]]:
+    def chunks(self, budget: float | None) -> Iterator[list[Rollout]]:
+        """Of a `budget` in seconds it takes at most half, or a minute."""
         chunk, tokens, told = list[Rollout](), 0, time.monotonic()
+        deadline = budget and told + max(budget / 2, _ALWAYS_READS_SECONDS)
         for rollout in self._rollouts():
             chunk.append(rollout)
             self.labels.append(self._label(rollout))
@@ -36,12 +38,12 @@ class Intake:
                 continue
             yield chunk
             chunk, tokens = [], 0
-            if deadline is not None and time.monotonic() > deadline:
+            if deadline and time.monotonic() > deadline:
                 self.stopped_at = rollout
                 return
             if time.monotonic() - told > PROGRESS_SECONDS:
                 told = time.monotonic()
-                self.say(f"Read {len(self.labels):,} rollouts, and is now in {rollout.file}")
+                self.say(f"Read {len(self.labels):,} rollouts so far, now from {rollout.file}")
         if chunk:
             yield chunk
 
@@ -74,6 +76,6 @@ class Intake:
             yield f"{lines} not checked: {'; '.join(told)}."
         if last := self.stopped_at:
             yield (
-                f"Half of --budget went on reading as far as {last.file}, line {last.line}. "
+                f"Reading took its share of --budget by {last.file}, line {last.line}. "
                 "What follows was not read, so the sample is no fair one. Give more time, or fewer files."
             )

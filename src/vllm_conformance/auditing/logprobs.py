@@ -17,7 +17,10 @@ from vllm_conformance.reference.explaining.guesses import Explanation
 from vllm_conformance.reference.figures import unexplained_kl
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.reference.spectrum import Settings
+from vllm_conformance.wire.completion import MASKED
 
+MOST_EXPLAINED = 10_000
+"""The rollouts that the report explains one by one. A finding lists all."""
 _CLEARLY_NEARER = 0.6
 _MOSTLY = 0.8
 _FOREIGN = Explanation("shifted", "logprobs of another rollout", "the logprobs belong to another rollout")
@@ -84,7 +87,7 @@ class EngineLogprobs(_Logprobs):
             {"rollout": self.labels[each.nth], "cause": each.explanation.cause, "explanation": each.explanation.text}
             | {"position": each.explanation.position, "parts": [list(part) for part in each.explanation.fits]}
             | ({"belongs_to": self.labels[owners[each.nth]]} if each.nth in owners else {})
-            for each in sorted(blamed, key=lambda each: each.nth)
+            for each in sorted(blamed, key=lambda each: each.nth)[:MOST_EXPLAINED]
         ]
         return Conclusion(self._checked, faults, "no logprob could be compared", figures={"explanations": fits})
 
@@ -111,6 +114,13 @@ class TrainerLogprobs(_Logprobs):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._engine_is_off: set[int] = set()
+        self._unusable: list[int] = []
+
+    def read(self, members: Sequence[Audited]) -> None:
+        for member in members:
+            values = member.rollout.trainer_logprobs
+            if values is not None and not (np.abs(values[member.rollout.trained]) < -MASKED).all():
+                self._unusable.append(member.nth)
 
     def see(self, batch: Batch) -> None:
         members = [each for each in batch.members if each.trainer and len(each.trainer.rows.filled)]
@@ -137,7 +147,14 @@ class TrainerLogprobs(_Logprobs):
                 story += ". If the trainer is meant to apply the temperature, "
                 story += "start vLLM with --logprobs-mode processed_logprobs"
             faults.append(replace(fault, cause="trainer", likely_cause=story))
-        return Conclusion(self._checked, faults, "the rollouts do not have the trainer's logprobs")
+        if self._unusable:
+            story = "the trainer is off: some of its logprobs are NaN, infinite or missing on tokens that count"
+            faults.append(
+                Fault("range of the trainer's logprobs", "trainer", story, "finite logprobs", "others", self._unusable)
+            )
+        return Conclusion(
+            self._checked + len(self._unusable), faults, "the rollouts do not have the trainer's logprobs"
+        )
 
 
 def sides_with_the_engine(member: Audited) -> bool:

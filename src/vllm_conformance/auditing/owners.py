@@ -12,6 +12,9 @@ _WIDTH = 48
 _FEWEST_TOKENS = 6
 _CLEARLY_NEARER = 0.3
 _HOPELESS_AFTER = 200
+_NEARBY, _BLOCK = 256, 8192
+_MOST_FAR_COMPARISONS = 50_000_000
+"""About half a minute. After that only neighbours are searched, so that the time stays linear."""
 
 
 class Owners:
@@ -33,17 +36,25 @@ class Owners:
         served, reference = (
             np.frombuffer(each, np.float32).reshape(-1, _WIDTH) for each in (self._served, self._reference)
         )
-        names, misses = list(self._rows), 0
-        for nth in suspects:
-            row = self._rows[nth]
-            distances, own = np.abs(reference - served[row]), np.abs(reference[row] - served[row])
-            telling = ~np.isnan(distances) & (reference != reference[row])
+        names, far_searches = list(self._rows), _MOST_FAR_COMPARISONS // max(len(self._rows), 1)
+
+        def owner(row: int, rows: slice) -> tuple[int, float] | None:
+            distances, own = np.abs(reference[rows] - served[row]), np.abs(reference[row] - served[row])
+            telling = ~np.isnan(distances) & (reference[rows] != reference[row])
             counts = telling.sum(1)
             theirs, ours = (np.where(telling, each, 0).sum(1) / counts.clip(min=1) for each in (distances, own))
             fits = (counts >= _FEWEST_TOKENS) & (theirs <= limit) & (theirs < _CLEARLY_NEARER * ours)
-            if fits.any():
-                best = int(np.where(fits, theirs / counts.clip(min=1), np.inf).argmin())
-                misses = 0
-                yield nth, names[best], float(theirs[best])
-            elif (misses := misses + 1) == _HOPELESS_AFTER:
+            best = int(np.where(fits, theirs / counts.clip(min=1), np.inf).argmin())
+            return (names[rows.start + best], float(theirs[best])) if fits.any() else None
+
+        misses = 0
+        for nth in suspects:
+            row = self._rows[nth]
+            found = owner(row, slice(max(row - _NEARBY, 0), row + _NEARBY))
+            if not found and (far_searches := far_searches - 1) >= 0:
+                blocks = (slice(first, first + _BLOCK) for first in range(0, len(names), _BLOCK))
+                found = next(filter(None, (owner(row, block) for block in blocks)), None)
+            if found:
+                yield nth, *found
+            if (misses := 0 if found else misses + 1) == _HOPELESS_AFTER:
                 return

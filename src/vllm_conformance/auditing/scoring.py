@@ -1,5 +1,6 @@
 """Takes the spooled rollouts through the reference, a batch at a time and a checkpoint at a time."""
 
+import math
 import pickle
 import tempfile
 import time
@@ -12,7 +13,7 @@ from vllm_conformance.auditing.asking import Question, answer, question, rival_j
 from vllm_conformance.auditing.inspection import Audited, Batch
 from vllm_conformance.auditing.options import AuditOptions
 from vllm_conformance.auditing.replies import completion_of
-from vllm_conformance.auditing.spool import Spool
+from vllm_conformance.auditing.spool import Spool, size_of
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference.jobs import Job, Orders, Scores
@@ -22,8 +23,9 @@ from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
 from vllm_conformance.wire.policy import Policy
 
-BATCH_TOKENS = 32_000
-"""Enough for the pooled limits to bite, and little enough to hold three batches in memory."""
+_BATCH_TOKENS = 16_000
+_JUDGED_TOKENS, _JUDGED_ROLLOUTS, _MOST_HELD_TOKENS = 16_000, 8, 500_000
+"""So many are judged together, so that the pooled limits bite and a rollout has others to be held against."""
 _SMALL_BATCH = 1_000
 _BATCHES_IN_A_BUDGET = 8
 _PASSES_OF_THE_FIRST = 2.5
@@ -35,32 +37,47 @@ class Scoring:
         self, spool: Spool, entries: Sequence[ModelEntry], target: Target, options: AuditOptions, say: Say
     ) -> None:
         self._spool, self._entries, self._target, self._options, self._say = spool, entries, target, options, say
-        self._tokens_a_second = 0.0
+        self._tokens, self._busy_seconds = 0, 0.0
+        """Of the pass that is under way."""
         self._told = time.monotonic()
         self.left_out = LeftOut()
         self.summary: dict[str, Any] = {}
         """What the reference process says about itself."""
 
-    def batches(self, deadline: float | None) -> Iterator[Batch]:
+    def batches(self, seconds: float | None) -> Iterator[Batch]:
+        """`seconds` is the time for all passes. A batch is held back until the next is whole, so that it can take in
+        a remainder that is too small to judge."""
+        whole, growing = list[Audited](), list[Audited]()
+        for members in self._members(seconds):
+            if _is_enough(growing := growing + members):
+                yield from [self._batch(whole)] if whole else []
+                whole, growing = growing, []
+        yield self._batch(whole + growing)
+
+    def _batch(self, members: list[Audited]) -> Batch:
+        assert self._target.model
+        noise, dtype, given = self._options.noise, self.summary["dtype"], self._entries[0].tolerance
+        own, replayed = (Tolerance.for_reference(noise, dtype, moe, given) for moe in (self._target.model.moe, False))
+        return Batch(members, own, replayed)
+
+    def _members(self, seconds: float | None) -> Iterator[list[Audited]]:
         """The other checkpoints come first and leave their scores on disk, since only one is in memory at a time."""
-        due, *others = orders = [self._orders(entry) for entry in self._entries]
+        due, *others = [self._orders(entry) for entry in self._entries]
         dealt: list[list[int]] = []
-        plan: Iterable[list[int]] = self._dealing(dealt, deadline, len(others) + _PASSES_OF_THE_FIRST if others else 1)
+        work = len(others) + _PASSES_OF_THE_FIRST if others else 1
+        plan: Iterable[list[int]] = self._dealing(dealt, seconds and seconds / work)
         with ExitStack() as stack:
             files: dict[Policy, IO[bytes]] = {}
-            for entry, its in zip(self._entries[1:], orders[1:], strict=True):
+            for entry, its in zip(self._entries[1:], others, strict=True):
                 file = files[Policy(entry.name)] = stack.enter_context(tempfile.TemporaryFile())
                 for _, scores in self._scored(entry, its, plan, rival_jobs, LeftOut()):
                     pickle.dump(scores, file)
                 file.seek(0)
                 plan = dealt
-            entry, moe = self._entries[0], bool(self._target.model and self._target.model.moe)
-            for questions, scores in self._scored(entry, due, plan, _jobs, self.left_out):
+            for questions, scores in self._scored(self._entries[0], due, plan, _jobs, self.left_out):
                 rivals = {policy: pickle.load(file) for policy, file in files.items()}
-                noise, dtype = self._options.noise, self.summary["dtype"]
-                answer(questions, scores, rivals, self.summary["fits"], noise, self.left_out)
-                own, replayed = (Tolerance.for_reference(noise, dtype, each, entry.tolerance) for each in (moe, False))
-                yield Batch([each.member for each in questions], own, replayed)
+                answer(questions, scores, rivals, self.summary["fits"], self._options.noise, self.left_out)
+                yield [each.member for each in questions]
 
     def _orders(self, entry: ModelEntry) -> Orders:
         assert self._target.model
@@ -69,27 +86,24 @@ class Scoring:
             entry, options.reference, options.reference_dtype, size, self._say, precision, self._spool.longest
         )
 
-    def _dealing(self, dealt: list[list[int]], deadline: float | None, work: float) -> Iterator[list[int]]:
-        """Under a deadline, a random sample that this pass finishes in its share of the time. `work` is that of all
-        passes, in passes like this one."""
-        spool, started, batch, tokens = self._spool, time.monotonic(), list[int](), 0
-        seconds = None if deadline is None else (deadline - started) / work
-        left = sum(map(spool.tokens, range(len(spool))))
+    def _dealing(self, dealt: list[list[int]], seconds: float | None) -> Iterator[list[int]]:
+        """With `seconds`, a random sample that this pass takes about so long to score."""
+        spool, batch, tokens, so_far = self._spool, list[int](), 0, 0
+        total = sum(map(spool.tokens, range(len(spool))))
         for nth in range(len(spool)) if seconds is None else spool.shuffled(self._options.seed):
             batch.append(nth)
-            tokens, left = tokens + spool.tokens(nth), left - spool.tokens(nth)
-            size = BATCH_TOKENS
+            tokens, so_far = tokens + spool.tokens(nth), so_far + spool.tokens(nth)
+            size, affordable = _BATCH_TOKENS, total
             if seconds is not None:
-                size = min(size, max(int(self._tokens_a_second * seconds / _BATCHES_IN_A_BUDGET), _SMALL_BATCH))
-            # A small last batch would have too few tokens for the pooled limits.
-            if not left or (tokens >= size and 2 * left >= size):
+                speed = self._tokens / self._busy_seconds if self._tokens else 0.0
+                size = min(size, max(int(speed * seconds / _BATCHES_IN_A_BUDGET), _SMALL_BATCH))
+                affordable = min(total, int(speed * seconds)) if speed else total
+            if tokens >= size or so_far >= affordable:
                 dealt.append(batch)
                 yield batch
-                # Two batches are under way by now.
-                ahead = tokens / self._tokens_a_second if self._tokens_a_second else 0.0
-                if seconds is not None and time.monotonic() - started + 2 * ahead > seconds:
-                    return
                 batch, tokens = [], 0
+            if so_far >= affordable:
+                return
 
     def _scored(
         self,
@@ -100,6 +114,8 @@ class Scoring:
         left_out: LeftOut,
     ) -> Iterator[tuple[list[Question], list[Scores]]]:
         waiting, done = deque[list[Question]](), 0
+        self._tokens, self._busy_seconds = 0, 0.0
+        total = sum(map(self._spool.tokens, range(len(self._spool))))
 
         def asked() -> Iterator[list[Job]]:
             for batch in plan:
@@ -109,14 +125,16 @@ class Scoring:
         def tell(_: float = 0.0) -> None:
             if time.monotonic() - self._told >= PROGRESS_SECONDS:
                 self._told = time.monotonic()
-                self._say(f"Scored {done:,} of {len(self._spool):,} rollouts with {entry.name}")
+                minutes = (total - self._tokens) * self._busy_seconds / max(self._tokens, 1) / 60
+                left = f"; the rest would take about {math.ceil(minutes):,} min" * (minutes > 0)
+                self._say(f"Scored {done:,} of {len(self._spool):,} rollouts with {entry.name}{left}")
 
         self._say(f"Scoring {len(self._spool):,} rollouts with {entry.name}")
         with closing(score_batches(orders, asked(), tell)) as answers:
             for self.summary, scores in answers:
                 questions = waiting.popleft()
-                tokens = sum(self._spool.tokens(each.member.nth) for each in questions)
-                self._tokens_a_second = tokens / max(self.summary.pop("busy_seconds"), 1e-3)
+                self._tokens += sum(self._spool.tokens(each.member.nth) for each in questions)
+                self._busy_seconds += max(self.summary.pop("busy_seconds"), 1e-3)
                 done += len(questions)
                 tell()
                 yield questions, scores
@@ -124,6 +142,12 @@ class Scoring:
     def _member(self, nth: int) -> Audited:
         rollout = self._spool[nth]
         return Audited(nth, rollout, completion_of(rollout, nth, self._options.sampling))
+
+
+def _is_enough(members: Sequence[Audited]) -> bool:
+    judged = sum(len(each.engine.job.ids) for each in members if each.engine)
+    held = sum(size_of(each.rollout) for each in members)
+    return (judged >= _JUDGED_TOKENS and len(members) >= _JUDGED_ROLLOUTS) or held >= _MOST_HELD_TOKENS
 
 
 def _jobs(questions: Sequence[Question]) -> list[Job]:

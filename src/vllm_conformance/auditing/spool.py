@@ -8,7 +8,8 @@ from typing import IO
 
 from vllm_conformance.rollout_files.rollout import Rollout
 
-_LARGEST_GROUP = 8
+_LARGEST_GROUP = 4
+_LONG_PROMPT = 512
 
 
 def size_of(rollout: Rollout) -> int:
@@ -27,7 +28,8 @@ class Spool:
         return len(self._offsets)
 
     def add(self, rollout: Rollout) -> None:
-        if rollout.prompt_ids != self._last_prompt or len(self) - self._group_starts[-1] == _LARGEST_GROUP:
+        shares = len(rollout.prompt_ids) > _LONG_PROMPT and rollout.prompt_ids == self._last_prompt
+        if not shares or len(self) - self._group_starts[-1] == _LARGEST_GROUP:
             self._group_starts.append(len(self))
         self._last_prompt = rollout.prompt_ids
         self._offsets.append(self._file.tell())
@@ -44,7 +46,7 @@ class Spool:
         return self._sizes[nth]
 
     def shuffled(self, seed: int) -> Iterator[int]:
-        """Each has the same chance to come early. Neighbours with one prompt stay together, and share its pass."""
+        """Each has the same chance to come early. Neighbours with one long prompt stay together, to share it."""
         ends = [*self._group_starts[1:], len(self)]
         for group in random.Random(seed).sample(range(len(ends)), len(ends)):
             yield from range(self._group_starts[group], ends[group])

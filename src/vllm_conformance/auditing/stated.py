@@ -1,6 +1,6 @@
 """What an audit takes for the server: the model's facts, and what the user or the file's format states."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from vllm_conformance.auditing.options import MODES, PRECISIONS, AuditOptions
 from vllm_conformance.contract.target import Target
@@ -24,6 +24,12 @@ def stated_mode(options: AuditOptions, trainer: str | None) -> tuple[str, str]:
     if trainer in _TRAINERS_MODES:
         return _TRAINERS_MODES[trainer], f"assumed, since {trainer} asks for it; --logprobs-mode states another"
     return _VLLM_DEFAULT, "assumed, since it is vLLM's default; --logprobs-mode states another"
+
+
+def require_one_mode(options: AuditOptions, formats: Iterable[str]) -> None:
+    if len(assumed := {stated_mode(options, each)[0]: each for each in formats}) > 1:
+        told = " and ".join(f"{mode} for {name}'s format" for mode, name in assumed.items())
+        raise ConformanceError(f"The files would be taken as {told}. Give --logprobs-mode, or audit them one by one.")
 
 
 def target_of(entries: Sequence[ModelEntry], options: AuditOptions, mode: str, say: Say) -> Target:

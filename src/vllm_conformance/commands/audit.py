@@ -1,5 +1,6 @@
 """`audit FILE...`: judges a trainer's saved rollouts, and writes an ordinary run folder."""
 
+import os
 import tempfile
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from vllm_conformance.auditing.clauses import INSPECTORS
@@ -21,7 +23,7 @@ from vllm_conformance.auditing.replies import completion_of
 from vllm_conformance.auditing.rules import ReplyRules
 from vllm_conformance.auditing.scoring import Scoring
 from vllm_conformance.auditing.spool import Spool
-from vllm_conformance.auditing.stated import stated_mode, target_of
+from vllm_conformance.auditing.stated import require_one_mode, stated_mode, target_of
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.compare import require_same_model
@@ -31,7 +33,7 @@ from vllm_conformance.judging.tally import each_note_once
 from vllm_conformance.judging.waivers import load_waivers
 from vllm_conformance.reference.launch import is_installed
 from vllm_conformance.reference.left_out import GAPS
-from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.folder import DEFAULT_PARENT, RunFolder
 from vllm_conformance.results.merge import point_to_findings
 from vllm_conformance.results.report import EDITION, Report
 from vllm_conformance.rollout_files.rollout import Rollout
@@ -49,8 +51,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     seconds = options.budget and 60 * options.budget
     if not is_installed():
         raise ConformanceError(_NOT_INSTALLED)
-    if options.out:
-        RunFolder.check_free(options.out)
+    _require_room(options.out or DEFAULT_PARENT / "new")
     entries = list(
         {(entry := resolve_model(name, options.models_file)).name: entry for name in options.models}.values()
     )
@@ -59,7 +60,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     baseline = StoredRun.open(options.baseline) if options.baseline else None
 
     intake = Intake(sources, say)
-    chunks = intake.chunks(seconds and clock + seconds / 2)
+    chunks = intake.chunks(seconds)
     if not (first := next(chunks, None)):
         raise ConformanceError(" ".join(["There is no rollout to audit.", *intake.problems()]))
     mode, how = stated_mode(options, first[0].trainer)
@@ -76,9 +77,10 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
             rules.read(members)
             for inspector in inspectors:
                 inspector.read(members)
+        require_one_mode(options, [each["format"] for each in intake.files if each["format"]])
         scoring = Scoring(spool, entries, target, options, say)
         figures = Figures(target, spool, intake.labels, scratch)
-        for batch in scoring.batches(seconds and clock + seconds):
+        for batch in scoring.batches(seconds and max(seconds - (time.monotonic() - clock), seconds / 2)):
             for inspector in inspectors:
                 inspector.see(batch)
             figures.see(batch)
@@ -104,6 +106,11 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
         waivers=waivers,
         edition=EDITION,
     )
+    if strangers := scoring.left_out.counts.get("unknown_ids"):
+        report.problems.append(
+            f"{strangers['sequences']:,} of the rollouts have token ids that {entries[0].name} does not have, so they "
+            "were not compared. Check --model."
+        )
     for clause in report.clauses:
         clause.required = clause.id == EngineLogprobs.id
     report.audit = {
@@ -125,6 +132,14 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     conclude(run, baseline)
     run.folder.publish(report)
     return run
+
+
+def _require_room(out: Path) -> None:
+    """Now, and not after hours of scoring."""
+    RunFolder.check_free(out)
+    nearest = next(each for each in (out.absolute(), *out.absolute().parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ConformanceError(f"Cannot make the run folder {out}: {nearest} is no folder that can be written to.")
 
 
 def _spooled(rollout: Rollout, spool: Spool, options: AuditOptions) -> Audited:

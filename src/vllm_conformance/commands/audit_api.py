@@ -43,7 +43,7 @@ def audit(
         source = "memory", read_records(rollouts)
     with tempfile.TemporaryDirectory() as scratch:
         options = AuditOptions(
-            [*map(fspath, models)],
+            [fspath(each) for each in models],
             sampling=None if sampling is None else dict(sampling),
             logprobs_mode=logprobs_mode and logprobs_mode.lower(),
             precision=precision.lower(),

@@ -1,6 +1,6 @@
 """What a model's own files say about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -32,3 +32,5 @@ class ModelFacts:
     """Whether its own code was trusted."""
     quantisation: dict[str, Any] | None = None
     """The config's `quantization_config`."""
+    media_ids: list[int] = field(default_factory=list)
+    """Those that stand in a prompt for an image, a video or a sound."""

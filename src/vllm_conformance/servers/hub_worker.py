@@ -128,6 +128,11 @@ def facts(location: str, revision: str | None, texts: list[str], trust_remote_co
         "has_chat_template": bool(_processor_template(folder) or tokenizer.chat_template),
         "remote_code": trust_remote_code,
         "quantisation": _quantisation(config) or _quantisation(text_config),
+        "media_ids": [
+            found
+            for kind in ("image", "video", "audio")
+            if isinstance(found := getattr(config, f"{kind}_token_id", None), int)
+        ],
     }
 
 

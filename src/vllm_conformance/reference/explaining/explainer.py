@@ -14,7 +14,7 @@ from vllm_conformance.reference.explaining.gaps import Gaps, shares
 from vllm_conformance.reference.explaining.guesses import Explanation, Guess
 from vllm_conformance.reference.explaining.parts import in_parts
 from vllm_conformance.reference.explaining.settings_fit import best_settings, is_promising
-from vllm_conformance.reference.explaining.shapes import Shape, shapes
+from vllm_conformance.reference.explaining.shapes import Shape, looks_penalised, shapes
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.reference.spectrum import Settings
 
@@ -42,6 +42,11 @@ NO_CHECKPOINT = Explanation(
     OTHER_WEIGHTS.subject,
     "nothing fits: the logprobs are off at all positions under every checkpoint given, and no setting or shift "
     "explains it",
+)
+_PENALTY = Explanation(
+    "hidden-penalty",
+    "hidden penalty",
+    "a penalty that was not stated is in the logprobs: only tokens that came before have lost probability",
 )
 _BY_SHAPE = {
     Shape.LATE: Explanation("late-positions", LATE, "the logprobs are right at first, and off from some position on"),
@@ -94,7 +99,9 @@ class Explainer:
         for index in np.flatnonzero(everyone if rivals else failing).tolist():
             if explanation := in_parts(gaps, index, piecewise, self._due):
                 blamed[index] = Blame(explanation)
-        whole = piecewise | {guess: guess.left_over(gaps) for guess in (*guesses.modes(), *self._found)}
+        whole = piecewise | {
+            guess: guess.left_over(gaps) for guess in (*guesses.modes(), guesses.zeros(), *self._found)
+        }
         blamed |= _best_of(whole, gaps, others(), failing)
         for suspects in _suspects(gaps, failing, others):
             used, found = _fit_and_try(gaps, suspects, others(), failing)
@@ -104,9 +111,11 @@ class Explainer:
                 used, found = again if again[1] else (used, found)
             blamed |= found
             self._found = [*self._found, *used][-_MOST_REMEMBERED:]
-        for index, shape, position in shapes(gaps, others()):
+        unexplained = list(shapes(gaps, others()))
+        penalised = looks_penalised(gaps, [index for index, *_ in unexplained])
+        for index, shape, position in unexplained:
             explanation = _BY_SHAPE.get(shape, NO_CHECKPOINT if rivals else OTHER_WEIGHTS)
-            blamed[index] = Blame(replace(explanation, position=position))
+            blamed[index] = Blame(_PENALTY if penalised else replace(explanation, position=position))
         return blamed
 
 
@@ -157,7 +166,7 @@ def _convinces(guess: Guess, differences: Floats, gaps: Gaps, members: Mask, evi
 
 
 def _suspects(gaps: Gaps, failing: Mask, others: Callable[[], Mask]) -> Iterator[Mask]:
-    """Those to fit settings to: all that fail, the worst quarter of the rest, all the rest, and then the worst one by one."""
+    """Those to fit settings to: all that fail, the rest's worst quarter, all the rest, then the worst one by one."""
     if (failing & others()).any():
         yield failing & others()
     worst_first, tried = np.argsort(-gaps.sums(gaps.cost(gaps.track.signed)) / gaps.sums(gaps.weights)), 0

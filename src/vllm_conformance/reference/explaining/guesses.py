@@ -126,6 +126,21 @@ def sampler(found: Settings, asked: Settings) -> Guess:
     return Guess(Explanation("logprobs-mode", MODE, text), partial(after, found))
 
 
+def zeros() -> Guess:
+    def left_over(gaps: Gaps) -> Floats:
+        # After a filter that leaves one token, 0 is that token's true logprob.
+        (tokens, spectrum), unlikely = gaps.surveyed, np.zeros(len(gaps.served), bool)
+        unlikely[tokens] = spectrum.rank > 2 if spectrum else False
+        is_filler = (gaps.served == 0) & (gaps.sums(unlikely & (gaps.served == 0)) > 0)[gaps.owners]
+        return np.where(is_filler, 0.0, gaps.track.signed)
+
+    text = (
+        "unlikely tokens have a logprob of exactly 0, which is a placeholder: the engine's were not saved, or the loss "
+        "mask does not leave out a tool's or a template's tokens"
+    )
+    return Guess(Explanation("placeholder", "placeholders for logprobs", text), left_over)
+
+
 def offset(amount: float) -> Guess:
     def left_over(gaps: Gaps) -> Floats:
         return np.asarray(gaps.track.signed - amount * gaps.scale)

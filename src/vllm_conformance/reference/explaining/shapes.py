@@ -1,16 +1,17 @@
 """Where in a sequence the gap lies, when no guess says what the logprobs are instead."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 import numpy as np
 
-from vllm_conformance.checks.track import Floats, Mask
+from vllm_conformance.checks.track import Floats, Integers, Mask
 from vllm_conformance.reference.explaining.gaps import Gaps, shares
 
 _FEWEST_IN_A_PART = 4
 _SCATTERED = 0.03
+_CLEARLY, _FEWEST_OF_A_KIND = 3, 30
 _SURE = 0.95
 _SEVERAL, _COMMON = 3, 0.05
 _WHOLE_FIRST = 3.0
@@ -39,7 +40,9 @@ def shapes(gaps: Gaps, among: Mask) -> Iterator[tuple[int, Shape, int | None]]:
     indexes = np.flatnonzero(among if widespread or pool.any() else failing)
     gains = gaps.gains
     if not pool.any():  # The others are then at fault only if they are about as far off as those that fail.
-        usual = np.median([gains[:, gaps.of(index)].clip(min=0).sum(1).argmax() for index in np.flatnonzero(failing)])
+        usual = np.median(
+            [gains[:, gaps.of(index)].clip(min=0).sum(1).argmax() for index in indexes[failing[indexes]].tolist()]
+        )
         gains = gains[max(int(usual) - 1, 1) :]
     weighed = [_weigh(gains[:, gaps.of(index)]) for index in indexes.tolist()]
     evidence = np.array([each for each, _ in weighed])
@@ -53,6 +56,28 @@ def shapes(gaps: Gaps, among: Mask) -> Iterator[tuple[int, Shape, int | None]]:
         index, token = int(indexes[place]), weighed[place][1].get(kind)
         if failing[index] or kind != Shape.SCATTERED:
             yield index, kind, None if token is None else int(gaps.track.positions[gaps.of(index)][token])
+
+
+def looks_penalised(gaps: Gaps, indexes: Sequence[int]) -> bool:
+    """A penalty takes mass from the tokens that came before, so that a new token can only gain."""
+    if not indexes or any(gaps.sequences[index].job.is_edited for index in indexes):
+        return False
+    kinds = np.zeros(len(gaps.served))  # 1 for a new token, and -1 for one that is in the output already
+    for index in indexes:
+        job = (each := gaps.sequences[index]).job
+        tokens = np.append(job.tokens[: job.first_row + 1 + job.offsets[-1]], job.ids[-1][0])
+        is_new, is_new_in_output = (_first_times(part) for part in (tokens, tokens[job.first_row + 1 :]))
+        places = job.offsets[each.rows.filled]
+        kinds[gaps.of(index)] = 1.0 * is_new[job.first_row + 1 + places] - ~is_new_in_output[places]
+    loses, gains = gaps.track.signed < -_CLEARLY * gaps.spread, gaps.track.signed > _CLEARLY * gaps.spread
+    new, old = kinds > 0, kinds < 0
+    if min(new.sum(), old.sum()) < _FEWEST_OF_A_KIND:
+        return False
+    return bool(loses[old].mean() > 0.4 and loses[new].mean() < 0.02 and gains[new].mean() > 0.1)
+
+
+def _first_times(tokens: Integers) -> Mask:
+    return np.isin(np.arange(len(tokens)), np.unique(tokens, return_index=True)[1])
 
 
 def _weigh(gains: Floats) -> tuple[list[float], dict[Shape, int]]:
