@@ -50,7 +50,7 @@ def _of_a_run(report: Report) -> list[str]:
 
 def _of_an_audit(report: Report) -> list[str]:
     def labelled(lines: Sequence[facts.Fact]) -> list[str]:
-        return [f"{label}: {_code(words)}" for label, words in lines]
+        return [f"{label}: {_code(words, 700)}" for label, words in lines]
 
     blocks = [f"## {report.verdict.upper()}: {_code(answer(report), _LONGEST_ANSWER)}"]
     blocks += _list("", labelled([*(("Problem", each) for each in report.problems), *facts.of_the_audit(report)]))

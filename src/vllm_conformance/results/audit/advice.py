@@ -13,6 +13,10 @@ _BY_CAUSE = {
     "each request, or start vLLM with --generation-config vllm. If you meant it, state it with --sampling.",
     "ignored-filter": "Check that the setting reaches vLLM, through every proxy and router, and that the stated "
     "settings are those of these rollouts.",
+    "hidden-penalty": "Unless a request sets a penalty, vLLM takes it from the model's generation_config.json: set it "
+    "in each request, or start vLLM with --generation-config vllm. If you meant it, state it with --sampling.",
+    "placeholder": "Check the loss mask: it should leave out a tool's tokens, and all others that the engine did not "
+    "generate.",
     "late-positions": "Look for what changes at that position: a weight update, a preemption, a new turn, a sliding "
     "window or RoPE scaling. If the weights changed, give the later checkpoint as a second --model.",
     "offset": "Check for code that adds to the logprobs, or normalises them anew, before they are saved.",

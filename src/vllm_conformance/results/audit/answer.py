@@ -4,6 +4,7 @@ import re
 
 from vllm_conformance.results.report import Finding, Report
 
+LOGPROBS = "audit.logprobs"
 _FULL_STOP = r"\. (?=[A-Z])"
 
 
@@ -16,7 +17,7 @@ def answer(report: Report) -> str:
         first = worse.changes[0]
         parts = [f"this is worse than the baseline ({worse.title.lower()}: {first.what}, {first.how})"]
     else:
-        found = [*_without_a_counted_fault(report), *_sample(report)]
+        found = [*_without_a_counted_fault(report), *_sample(report), *_left_out(report)]
         parts, lacks = ([f"the audit is not whole: {lacks[0]}", *found], []) if lacks else (found, [])
     sentence = "; ".join([*parts, *(f"and the audit is not whole: {each}" for each in lacks[:1])])
     return f"{sentence[0].upper()}{sentence[1:]}."
@@ -27,7 +28,8 @@ def headline(finding: Finding) -> str:
     among = f" in {share(finding)}" if finding.rollouts else ""
     if finding.cause == "trainer":  # Its story says who is off.
         return f"{among.strip()} {why(finding)}".strip()
-    return f"the engine is off{among}: {why(finding)}"
+    who = "the engine is off" if finding.clause == LOGPROBS else "the engine's output is wrong"
+    return f"{who}{among}: {why(finding)}"
 
 
 def why(finding: Finding) -> str:
@@ -68,6 +70,13 @@ def _more(findings: list[Finding]) -> list[str]:
 def _sample(report: Report) -> list[str]:
     read, sampled = (report.audit["rollouts"][name] for name in ("read", "sampled"))
     return [f"--budget let a random sample of {sampled:,} of the {read:,} rollouts be scored"] * (sampled < read)
+
+
+def _left_out(report: Report) -> list[str]:
+    rollouts = report.audit["rollouts"]
+    if 0 < rollouts["compared"] < rollouts["sampled"]:
+        return [f"{counted(rollouts['sampled'] - rollouts['compared'], 'other')} had no logprob that could be compared"]
+    return []
 
 
 def _without_a_counted_fault(report: Report) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm_conformance.results.audit.advice import advice
-from vllm_conformance.results.audit.answer import counted, share
+from vllm_conformance.results.audit.answer import LOGPROBS, counted, share
 from vllm_conformance.results.report import Finding, Report
 
 Fact = tuple[str, str]
@@ -52,7 +52,8 @@ def some(labels: Sequence[object], most: int = _MOST_NAMED) -> str:
 def of_the_audit(report: Report) -> list[Fact]:
     audit, mode = report.audit, report.audit["logprobs_mode"]
     return [
-        *(("Fits", each) for each in _checkpoints(audit)),
+        *(("Fits", each) for each in _checkpoints(report)),
+        *(("Routing", each) for each in _replay(audit.get("routing", {}))),
         ("Read", _read(audit)),
         ("Logprobs", f"{mode['mode']} ({mode['known']})"),
     ]
@@ -74,11 +75,22 @@ def _read(audit: dict[str, Any]) -> str:
     return f"{read} ({formats}); {compared}"
 
 
-def _checkpoints(audit: dict[str, Any]) -> Iterator[str]:
-    if len(audit["models"]) == 1:
+def _replay(routing: dict[str, Any]) -> Iterator[str]:
+    if gap := routing.get("gap"):
+        own, replayed = gap["own_routing"], gap["replayed"]
+        gain = f"so replay would recover {1 - replayed / own:.0%}" if replayed < own else "so replay would not help"
+        yield (
+            f"over {counted(routing['tokens'], 'token')}, the mean gap is {own:.2g} with the reference's own routing "
+            f"and {replayed:.2g} with the saved routing replayed, {gain}"
+        )
+
+
+def _checkpoints(report: Report) -> Iterator[str]:
+    if len((audit := report.audit)["models"]) == 1:
         return
+    at_fault = len({nth for finding in report.findings_of(LOGPROBS) for nth in finding.seen_in})
     explanations, groups = audit.get("explanations", []), defaultdict(list)
-    if healthy := audit["rollouts"]["compared"] - len(explanations):
+    if (healthy := audit["rollouts"]["compared"] - at_fault) > 0:
         yield f"{counted(healthy, 'rollout')}: {audit['models'][0]}, as far as the tokens can show"
     for each in (each for each in explanations if each["cause"] in ("other-weights", None)):
         groups[", then ".join(name for name, *_ in each["parts"]) or each["explanation"]].append(each)
@@ -87,6 +99,8 @@ def _checkpoints(audit: dict[str, Any]) -> Iterator[str]:
         first = members[0]
         example = f"; in {name_of(first['rollout'])}, {parts(first)}" if len(first["parts"]) > 1 else ""
         yield f"{counted(len(members), 'rollout')} ({named}): {words}{example}"
+    if groups and len(explanations) < at_fault:
+        yield f"those counts cover {len(explanations):,} of the {at_fault:,} rollouts at fault"
     if len(groups) > _MOST_NAMED:
         yield f"{counted(len(groups) - _MOST_NAMED, 'other pattern')}, in audit.explanations of report.json"
 
