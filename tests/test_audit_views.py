@@ -88,6 +88,12 @@ def test_a_pass_above_rounding_says_what_it_cannot_tell_apart():
     assert_answers(audit_of(recorded(MODEL, "plain")), "PASS", "rounding and noise", "nearby checkpoint", "--model")
 
 
+def test_a_trainer_that_replays_the_filters_is_not_shown_as_off():
+    lines = [each | {"trainer_logprobs": each["logprobs"]} for each in recorded(MODEL, "processed-top-k")[:4]]
+    report = audit_of(lines, logprobs_mode="processed_logprobs")
+    assert (report.verdict, report.audit["gap"]["trainer"]) == ("pass", report.audit["gap"]["engine"])
+
+
 def test_a_failure_says_who_is_off_why_and_in_how_many():
     assert_answers(faulty(), "FAIL", "engine is off in 2 of 16 rollouts", "shifted by one", "1 more finding (trainer)")
     for view in ("\n".join(screen(faulty())), Page(report_html(faulty())).text, report_markdown(faulty())):

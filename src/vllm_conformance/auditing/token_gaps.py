@@ -3,14 +3,16 @@
 import pickle
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Self
 
 import numpy as np
 
 from vllm_conformance.auditing.inspection import Audited
+from vllm_conformance.auditing.logprobs import sides_with_the_engine
 from vllm_conformance.checks.track import Floats, Integers, Track
 from vllm_conformance.reference.figures import LARGEST_GAP
+from vllm_conformance.reference.scored import Scored
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,8 @@ class TokenGaps:
 
     @classmethod
     def of(cls, member: Audited) -> Self:
-        engine, trainer = (
-            each.of_tokens().track if each else Track.of([], 0) for each in (member.engine, member.trainer)
-        )
+        sides = member.engine, _of_the_trainer(member)
+        engine, trainer = (each.of_tokens().track if each else Track.of([], 0) for each in sides)
         positions = np.union1d(engine.positions, trainer.positions)
         columns = np.full((3, len(positions)), np.nan)
         sources = (engine, engine.signed), (trainer, trainer.signed), (engine, engine.explained)
@@ -38,6 +39,14 @@ class TokenGaps:
             column[positions.searchsorted(track.positions)] = values.clip(-LARGEST_GAP, LARGEST_GAP)
         change = member.blame.explanation.position if member.blame else None
         return cls(member.nth, positions, columns[0], columns[1], columns[2], change)
+
+
+def _of_the_trainer(member: Audited) -> Scored | None:
+    """A trainer that replays the engine's filters is right to, so it is set against the filtered reference."""
+    engine, trainer = member.engine, member.trainer
+    if engine and trainer and engine.job.applies_filters and not member.blame and sides_with_the_engine(member):
+        return replace(engine, job=replace(engine.job, served=trainer.job.served))
+    return trainer
 
 
 def mean_size(gaps: Floats) -> float:

@@ -17,7 +17,7 @@ def answer(report: Report) -> str:
         first = worse.changes[0]
         parts = [f"this is worse than the baseline ({worse.title.lower()}: {first.what}, {first.how})"]
     else:
-        found = [*_without_a_counted_fault(report), *_sample(report), *_left_out(report)]
+        found = [*_without_a_counted_fault(report), *_left_out(report)]
         parts, lacks = ([f"the audit is not whole: {lacks[0]}", *found], []) if lacks else (found, [])
     sentence = "; ".join([*parts, *(f"and the audit is not whole: {each}" for each in lacks[:1])])
     return f"{sentence[0].upper()}{sentence[1:]}."
@@ -82,8 +82,15 @@ def _left_out(report: Report) -> list[str]:
 def _without_a_counted_fault(report: Report) -> list[str]:
     if findings := report.findings:
         excuse = findings[0].excused or "a known fault"
-        return [f"nothing new was found, but {headline(findings[0])} [{excuse}]", *_more(findings[1:])]
-    gap, compared = report.audit["gap"], counted(report.audit["rollouts"]["compared"], "rollout")
+        return [
+            f"nothing new was found, but {headline(findings[0])} [{excuse}]",
+            *_more(findings[1:]),
+            *_sample(report),
+        ]
+    gap, rollouts = report.audit["gap"], report.audit["rollouts"]
+    compared = f"the {counted(rollouts['compared'], 'rollout')} compared"
+    if rollouts["sampled"] < rollouts["read"]:
+        compared = f"a random sample of {rollouts['compared']:,} of the {rollouts['read']:,} rollouts"
     if gap["engine"] is None:
         return []
     sizes = f"the engine's logprobs differ from transformers' by {gap['engine']:.2g} nats on average"
@@ -95,9 +102,9 @@ def _without_a_counted_fault(report: Report) -> list[str]:
     rounding = f"rounding in {precision['precision']} explains {'an estimated ' * precision['estimated']}"
     rounding += f"{gap['rounding']:.2g}"
     if not gap["above_rounding"]:
-        return [f"all is rounding in the {compared} compared: {sizes}, and {rounding}"]
+        return [f"all is rounding in {compared}: {sizes}, and {rounding}"]
     return [
-        f"all is rounding and noise in the {compared} compared, as far as can be told: {sizes}, where {rounding}, "
+        f"all is rounding and noise in {compared}, as far as can be told: {sizes}, where {rounding}, "
         f"and {gap['healthy']:.2g} with the noise that is allowed",
         "a nearby checkpoint would look the same, so give any that you suspect as a second --model",
     ]
