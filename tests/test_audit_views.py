@@ -228,8 +228,8 @@ def test_a_trainers_file_gets_only_its_own_metrics(trainer, names):
 
 
 def test_the_metrics_say_whose_logprobs_they_compare():
-    assert in_order("\n".join(screen(healthy())), "Metrics:  transformers, in place of the trainer", "mismatch_kl")
-    assert in_order("\n".join(screen(faulty())), "Metrics:  the trainer's saved", "mismatch_kl", "OVER its limit 0.015")
+    assert in_order("\n".join(screen(healthy())), "against transformers', since the trainer's", "mismatch_kl")
+    assert in_order("\n".join(screen(faulty())), "against the trainer's,", "mismatch_kl", "OVER its limit 0.015")
     values = {each["formula"]: each["value"] for each in healthy().audit["metrics"][0]["values"]}
     assert values["mean |d|"] == pytest.approx(healthy().audit["gap"]["engine"], rel=1e-3)
 

@@ -110,11 +110,11 @@ def parts(explanation: dict[str, Any]) -> str:
 
 
 def metrics_heading(metrics: dict[str, Any]) -> str:
-    sides = "the trainer's saved logprobs against the engine's"
+    sides = "the engine's logprobs against the trainer's"
     if metrics["against"] == "reference":
-        sides = "transformers, in place of the trainer's logprobs that were not saved, against the engine"
+        sides = "the engine's logprobs against transformers', since the trainer's were not saved"
     dropped = f", without {metrics['not_finite']:,} that are not finite" if metrics["not_finite"] else ""
-    return f"{sides}, over {counted(metrics['tokens'], 'token')}{dropped}; a trainer's limit fails no audit"
+    return f"{sides}, over {counted(metrics['tokens'], 'token')}{dropped} (their limits do not decide the verdict)"
 
 
 def metrics_lines(metrics: dict[str, Any]) -> list[Fact]:
