@@ -22,13 +22,21 @@ class Batch:
     count: int | None = None
     prompt_length: int = 16
     length: int | None = None
-    brief: bool = False
-    """Whether many outputs should end by themselves."""
+    tasks: tuple[str, ...] = ()
+    """Chat messages, each with a gap for a noun. Without any, the prompts are pieces of prose."""
     trainer_temperature: float | None = None
     """With one, the lines also have the logprobs of the model itself in transformers, in bfloat16."""
 
 
 _COOL, _QWEN = {"temperature": 0.7}, {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+BRIEF = ("Name one {}.", "In one sentence, what is a {}?", "Describe a {}.")
+"""Many answers to these end by themselves."""
+_STORIES = Batch(
+    tasks=("Begin a strange story about a {}.", "Write a poem about a {}.", "Invent a legend about a {}."),
+    group=4,
+    length=40,
+    trainer_temperature=1.0,
+)
 _LATE = Batch(count=4, prompt_length=340, length=160)
 _RAW = {
     "plain": Batch(trainer_temperature=1.0),
@@ -43,7 +51,7 @@ _RAW = {
     "greedy": Batch({"temperature": 0.0}),
     "groups": Batch(group=8),
     "one-seed": Batch({"seed": 7}, group=8),
-    "endings": Batch(brief=True),
+    "endings": Batch(tasks=BRIEF),
     "turns": Batch(turns=(None,) * 3, tools=True, trainer_temperature=1.0),
     "long": Batch(count=4, length=480),
     "positions-stop": replace(_LATE, fault="positions_stop_growing"),
@@ -60,6 +68,8 @@ _PROCESSED = {
     "cool-untempered-trainer": Batch(_COOL, trainer_temperature=1.0),
     "groups": Batch({"temperature": 0.8, "top_p": 0.95}, group=8),
     "turns": replace(_RAW["turns"], params=_COOL, trainer_temperature=0.7),
+    "stories": _STORIES,
+    "stories-top-k": replace(_STORIES, params={"top_k": 20}, count=8),
 }
 BATCHES = _RAW | {f"processed-{name}": replace(batch, processed=True) for name, batch in _PROCESSED.items()}
 

@@ -142,8 +142,13 @@ _plant("top-p-raw", _FILTER, "top-p", edits.stating(), value=_TOP_P)
 _plant("min-p-raw", _FILTER, "min-p", edits.stating(), value=("min_p", 0.05))
 _plant("both-filters-raw", _FILTER, "filters", edits.stating())
 
+_plant("ignored-top-k-processed", "ignored-filter", "processed-cool", edits.stating(top_k=5))
+_plant("ignored-top-k-raw", "ignored-filter", "plain", edits.stating(top_k=5))
+_plant("constant-offset", "offset", "plain", edits.lowered(0.5))
+
 _plant("far-weights", _WEIGHTS, "far")
 _plant("one-step-away", _WEIGHTS, "step")
+_plant("three-steps-away", _WEIGHTS, "plain", models=("steps",))
 _plant("far-weights-named", _WEIGHTS, "far", models=(None, "step", "far"), value=("/far", None))
 _plant("one-step-away-named", _WEIGHTS, "step", models=(None, "far", "step"), value=("/step", None))
 _plant("tiny-step-named", _WEIGHTS, "tiny-step", models=(None, "tiny-step"), value=("/tiny-step", None))
@@ -264,6 +269,17 @@ def _(read):
     first, second, *_ = _whole(lines)
     lines = _edited(lines, {first["id"]: edits.shifted(-1), second["id"]: edits.finishing("stop")})
     return File(lines + far, {"shifted": {first["id"]}, "finish-reason": {second["id"]}, _WEIGHTS: _ids(far)})
+
+
+@_case("example")
+def _(read):
+    """With SmolLM2, this is `examples/rollouts.jsonl`. One engine of four has a `top_k` that nobody asked for."""
+    good, bad = read("processed-stories", True), list(map(edits.stating(), read("processed-stories-top-k", True)))
+    lines = [*good[:8], *bad[:4], *good[8:20], *bad[4:], *good[20:]]
+    named = [line | {"id": f"prompt{nth // 4}-{nth % 4}"} for nth, line in enumerate(lines)]
+    return File(
+        named, {_FILTER: _ids(new for new, old in zip(named, lines, strict=True) if old in bad)}, _TOP_K, PROCESSED
+    )
 
 
 CASES = HEALTHY | PLANTED

@@ -14,7 +14,7 @@ from vllm_conformance.servers.hub import download_weights
 from vllm_conformance.servers.model_facts import model_location
 from vllm_conformance.servers.tensor_files import FLOATS, exact_in_bfloat16, stored_in, weight_files
 
-STEPS = {"step": 0.02, "tiny-step": 0.005}
+STEPS = {"steps": 0.06, "step": 0.02, "tiny-step": 0.005}
 """How far each weight moves, as a share of its matrix's typical weight."""
 
 
@@ -24,7 +24,7 @@ def checkpoint(model, name=None):
     own = Path(download_weights(entry.source, entry.revision, print).folder if entry.on_hub else model_location(entry))
     if name is None:
         return own
-    folder = cache_folder("test-checkpoints") / cache_key(own.name, STEPS) / name
+    folder = cache_folder("test-checkpoints") / cache_key(own.name, STEPS.get(name)) / name
     if not folder.is_dir():
         folder.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx
 from tokenizers import Tokenizer
 
+from corpus.batches import BRIEF
 from corpus.checkpoints import checkpoint
 from vllm_conformance.wire.request import PATHS
 
@@ -17,7 +18,6 @@ _TOOL_LENGTH = 9
 _AT_ONCE, _SEEDED_AT_ONCE = 48, 8
 """A seeded request whose prefill is cut into chunks kills an engine on a CPU."""
 _EOS_BIAS = 6.0
-_BRIEF_TASKS = ["Name one {}.", "In one sentence, what is a {}?", "Describe a {}."]
 _THINGS = ["fruit", "planet", "river", "metal", "bird", "language", "tree", "sport"]
 
 
@@ -33,7 +33,7 @@ class Collector:
     def collect(self, name, batch, count, length):
         count, length, chance = batch.count or count, batch.length or length, random.Random(name)
         params = _NEUTRAL | batch.params | {"max_tokens": length // len(batch.turns)}
-        if batch.brief and self._model.startswith("mini-"):  # Random weights have no reason to stop.
+        if batch.tasks == BRIEF and self._model.startswith("mini-"):  # Random weights have no reason to stop.
             params["logit_bias"] = {str(self._tokenizer.token_to_id("<|im_end|>")): _EOS_BIAS}
         prompts = [self._prompt(batch, chance) for _ in range(count // batch.group)]
         lines = [
@@ -61,9 +61,9 @@ class Collector:
         return lines
 
     def _prompt(self, batch, chance):
-        if not batch.brief:
+        if not batch.tasks:
             return self._text(batch.prompt_length, chance)
-        task = chance.choice(_BRIEF_TASKS).format(chance.choice(_THINGS))
+        task = chance.choice(batch.tasks).format(chance.choice(_THINGS))
         return self._tokenizer.encode(f"<|im_start|>user\n{task}<|im_end|>\n<|im_start|>assistant\n").ids
 
     def _text(self, length, chance):

@@ -23,6 +23,10 @@ def shifted(by, key="logprobs"):
     return lambda line: line | {key: [_FILLER, *line[key][:-1]] if by > 0 else [*line[key][1:], _FILLER]}
 
 
+def lowered(by):
+    return lambda line: line | {"logprobs": [each - by for each in line["logprobs"]]}
+
+
 def with_logprobs_of(other):
     return lambda line: line | {"logprobs": other["logprobs"]}
 
