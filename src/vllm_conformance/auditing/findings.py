@@ -10,10 +10,13 @@ from vllm_conformance.results.report import ClauseResult, Finding, Outcome
 
 
 def judgement_of(inspector: Inspector, conclusion: Conclusion) -> Judgement:
-    rule = inspector.rule()
+    return judgement_on(inspector.id, inspector.rule(), conclusion)
+
+
+def judgement_on(clause_id: str, rule: str, conclusion: Conclusion) -> Judgement:
     findings = [
         Finding(
-            inspector.id,
+            clause_id,
             rule,
             fault.subject,
             fault.expected,
@@ -30,7 +33,7 @@ def judgement_of(inspector: Inspector, conclusion: Conclusion) -> Judgement:
     outcome: Outcome = "fail" if findings else "pass" if conclusion.checked else "not-applicable"
     reason = findings[0].likely_cause if findings else None if conclusion.checked else conclusion.not_applicable
     result = ClauseResult(
-        inspector.id, rule, outcome, reason, {"rollouts": conclusion.checked} if conclusion.checked else {}
+        clause_id, rule, outcome, reason, {"rollouts": conclusion.checked} if conclusion.checked else {}
     )
     result.faults = {each.key: [] for each in findings}
     return Judgement(result, findings, notes=list(conclusion.notes))

@@ -7,10 +7,12 @@ import numpy as np
 from vllm_conformance.rollout_files.rollout import Rollout
 from vllm_conformance.wire.completion import Completion
 from vllm_conformance.wire.exchange import Exchange
-from vllm_conformance.wire.request import NEUTRAL, PATHS, Request
+from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.table import MISSING, Floats, Scores, Table
 
 _SENDER = "rollout.saved"
+_PATH = "/saved"
+"""It is no route of vLLM's, so no known fault is recognised: their symptoms are in the bodies, which nobody saved."""
 
 
 def completion_of(
@@ -21,7 +23,7 @@ def completion_of(
         name: value for name, value in ((sampling or {}) | (rollout.sampling_params or {})).items() if value is not None
     }
     request = Request("generate", rollout.prompt_ids, NEUTRAL | stated | {"logprobs": 0})
-    exchange = Exchange(str(nth), _SENDER, "check", PATHS["generate"], {}, 200, "", 0.0, 0.0)
+    exchange = Exchange(str(nth), _SENDER, "check", _PATH, {}, 200, "", 0.0, 0.0)
     values = rollout.logprobs if logprobs is None else logprobs
     if rollout.loss_mask is not None and len(values) == len(rollout.loss_mask):
         values = np.where(rollout.loss_mask, values, 0.0)

@@ -15,6 +15,7 @@ from vllm_conformance.wire.dialect import Dialect
 _VLLM_DEFAULT = "raw_logprobs"
 _TRAINERS_MODES = dict.fromkeys(("vime", "slime", "prime-rl", "NeMo-RL"), "processed_logprobs")
 _NO_LIMIT = 2**31
+_ROUTING = ("routed_experts", "routing_replay")
 
 
 def stated_mode(options: AuditOptions, trainer: str | None) -> tuple[str, str]:
@@ -53,7 +54,8 @@ def target_of(entries: Sequence[ModelEntry], options: AuditOptions, mode: str, s
         mode=MODES[mode],
         mode_detected=True,
         declared_mode=mode,
-        absent=absent_features(facts, "cpu"),
+        absent=absent_features(facts, "cpu")
+        | dict.fromkeys(() if facts.moe else _ROUTING, f"{first.name} has no experts"),
         model=facts,
         text_ids=[],
         words=[],

@@ -125,17 +125,23 @@ class Watch:
         if not pending:
             return
         views = {name: list(view(pending)) for name, view in VIEWS.items()}
-        for clause, (body, names) in self.rules.items():
-            ledger = self._harvest.ledgers.setdefault(clause.id, new_ledger(self._target))
-            if not ledger.cut_short:
-                with self._running(ledger):
-                    given = {name: [*shown_to(clause, name, views[name])] for name in names & views.keys()}
-                    body(**{name: given.get(name, self._target) for name in names})
+        for clause in self.rules:
+            self.show(clause, views)
         own = (reply.exchange for reply in views["replies"] if LINE_HEADER in reply.exchange.headers)
         self._harvest.judged_lines.update(exchange.id for exchange in own)
         self._harvest.coverage.add(pending, self._target)
         for reply in pending:
             self._harvest.surface_builder.add(reply)
+
+    def show(self, clause: Clause, views: Mapping[str, Iterable[Any]]) -> Ledger:
+        """Calls one of the rules. `views` has what it takes of `VIEWS`."""
+        body, names = self.rules[clause]
+        ledger = self._harvest.ledgers.setdefault(clause.id, new_ledger(self._target))
+        if not ledger.cut_short:
+            with self._running(ledger):
+                given = {name: [*shown_to(clause, name, views[name])] for name in names & views.keys()}
+                body(**{name: given.get(name, self._target) for name in names})
+        return ledger
 
     def take(self) -> Harvest:
         """All since the last call."""
