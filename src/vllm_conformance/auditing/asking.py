@@ -42,6 +42,7 @@ def question(member: Audited, target: Target, left_out: LeftOut) -> Question:
     if not (len(places) and any(with_known_context([member.completion], target, left_out))):
         return Question(member, None, None)
     engine, trainer = _asked(member.completion, places, target, left_out), None
+    engine = engine and replace(engine, job=replace(engine.job, realigns=True))
     if rollout.trainer_logprobs is not None:
         # A trainer divides the logits by the temperature at most, and always normalises them.
         plain = replace(

@@ -41,7 +41,7 @@ RULES = {
         "aligned",
         None,
         "logprobs of trained tokens",
-        "some trained tokens have a number that is no logprob: NaN, infinite, the filler -9999, or above 0 as a logit is",
+        "some trained tokens have no logprob, but NaN, an infinity, the filler -9999, or a number above 0 like a logit",
     ),
     "finish.stop": _Rule("turns", "finish-reason", "an EOS or a stated stop id among its trained tokens"),
     "finish.length": _Rule("turns", "finish-reason", "both the finish reason length and a stated max_tokens"),

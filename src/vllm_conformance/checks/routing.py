@@ -72,8 +72,13 @@ def sound_routing(completion: Completion | None, target: Target) -> Routing | No
 
 def overlaps(first: Routing, second: Routing, target: Target) -> NDArray[np.float64]:
     """For each row and MoE layer, the share of experts that the two have in common."""
-    shared: NDArray[np.float64] = (first[..., :, None] == second[..., None, :]).any(axis=3).mean(axis=2)
-    return np.delete(shared, dense_layers(first, target), axis=1)
+    return np.delete(in_common(first, second), dense_layers(first, target), axis=1)
+
+
+def in_common(first: Routing, second: Routing) -> NDArray[np.float64]:
+    """Along the last axis, which is that of the slots."""
+    shared: NDArray[np.float64] = (first[..., :, None] == second[..., None, :]).any(axis=-1).mean(axis=-1)
+    return shared
 
 
 def expect_same_routing(subject: str, first: Completion | None, second: Completion | None, target: Target) -> None:

@@ -22,6 +22,7 @@ QUANTISED = {"8 bits": 0.04, "4 bits": 0.1}
 NEAR_TIE = 0.5
 """An expert is a fair pick if its router logit is this close to the k-th best, in standard deviations of its row."""
 GROSS_SHORTFALL = 3 * NEAR_TIE
+MOST_UNFAIR_SHARE = 0.05
 
 LADDERS = {
     "top_k": (5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000),
@@ -59,6 +60,8 @@ class Job:
     """The scores come after the `sampler`'s filters too. It is for tokens that have no alternatives beside them."""
     surveyed: Sequence[int] = ()
     """The indexes in `ids`, in order, whose `Spectrum` is wanted."""
+    realigns: bool = False
+    """If its routing is not the router's, a `Realignment` is wanted."""
 
     @property
     def is_filtered(self) -> bool:
@@ -116,6 +119,33 @@ class RouterCheck:
     worst: tuple[int, int, float]
     """The row, layer and shortfall of the least fair pick."""
 
+    def fault(self, slots: int) -> str | None:
+        """What shows that these are not the router's picks. `slots` is the number of experts per token."""
+        rows, layers = len(self.unfair_by_row), len(self.layers)
+        row, layer, shortfall = self.worst
+        by_row, by_layer = max(self.unfair_by_row), max(self.unfair_by_layer)
+        # One pick is let through in each, since rounding is at its worst where a model's activations are extreme.
+        if by_layer > 1 + MOST_UNFAIR_SHARE * rows * slots:
+            return f"{by_layer} of {rows * slots} wrong in layer {self.layers[self.unfair_by_layer.index(by_layer)]}"
+        if by_row > 1 + MOST_UNFAIR_SHARE * layers * slots:
+            return f"{by_row} of {layers * slots} wrong in row {self.unfair_by_row.index(by_row)} of {rows}"
+        if shortfall > GROSS_SHORTFALL:
+            return f"one {shortfall:.1f} standard deviations short in row {row} of {rows}, layer {layer}"
+        return None
+
+
+@dataclass(frozen=True)
+class Realignment:
+    """Routing that is not the router's, beside the experts that the reference picks when nothing is forced."""
+
+    overlap: float
+    """The share of the experts that the two have in common."""
+    own_last_rows: NDArray[np.int64] = field(compare=False)
+    how: str | None = None
+    """In what way it is out of place, if one fits."""
+    values: Sequence[list[float]] | None = None
+    """The scores once that is undone, and the routing replayed."""
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -140,6 +170,7 @@ class Scores:
     """Why there are none: the job's checkpoint or adapter could not be loaded."""
     spectrum: Spectrum | None = field(default=None, compare=False)
     """Of the model's own logits, at the job's `surveyed` rows."""
+    realignment: Realignment | None = None
 
 
 @dataclass(frozen=True)

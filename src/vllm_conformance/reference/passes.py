@@ -1,6 +1,6 @@
 """The forward passes that a list of jobs takes: with the model's own routing, replayed, and under rounding noise."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,8 @@ from vllm_conformance.reference.chunks import Decoder
 from vllm_conformance.reference.forward import batches
 from vllm_conformance.reference.jobs import Job, Scores
 from vllm_conformance.reference.reading import Reader
-from vllm_conformance.reference.replay import replaying, router_check
+from vllm_conformance.reference.realigning import realigned
+from vllm_conformance.reference.replay import replaying, router_check, watching_routers
 from vllm_conformance.reference.rounding import in_precision
 from vllm_conformance.reference.wobble import Suspect, measure, replicas, rounding_noise
 from vllm_conformance.wire.routing import decode_routing
@@ -38,6 +39,7 @@ def _score(decoder: Decoder, jobs: list[Job], precision: str) -> list[Scores]:
         for first, second in zip(scores, again, strict=True)
     ]
     _add_wobble(decoder, jobs, scores)
+    _add_realignments(decoder, jobs, scores)
     return scores
 
 
@@ -122,3 +124,28 @@ def _add_wobble(decoder: Decoder, jobs: list[Job], scores: list[Scores]) -> None
     for index in measure(replayed, shake_replayed):
         suspect = replayed[index]
         scores[index] = replace(scores[index], replayed_wobble=suspect.wobble.tolist(), router=suspect.router)
+
+
+def _add_realignments(decoder: Decoder, jobs: list[Job], scores: list[Scores]) -> None:
+    """It takes further passes only over those whose routing is at fault."""
+    slots = next((decode_routing(job.routing).shape[2] for job in jobs if job.routing and job.realigns), 0)
+    checks = {index: each.router for index, each in enumerate(scores) if jobs[index].realigns}
+    suspects = [index for index, check in checks.items() if check and check.fault(slots)]
+    for places in _batches(decoder, [jobs[index] for index in suspects]):
+        batch = [suspects[place] for place in places]
+        with watching_routers(decoder.model) as picks:
+            deque(decoder.chunks([jobs[index].tokens for index in batch]), maxlen=0)
+        decoder.forget()
+        layers = sorted(picks)
+        own = torch.stack([torch.cat(picks[layer]) for layer in layers], 1).unflatten(0, (len(batch), -1)).long()
+        routings, found = [], []
+        for job, its in zip((jobs[index] for index in batch), own.numpy(), strict=True):
+            routings.append(routing := decode_routing(job.routing)[: len(job.tokens)])
+            realignment, routing[:, layers] = realigned(routing[:, layers], its[: len(routing)], job.first_row + 1)
+            found.append(realignment)
+        if any(each.how for each in found):
+            with replaying(decoder.model, routings):
+                values = _unshared(decoder, [jobs[index] for index in batch])
+            found = [replace(each, values=its) if each.how else each for each, its in zip(found, values, strict=True)]
+        for index, realignment in zip(batch, found, strict=True):
+            scores[index] = replace(scores[index], realignment=realignment)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -72,11 +72,29 @@ def router_check(layers: list[int], shortfalls: Tensor, replicas: Sequence[Tenso
 def replaying(model: Any, routings: Sequence[Routing]) -> Iterator[Replay]:
     # Granite always takes the softmax over its chosen experts; Qwen3 says in its config whether it does.
     replay = Replay(routings, renormalise=getattr(model.config, "norm_topk_prob", True))
+    with _hooking_routers(model, replay.route):
+        yield replay
+
+
+@contextmanager
+def watching_routers(model: Any) -> Iterator[dict[int, list[Tensor]]]:
+    """Gathers the experts that each layer picks, chunk by chunk."""
+    picks: dict[int, list[Tensor]] = defaultdict(list)
+
+    def watch(layer: int, router: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
+        picks[layer].append(next(each for each in output if not each.is_floating_point()).cpu())
+
+    with _hooking_routers(model, watch):
+        yield picks
+
+
+@contextmanager
+def _hooking_routers(model: Any, hook: Callable[..., object]) -> Iterator[None]:
     routers = {name: module for name, module in model.named_modules() if type(module).__name__.endswith("TopKRouter")}
     if not routers:
         raise ConformanceError("This release of transformers has no router module to replay routing in; upgrade it.")
     with ExitStack() as hooks:
         for name, router in routers.items():
             layer = int(re.findall(r"layers\.(\d+)\.", name)[0])
-            hooks.enter_context(router.register_forward_hook(partial(replay.route, layer)))
-        yield replay
+            hooks.enter_context(router.register_forward_hook(partial(hook, layer)))
+        yield

@@ -59,21 +59,21 @@ class Scored:
     @cached_property
     def rows(self) -> Rows:
         """`differences()` in one array."""
-        return self._minus(self.job.served, self.scores.values)
+        return self.minus(self.job.served, self.scores.values)
 
     @cached_property
     def rounding_sizes(self) -> Floats:
         """What rounding alone does to the tokens that came."""
-        sizes = np.abs(self._minus(self.scores.rounded or [], self.scores.values).firsts)
+        sizes = np.abs(self.minus(self.scores.rounded or [], self.scores.values).firsts)
         return np.asarray(sizes[np.isfinite(sizes)])
 
     @cached_property
     def _replayed_rows(self) -> Rows:
-        return self._minus(self.job.served, self.scores.replayed)
+        return self.minus(self.job.served, self.scores.replayed)
 
     @cached_property
     def _healthy(self) -> Rows:
-        return self._minus(self._with_noise(self.scores.rounded), self.scores.values)
+        return self.minus(self._with_noise(self.scores.rounded), self.scores.values)
 
     @cached_property
     def _tokens(self) -> Comparison:
@@ -81,7 +81,7 @@ class Scored:
 
     @cached_property
     def _replayed_tokens(self) -> Comparison:
-        healthy = self._minus(self._with_noise(self.scores.replayed_rounded), self.scores.replayed)
+        healthy = self.minus(self._with_noise(self.scores.replayed_rounded), self.scores.replayed)
         return replace(self.comparison(self._replayed_rows.heads(), replayed=True), healthy=healthy.heads())
 
     @property
@@ -100,7 +100,7 @@ class Scored:
         draws = np.random.default_rng(abs(hash((*self.job.tokens, self.job.first_row, self.job.ids[-1][0]))))
         return rows.holding(rows.flat + spread * exposure * draws.standard_normal(len(rows.flat)))
 
-    def _minus(self, scores: Sequence[list[float]], references: Sequence[list[float]] | None) -> Rows:
+    def minus(self, scores: Sequence[list[float]], references: Sequence[list[float]] | None) -> Rows:
         if not (scores and references):
             return Rows.of([])
         served, reference = Rows.of(scores), Rows.of(references)
