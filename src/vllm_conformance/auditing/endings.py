@@ -38,7 +38,7 @@ def turns_of(member: Audited, target: Target) -> Iterator[Completion]:
 class _Ending(NamedTuple):
     nth: int
     prompt: int
-    count: int
+    tokens: int
     last: tuple[int, ...]
 
 
@@ -77,10 +77,10 @@ class UnstatedLimits:
 
     def excused(self) -> Iterator[tuple[AbstractSet[int], str]]:
         """Rollouts, with what they are taken to have done."""
-        full = [each for each in self._cut_early if each.prompt + each.count == self._longest]
+        full = [each for each in self._cut_early if each.prompt + each.tokens == self._longest]
         if 2 * len(full) >= len(self._cut_early) or len({each.prompt for each in full}) > 1:
             yield _nths(full), f"end before max_tokens, at {self._longest:,} tokens, which is taken for max_model_len"
-        at_a_cap = [each for each in self._stopped_at_a_cap if each.count in self._caps]
+        at_a_cap = [each for each in self._stopped_at_a_cap if each.tokens in self._caps]
         yield _nths(at_a_cap), "have a stop token as the last that their limit allows, and count as truncated"
 
         advice = "Give it with --sampling to have it checked"
@@ -109,7 +109,7 @@ class UnstatedLimits:
 
 
 def _vary_in_length(endings: Sequence[_Ending]) -> bool:
-    return len({each.count for each in endings}) >= _FEWEST_LENGTHS
+    return len({each.tokens for each in endings}) >= _FEWEST_LENGTHS
 
 
 def _nths(endings: Sequence[_Ending]) -> set[int]:

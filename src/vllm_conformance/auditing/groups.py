@@ -20,7 +20,7 @@ from vllm_conformance.families.rollout.groups import log_chances
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.reference.spectrum import Settings
 
-_LENGTHS = np.array([4, 8, 16, 24, 32, 48, 64, 128, 256, 1024, 4096, 2**31])
+LENGTHS = np.array([4, 8, 16, 24, 32, 48, 64, 128, 256, 1024, 4096, 2**31])
 """The beginnings that are compared. The last is the whole output."""
 _AUDITS_A_FALSE_ALARM = 1e5
 _SLACK = 0.25
@@ -32,7 +32,7 @@ _MOST_BELIEVED = 2.0
 """The stated chances are believed up to this many times the surprise that the reference vouches for."""
 _MEAN_SOMETHING_ELSE = ("logprobs-mode", "shifted", "hidden-filter", "ignored-filter", "offset")
 
-_FACTS = np.dtype([(name, np.int64) for name in ("prompt", "record", "source", "seed", "choices", "tokens")])
+FACTS = np.dtype([(name, np.int64) for name in ("prompt", "record", "source", "seed", "choices", "tokens")])
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Groups(Inspector):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._facts, self._beginnings, self._surprises = array("q"), array("q"), array("f")
+        self._facts, self._beginnings, self._surprises = array("q"), array("q"), array("d")
         self._scored = bytearray()
         self._stated = self._vouched = 0.0
         self._source, self._last = 0, ("", 0)
@@ -74,14 +74,14 @@ class Groups(Inspector):
     def see(self, batch: Batch) -> None:
         for member in batch.members:
             self._scored[member.nth] = True
-            at = slice(member.nth * len(_LENGTHS), (member.nth + 1) * len(_LENGTHS))
-            stated, found = np.array(self._surprises[at]), np.zeros(len(_LENGTHS))
+            at = slice(member.nth * len(LENGTHS), (member.nth + 1) * len(LENGTHS))
+            stated, found = np.array(self._surprises[at]), np.zeros(len(LENGTHS))
             if member.engine and member.is_compared and member.completion.params["temperature"]:
                 found = _up_to_each_length(_vouched_surprise(member.engine))
                 if stated[-1] and not (member.blame and member.blame.explanation.cause in _MEAN_SOMETHING_ELSE):
                     found = stated if self._is_confirmed(member) else np.minimum(stated, _MOST_BELIEVED * found)
             self._stated, self._vouched = self._stated + stated[-1], self._vouched + min(found[-1], stated[-1])
-            self._surprises[at] = array("f", found.tolist())
+            self._surprises[at] = array("d", found.tolist())
 
     def _stated_surprise(self, member: Audited) -> Floats:
         """Of each token, if the engine's logprobs are the chances with which they were drawn."""
@@ -97,19 +97,19 @@ class Groups(Inspector):
         return self.target.mode.processed and not member.blame and temperature < 0.5
 
     def conclude(self) -> Conclusion:
-        facts = np.frombuffer(self._facts, _FACTS)
-        beginnings = np.frombuffer(self._beginnings, np.int64).reshape(-1, len(_LENGTHS))
-        surprises = np.frombuffer(self._surprises, np.float32).reshape(-1, len(_LENGTHS))
+        facts = np.frombuffer(self._facts, FACTS)
+        beginnings = np.frombuffer(self._beginnings, np.int64).reshape(-1, len(LENGTHS))
+        surprises = np.frombuffer(self._surprises, np.float64).reshape(-1, len(LENGTHS))
         # Under a budget, the sample says how far the logprobs of the others can be believed.
         surprises[~np.frombuffer(self._scored, bool)] *= self._vouched / max(self._stated, 1e-9)
-        search = _Search(facts, _is_saved_once(facts))
+        search = Search(facts, _is_saved_once(facts))
         checked = int(np.count_nonzero(search.could_show(surprises[:, -1])))
         repeats = sorted(search.repeats(beginnings, surprises), key=lambda each: -each.luck)
         reason = "no prompt has several sampled rollouts that are unlikely enough for a repeat to prove anything"
         return Conclusion(checked, [_fault(repeats, facts["prompt"])] if repeats else [], reason)
 
 
-class _Search:
+class Search:
     def __init__(self, facts: Any, counts: Mask) -> None:
         self._facts, self._counts = facts, counts
         self._sizes = _alike(facts["prompt"], counts)
@@ -126,7 +126,7 @@ class _Search:
     def repeats(self, beginnings: Integers, surprises: Floats) -> Iterator[_Repeat]:
         """The longest first. A repeat then counts as one draw, so that it does not drag in one that begins like it."""
         left = self._counts.copy()
-        for column in reversed(range(len(_LENGTHS))):
+        for column in reversed(range(len(LENGTHS))):
             nths = np.flatnonzero(left & (surprises[:, column] > _SLACK))
             nths = nths[np.argsort(beginnings[nths, column], kind="stable")]
             _, starts, counts = np.unique(beginnings[nths, column], return_index=True, return_counts=True)
@@ -139,15 +139,15 @@ class _Search:
             for index in np.flatnonzero(luck > self._never_by_chance):
                 members = nths[starts[index] :][: counts[index]]
                 left[members[1:]] = False
-                tokens = min(int(_LENGTHS[column]), int(self._facts["tokens"][members[0]]))
-                yield _Repeat(members, int(sizes[index]), tokens, column == len(_LENGTHS) - 1, float(luck[index]))
+                tokens = min(int(LENGTHS[column]), int(self._facts["tokens"][members[0]]))
+                yield _Repeat(members, int(sizes[index]), tokens, column == len(LENGTHS) - 1, float(luck[index]))
 
 
 def _beginnings(member: Audited, prompt: int) -> list[int]:
     """A rollout of several turns may be one branch of a tree, and an aborted one may be saved again once it has been
     continued. Those share their beginning with another by right, so only the whole of them is compared."""
     rollout, found, key = member.rollout, [], prompt
-    for first, end in zip([0, *_LENGTHS.tolist()], _LENGTHS.tolist(), strict=False):
+    for first, end in zip([0, *LENGTHS.tolist()], LENGTHS.tolist(), strict=False):
         found.append(key := hash((key, *rollout.token_ids[first:end])))
     mask = rollout.loss_mask
     if rollout.finish_reason == "abort" or (mask is not None and not mask[: np.count_nonzero(mask)].all()):
@@ -156,7 +156,8 @@ def _beginnings(member: Audited, prompt: int) -> list[int]:
 
 
 def _up_to_each_length(surprises: Floats) -> Floats:
-    return np.concatenate([[0.0], surprises.cumsum()])[_LENGTHS.clip(max=len(surprises))].clip(min=0)
+    sums: Floats = np.concatenate([[0.0], surprises.cumsum()])[LENGTHS.clip(max=len(surprises))]
+    return sums.clip(min=0)
 
 
 def _vouched_surprise(scored: Scored) -> Floats:
@@ -164,7 +165,11 @@ def _vouched_surprise(scored: Scored) -> Floats:
     likelier than it would be in a draw between it and the best token, and the best token may be certain."""
     job, scores = scored.job, scored.scores
     surprises = np.zeros(job.offsets[-1] + 1)
-    if job.sampler is None and not scored.source.request.leaves_scores_alone:
+    # Raw scores do not show what is done to them. A bias for a few tokens leaves the order of the others alone.
+    request = scored.source.request
+    bias = {} if job.sampler else request.params.get("logit_bias") or {}
+    unbiased = request.with_params(logit_bias=None, min_tokens=None).leaves_scores_alone
+    if not (job.sampler or (unbiased and min(bias.values(), default=0) >= 0)):
         return surprises
     own = Rows.of(scores.values).firsts
     # Where the engine saw the token as likelier than the reference does, it may have been the engine's best.
@@ -173,6 +178,8 @@ def _vouched_surprise(scored: Scored) -> Floats:
     )
     shown = np.logaddexp(0, (behind - _NEAR_TIE) / job.temperature).clip(max=_MOST_SHOWN_BY_A_TOKEN)
     surprises[job.offsets] = np.where(behind > _NEAR_TIE, shown, 0) + _SHOWN_BY_NOISE * np.array(scores.untempered)
+    surprises[job.offsets[np.isin(Rows.of(job.ids, int).firsts, list(map(int, bias)))]] = 0
+    surprises[: request.params.get("min_tokens", 0)] = 0
     return surprises
 
 

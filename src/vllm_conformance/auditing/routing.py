@@ -73,11 +73,9 @@ class SavedRouting(Inspector):
         self._checked += 1
         self._on_other_weights += in_doubt
         self._owners.add(member.nth, len(routing), _signature(found.own_last_rows if found else first_layer))
-        # Where the logprobs are wrong for another reason, their gap says nothing about replay.
-        if member.blame:
-            gaps, gap = np.zeros(4), gaps[1] / gaps[0]
-        else:
-            gap = 0.0
+        gap = gaps[1] / gaps[0] if in_doubt else 0.0
+        if member.blame:  # Then the gap says nothing about replay.
+            gaps = np.zeros(4)
         self._gaps += np.nan_to_num(gaps)
         if check and found:
             how, observed = found.how or _where(scored), check.fault(routing.shape[2]) or ""
@@ -180,7 +178,7 @@ def _gaps(scored: Scored) -> Floats:
 
 def _means(members: Sequence[_Misrouted]) -> dict[str, float]:
     """Only those that are known for all."""
-    tokens, *sums = np.sum([np.zeros(4), *(each.gaps for each in members if each.gaps[0])], axis=0).tolist()
+    tokens, *sums = np.array([each.gaps for each in members if each.gaps[0]]).reshape(-1, 4).sum(0).tolist()
     named = zip(("own_routing", "replayed", "realigned"), sums, strict=True)
     return {name: round(total / tokens, 5) for name, total in named if tokens and not np.isnan(total)}
 

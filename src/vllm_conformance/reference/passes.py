@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -137,9 +138,9 @@ def _add_realignments(decoder: Decoder, jobs: list[Job], scores: list[Scores]) -
             deque(decoder.chunks([jobs[index].tokens for index in batch]), maxlen=0)
         decoder.forget()
         layers = sorted(picks)
-        own = torch.stack([torch.cat(picks[layer]) for layer in layers], 1).unflatten(0, (len(batch), -1)).long()
+        own = torch.stack([torch.cat(picks[layer]) for layer in layers], 1).long().numpy()
         routings, found = [], []
-        for job, its in zip((jobs[index] for index in batch), own.numpy(), strict=True):
+        for job, its in zip((jobs[index] for index in batch), np.split(own, len(batch)), strict=True):
             routings.append(routing := decode_routing(job.routing)[: len(job.tokens)])
             realignment, routing[:, layers] = realigned(routing[:, layers], its[: len(routing)], job.first_row + 1)
             found.append(realignment)
