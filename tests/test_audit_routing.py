@@ -8,6 +8,7 @@ from audits import audit_of, causes
 from corpus import edits
 from corpus.checkpoints import checkpoint
 from corpus.store import recorded
+from drifted import drifted
 from routings import rerouted, routing_of
 
 from vllm_conformance.reference import reference
@@ -84,20 +85,17 @@ def test_another_rollouts_routing_is_traced():
 
 
 def test_shifted_logprobs_are_no_fault_of_the_routing():
-    first, both, *rest = recorded(MOE, "step")[:4]
+    first, both, *rest = recorded(MOE, "turns")[:4]
     lines = [edits.shifted(1)(first), rerouted(edits.shifted(1)(both), late), *rest]
-    found = causes(audit_of(lines, checkpoint(MOE, "step")))
+    found = causes(audit_of(lines, MOE))
     assert found == {"shifted": {first["id"], both["id"]}, "routing": {both["id"]}}
 
 
-@pytest.mark.parametrize("weights", ["step", "far"])
-def test_other_weights_are_no_fault_of_the_routing(weights):
-    lines = recorded(MOE, "turns")[:4]
-    if weights == "step":
-        lines[0] = rerouted(lines[0], late)
-    found = causes(audit_of(lines, checkpoint(MOE, weights)))
-    assert "other-weights" in found
-    assert found.get("routing") == ({lines[0]["id"]} if weights == "step" else None)
+@pytest.mark.parametrize("share", [0.1, pytest.param(0.3, marks=pytest.mark.extended)])
+def test_other_weights_are_no_fault_of_the_routing_unless_it_is_wrong_too(share, tmp_path):
+    first, *rest = recorded(MOE, "turns")[:3]
+    found = causes(audit_of([rerouted(first, late), *rest], drifted(checkpoint(MOE), tmp_path / "later", share)))
+    assert found == {"other-weights": {each["id"] for each in (first, *rest)}, "routing": {first["id"]}}
 
 
 def test_a_model_type_that_cannot_be_replayed():

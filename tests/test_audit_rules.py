@@ -7,7 +7,7 @@ import pytest
 from audits import audit_of, causes
 from corpus import edits
 from corpus.store import recorded
-from routings import rerouted
+from routings import rerouted, routing_of
 
 from vllm_conformance.auditing.inspection import Audited
 from vllm_conformance.auditing.options import AuditOptions
@@ -167,7 +167,8 @@ def test_routing_that_cannot_be_right():
 
 
 def test_the_same_experts_for_every_token():
-    lines = [rerouted(line, lambda routing: routing[[0] * len(routing)]) for line in recorded(MOE, "turns")[:3]]
+    row = routing_of(recorded(MOE, "turns")[0])[:1]
+    lines = [rerouted(line, lambda routing: row.repeat(len(routing), 0)) for line in recorded(MOE, "turns")[:3]]
     report = audit_of(lines, MOE)
     assert outcomes(report)["routing.varies"] == "fail"
     assert [(each.cause, len(each.rollouts)) for each in report.findings] == [("routing", 3)]
