@@ -18,8 +18,9 @@ from vllm_conformance.wire.routing import Routing, decode_routing
 
 _ON_THE_SAME_WEIGHTS = ("logprobs-mode", "shifted", "hidden-filter", "ignored-filter", "offset")
 """These causes act after the forward pass, so they leave the routers alone."""
-_CLEARLY_WORSE = 1.5
-_SMALL_GAP, _HALFWAY = 0.3, 0.5
+_CLEARLY_WORSE, _FEWEST_TOKENS = 1.5, 16
+_SMALL_GAP, _HALFWAY = 0.6, 0.5
+"""Weights that leave a mean gap this small still pick most of the same experts."""
 _MOST_WAYS_TOLD = 3
 _MOST_COMPARED_IN_A_SEARCH = 20_000_000
 _FOREIGN = "the routing is that of another rollout"
@@ -73,14 +74,16 @@ class SavedRouting(Inspector):
         self._checked += 1
         self._on_other_weights += in_doubt
         self._owners.add(member.nth, len(routing), _signature(found.own_last_rows if found else first_layer))
-        gap = gaps[1] / gaps[0] if in_doubt else 0.0
-        if member.blame:  # Then the gap says nothing about replay.
+        # Whatever the weights, the experts that really served the tokens do not make the replay worse.
+        replay_hurts = gaps[0] >= _FEWEST_TOKENS and gaps[2] > _CLEARLY_WORSE * gaps[1]
+        weights_are_near = bool(member.blame and not in_doubt) or gaps[1] < _SMALL_GAP * gaps[0]
+        if member.blame:  # Then the gaps do not say what replay recovers.
             gaps = np.zeros(4)
         self._gaps += np.nan_to_num(gaps)
         if check and found:
             how, observed = found.how or _where(scored), check.fault(routing.shape[2]) or ""
-            is_clear = bool(found.how) or (gap < _SMALL_GAP and found.overlap < self._halfway_to_chance)
-        elif off_in_replay and gaps[2] > _CLEARLY_WORSE * gaps[1]:
+            is_clear = bool(found.how or replay_hurts or (weights_are_near and found.overlap < self._halfway_to_chance))
+        elif off_in_replay and replay_hurts:
             how = "the experts are near-ties of the right ones, as from another pass over the same tokens"
             observed, is_clear = f"logprobs {off_in_replay} in the replay", False
         else:
@@ -104,8 +107,8 @@ class SavedRouting(Inspector):
         )
         found = [replace(each, how=_FOREIGN, is_clear=True) if each.nth in owners else each for each in self._misrouted]
         # Other weights pick other experts, also in a rollout that is too short for its logprobs to show them.
-        unclear = sum(not (each.is_clear or each.in_doubt) for each in found)
-        lenient = bool(self.target.precision.bits) or self._on_other_weights > unclear
+        unclear = [each.in_doubt for each in found if not each.is_clear]
+        lenient = bool(self.target.precision.bits) or 2 * sum(unclear) > len(unclear)
         at_fault = [each for each in found if each.is_clear or not (each.in_doubt or lenient)]
         notes = []
         if excused := len(found) - len(at_fault):
