@@ -30,7 +30,6 @@ _MOST_SHOWN_BY_A_TOKEN = 6.0
 _SHOWN_BY_NOISE = 0.03
 _MOST_BELIEVED = 2.0
 """The stated chances are believed up to this many times the surprise that the reference vouches for."""
-_MEAN_SOMETHING_ELSE = ("logprobs-mode", "shifted", "hidden-filter", "ignored-filter", "offset")
 
 FACTS = np.dtype([(name, np.int64) for name in ("prompt", "record", "source", "seed", "choices", "tokens")])
 
@@ -78,7 +77,7 @@ class Groups(Inspector):
             stated, found = np.array(self._surprises[at]), np.zeros(len(LENGTHS))
             if member.engine and member.is_compared and member.completion.params["temperature"]:
                 found = _up_to_each_length(_vouched_surprise(member.engine))
-                if stated[-1] and not (member.blame and member.blame.explanation.cause in _MEAN_SOMETHING_ELSE):
+                if stated[-1] and (not member.blame or member.is_off_in_the_model):
                     found = stated if self._is_confirmed(member) else np.minimum(stated, _MOST_BELIEVED * found)
             self._stated, self._vouched = self._stated + stated[-1], self._vouched + min(found[-1], stated[-1])
             self._surprises[at] = array("d", found.tolist())

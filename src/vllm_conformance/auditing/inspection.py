@@ -33,6 +33,11 @@ class Audited:
     def is_compared(self) -> bool:
         return self.engine is not None and len(self.engine.rows.filled) > 0
 
+    @property
+    def is_off_in_the_model(self) -> bool:
+        """Whether the blame may lie with the forward pass, and not with what was done to its logits afterwards."""
+        return self.blame is not None and self.blame.explanation.cause in ("other-weights", "late-positions", None)
+
 
 @dataclass(frozen=True)
 class Batch:

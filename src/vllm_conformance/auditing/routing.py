@@ -16,8 +16,6 @@ from vllm_conformance.reference.realigning import LAST_ROWS
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.wire.routing import Routing, decode_routing
 
-_ON_THE_SAME_WEIGHTS = ("logprobs-mode", "shifted", "hidden-filter", "ignored-filter", "offset")
-"""These causes act after the forward pass, so they leave the routers alone."""
 _CLEARLY_WORSE, _FEWEST_TOKENS = 1.5, 16
 _SMALL_GAP, _HALFWAY = 0.6, 0.5
 """Weights that leave a mean gap this small still pick most of the same experts."""
@@ -70,7 +68,7 @@ class SavedRouting(Inspector):
         routing = decode_routing(scored.job.routing)[: len(scored.job.tokens)]
         first_layer = np.delete(routing[-LAST_ROWS:], dense_layers(routing, self.target), axis=1)[:, 0]
         check, found, gaps = scored.scores.router, scored.scores.realignment, _gaps(scored)
-        in_doubt = member.blame is not None and member.blame.explanation.cause not in _ON_THE_SAME_WEIGHTS
+        in_doubt = member.is_off_in_the_model
         self._checked += 1
         self._on_other_weights += in_doubt
         self._owners.add(member.nth, len(routing), _signature(found.own_last_rows if found else first_layer))
