@@ -1,35 +1,73 @@
 """Tells a file's format by its content, and streams its rollouts."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from vllm_conformance.errors import ConformanceError
+from vllm_conformance.rollout_files import own
+from vllm_conformance.rollout_files.fields import Place, UnreadableError, or_damage
+from vllm_conformance.rollout_files.jsonl import read_lines
+from vllm_conformance.rollout_files.refusals import RECIPES, for_first_bytes
 from vllm_conformance.rollout_files.rollout import Damage, Rollout
+from vllm_conformance.rollout_files.torch_file import NeedsCodeError, load_torch_file
+from vllm_conformance.rollout_files.vime import read_dump
+
+_MOST_BEFORE_A_USABLE_ONE = 10_000
+_NO_LOGPROBS = {
+    None: "it has no logprobs. Ask vLLM for them with logprobs=0 in the sampling parameters",
+    **dict.fromkeys(("vime", "slime"), "it has no logprobs. The generate function must fill sample.rollout_log_probs"),
+}
 
 
 def read_file(path: Path) -> Iterator[Rollout | Damage]:
-    """Raises `ConformanceError` if the whole file is of no use."""
-    with path.open("rb") as file:
-        yield from read_records(map(json.loads, file), str(path))
+    """Raises `ConformanceError` at once, and not when the rollouts are asked for, if the whole file is of no use."""
+    found = _stream(path)
+    if not path.is_file():  # A pipe can be read only once.
+        return chain(_up_to_a_usable_one(found, path), found)
+    with closing(found):  # There may be thousands of files, so none stays open or in memory until its turn.
+        _up_to_a_usable_one(found, path)
+    return _stream(path)
 
 
 def read_records(records: Iterable[Mapping[str, Any]], name: str = "memory") -> Iterator[Rollout | Damage]:
-    """Each has the keys of a line of our own format."""
-    for line, each in enumerate(records, 1):
-        mask, trainers = each.get("loss_mask"), each.get("trainer_logprobs")
-        yield Rollout(
-            name,
-            line,
-            each["prompt_token_ids"],
-            each["token_ids"],
-            np.array(each["logprobs"], float),
-            each.get("id"),
-            None if mask is None else np.array(mask, bool),
-            each.get("finish_reason"),
-            each.get("sampling_params"),
-            None if trainers is None else np.array(trainers, float),
-            each.get("routed_experts"),
-        )
+    """Each has the keys of a line of our own format. A value may be a numpy array or a tensor."""
+    for line, record in enumerate(records, 1):
+        yield from or_damage(own.read_record, record, Place(name, line))
+
+
+def _stream(path: Path) -> Generator[Rollout | Damage, None, None]:
+    try:
+        with path.open("rb") as file:
+            head = file.peek(4)
+            if cause := for_first_bytes(head):
+                raise UnreadableError(cause)
+            is_zip = head.startswith(b"PK\x03\x04")
+            yield from read_dump(load_torch_file(path), str(path)) if is_zip else read_lines(file, str(path))
+    except IsADirectoryError as error:
+        raise ConformanceError(f"Cannot audit {path}: it is a folder. Name the files in it.") from error
+    except OSError as error:
+        raise ConformanceError(f"Cannot read {path}: {error.strerror}.") from error
+    except NeedsCodeError as error:
+        raise ConformanceError(f"Cannot audit {path}: {error}. {RECIPES}.") from error
+    except UnreadableError as error:
+        raise ConformanceError(f"Cannot audit {path}: {error}.") from error
+
+
+def _up_to_a_usable_one(found: Iterator[Rollout | Damage], path: Path) -> list[Rollout | Damage]:
+    head: list[Rollout | Damage] = []
+    for each in found:
+        head.append(each)
+        if isinstance(each, Rollout) and len(each.logprobs):
+            return head
+        if len(head) == _MOST_BEFORE_A_USABLE_ONE:
+            break
+    for each in head:
+        if isinstance(each, Rollout) and each.token_ids:
+            raise ConformanceError(f"Cannot audit {path}: {_NO_LOGPROBS.get(each.trainer, _NO_LOGPROBS[None])}.")
+    if first := next((each for each in head if isinstance(each, Damage)), None):
+        where = f"its first {len(head):,} lines have" if len(head) == _MOST_BEFORE_A_USABLE_ONE else "it has"
+        raise ConformanceError(f"Cannot audit {path}: {where} no usable rollout. Line {first.line}: {first.problem}.")
+    raise ConformanceError(f"Cannot audit {path}: {'it has no generated tokens' if head else 'it has no rollouts'}.")

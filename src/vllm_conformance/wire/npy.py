@@ -27,3 +27,8 @@ def decode_array(encoded: object, fits: Callable[[np.dtype[Any], tuple[int, ...]
     if len(data) != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{len(data)} bytes of data for shape {shape} of {dtype}")
     return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C")
+
+
+def encode_array(array: NDArray[Any]) -> str:
+    np.save(file := io.BytesIO(), array, allow_pickle=False)
+    return base64.b64encode(file.getbuffer()).decode()

@@ -7,6 +7,7 @@ from typing import Any
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.families.own_traffic.prompts import HIDDEN_GRAMMAR, has_a_strict_tool
 from vllm_conformance.strategies.parameters import PARAMETERS
+from vllm_conformance.wire.sampling import sampling_problem
 from vllm_conformance.wire.schemas import first_problem, load
 
 CHAT_ONLY = ("chat_template_kwargs", "tools", "tool_choice", "add_generation_prompt", "continue_final_message")
@@ -42,21 +43,14 @@ def _unknown(name: str) -> str:
 
 
 def _require_valid(settings: dict[str, Any]) -> None:
-    if settings.get("temperature") == 0 and settings.get("n", 1) != 1:
-        raise ConformanceError("--sampling: at temperature 0, n must be 1.")
+    if cause := sampling_problem(settings):
+        raise ConformanceError(f"--sampling: {cause}.")
     of_chat = {name: value for name, value in settings.items() if name in ("stream", *CHAT_ONLY)}
-    for schema, body in (
-        ("generate-request", {"token_ids": [0], "sampling_params": settings}),
-        ("chat-request", {"messages": [{"role": "user"}], **of_chat}),
-    ):
-        if problem := first_problem(schema, body):
-            name = problem.path.removeprefix("sampling_params.")
-            raise ConformanceError(f"--sampling: {name} must be {problem.expected}, not {problem.observed}.")
+    if problem := first_problem("chat-request", {"messages": [{"role": "user"}], **of_chat}):
+        raise ConformanceError(f"--sampling: {problem.path} must be {problem.expected}, not {problem.observed}.")
     for name in ("logprobs", "prompt_logprobs"):
         if settings.get(name, 0) < 0:
             raise ConformanceError(f"--sampling: {name} must be at least 0. A whole vocabulary cannot be judged.")
-    if settings.get("min_tokens", 0) > settings.get("max_tokens", float("inf")):
-        raise ConformanceError("--sampling: min_tokens must be at most max_tokens.")
     if settings.get("tool_choice", "auto") not in ("auto", "none") or has_a_strict_tool(settings.get("tools", ())):
         raise ConformanceError(
             f"--sampling: a strict tool, or a tool_choice other than auto or none, {HIDDEN_GRAMMAR}."
