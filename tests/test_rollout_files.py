@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 import pytest
 import torch
+from audits import audit_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from audits import audit_of
 from vllm_conformance.cli import main
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.resources import SCHEMAS
@@ -52,7 +52,13 @@ def test_every_key_is_read(read):
             logprobs=[-0.5, None, -2],
             trainer_logprobs=[-1, None, -3],
             routed_experts=ROUTING,
-            sampling_params={"temperature": 0.5, "top_p": None, "max_new_tokens": 9, "extra_body": {"top_k": -1}, "x": 1},
+            sampling_params={
+                "temperature": 0.5,
+                "top_p": None,
+                "max_new_tokens": 9,
+                "extra_body": {"top_k": -1},
+                "x": 1,
+            },
             reward=1,
         )
     )
@@ -65,7 +71,10 @@ def test_every_key_is_read(read):
 
 def test_routing_in_base64_is_left_to_the_routing_rules(read):
     encoded = encode_array(np.array(ROUTING))
-    assert [each.routed_experts for each in read(line(routed_experts=encoded), line(routed_experts="?"))] == [encoded, "?"]
+    assert [each.routed_experts for each in read(line(routed_experts=encoded), line(routed_experts="?"))] == [
+        encoded,
+        "?",
+    ]
 
 
 @pytest.mark.parametrize("logprobs", [[math.nan, -math.inf, 3.0], [None] * 3, [-1.0], [-1.0] * 4, [], None])
@@ -100,7 +109,7 @@ DAMAGED = {
     line(id=["a"]): "id is not valid",
     line(finish_reason=3): "finish_reason is not valid",
     line(routed_experts=[[[1, 2], [3]]]): "rows differ in size",
-    line(routed_experts=[[[0.5]]]): "other things than integers",
+    line(routed_experts=[[[0.5]]]): "no list of integers",
     line(sampling_params={"temperature": "hot"}): "temperature must be a finite number",
     line(sampling_params={"temperature": math.nan}): "NaN",
     line(sampling_params={"top_p": 0}): "top_p must be more than 0",
@@ -112,7 +121,13 @@ DAMAGED = {
 @pytest.mark.parametrize(("damaged", "cause"), DAMAGED.items(), ids=range(len(DAMAGED)))
 def test_a_damaged_line_is_named_with_its_cause(read, damaged, cause):
     found = read(damaged, b"", line(), damaged, line(), damaged)
-    assert [(type(each), each.line) for each in found] == [(Damage, 1), (Rollout, 3), (Damage, 4), (Rollout, 5), (Damage, 6)]
+    assert [(type(each), each.line) for each in found] == [
+        (Damage, 1),
+        (Rollout, 3),
+        (Damage, 4),
+        (Rollout, 5),
+        (Damage, 6),
+    ]
     assert cause in found[0].problem
 
 
@@ -213,7 +228,9 @@ def test_records_take_arrays_and_tensors(convert):
     assert (rollout.trained.tolist(), decode_routing(rollout.routed_experts).tolist()) == ([0, 2], ROUTING)
 
 
-@pytest.mark.parametrize("ids", [np.ones(3), np.ones((1, 3), int), object(), torch.ones(1, dtype=int).expand(2**40)], ids=range(4))
+@pytest.mark.parametrize(
+    "ids", [np.ones(3), np.ones((1, 3), int), object(), torch.ones(1, dtype=int).expand(2**40)], ids=range(4)
+)
 def test_a_bad_record_is_damage(ids):
     found = list(read_records([GOOD | {"token_ids": ids}, "text", GOOD]))
     assert [type(each) for each in found] == [Damage, Damage, Rollout]
@@ -247,5 +264,8 @@ ANY_JSON = st.recursive(
 @settings(max_examples=100, deadline=None, database=None)
 @given(st.sampled_from([*SCHEMA["properties"], *jsonl._READERS, "\ud800"]), ANY_JSON)
 def test_no_value_crashes_the_reader(key, value):
-    for each in [*fields.or_damage(jsonl._read_line, line(**{key: value}).decode(), fields.Place("", 1)), *read_records([GOOD | {key: value}])]:
+    for each in [
+        *fields.or_damage(jsonl._read_line, line(**{key: value}).decode(), fields.Place("", 1)),
+        *read_records([GOOD | {key: value}]),
+    ]:
         assert isinstance(each, Rollout) or each.problem.encode()

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-
 from audits import in_this_process
+
 from vllm_conformance.auditing.options import AuditOptions
 from vllm_conformance.commands.audit import audit_sources
 from vllm_conformance.errors import ConformanceError
@@ -50,7 +50,9 @@ def nemo_line(each, **changes):
     columns = {"token_ids": ids, "token_loss_mask": whole(each, "loss_mask")}
     columns |= {"generation_logprobs": whole(each, "logprobs"), "prev_logprobs": whole(each, "logprobs")}
     line = {name: values + [0] * (64 - len(ids)) for name, values in columns.items()}
-    return {name: [value] for name, value in (line | {"input_lengths": len(ids), "sample_loss_mask": 1.0} | changes).items()}
+    return {
+        name: [value] for name, value in (line | {"input_lengths": len(ids), "sample_loss_mask": 1.0} | changes).items()
+    }
 
 
 def export_line(each, **changes):
@@ -228,7 +230,12 @@ def test_other_pt_files_are_refused(dump, tmp_path, monkeypatch):
 
 def test_nemo_rls_masks_and_placeholders(jsonl):
     each = SOURCE[0]
-    changes = [{"sample_loss_mask": 0.0}, {"prev_logprobs": [0.0] * 64}, {"input_lengths": 65}, {"token_loss_mask": [1]}]
+    changes = [
+        {"sample_loss_mask": 0.0},
+        {"prev_logprobs": [0.0] * 64},
+        {"input_lengths": 65},
+        {"token_loss_mask": [1]},
+    ]
     masked, skipped, beyond, short = read_file(jsonl(*(nemo_line(each, **change) for change in changes)))
     assert (masked.token_ids, len(masked.trained), skipped.trainer_logprobs) == (each["token_ids"], 0, None)
     assert "input_lengths is 65" in beyond.problem
@@ -261,7 +268,9 @@ TWO_TURNS = [told(None, 1), said(0, 2, 9), told(1, 3), said(2, 4, 9)]
 
 
 def test_branches_are_joined_from_the_root_and_share_no_trained_token(jsonl):
-    first, second = read_file(jsonl(episode([*TWO_TURNS, told(1, 5), said(4, 6, 9)], {1: {"finish_reason": "tool_calls"}})))
+    first, second = read_file(
+        jsonl(episode([*TWO_TURNS, told(1, 5), said(4, 6, 9)], {1: {"finish_reason": "tool_calls"}}))
+    )
     assert (first.id, first.prompt_ids, first.token_ids) == ("t/3", [1, 0], [2, 9, 3, 0, 4, 9])
     assert (first.logprobs.tolist(), first.trained.tolist()) == ([-0.2, -0.9, 0, 0, -0.4, -0.9], [0, 1, 4, 5])
     assert (first.finish_reason, first.sampling_params) == ("stop", {"temperature": 0.5})
@@ -274,7 +283,7 @@ def test_branches_are_joined_from_the_root_and_share_no_trained_token(jsonl):
     [
         (said(0, 2, 9), {1: {"finish_reason": "length"}}),
         (said(0, 2, 9), {1: {"sampling": {"temperature": 1.0}}}),
-        (said(0, 2, 9), dict.fromkeys((1, 3), {"sampling": {"presence_penalty": 1.0}})),
+        (said(0, 2, 9), {node: {"sampling": {"presence_penalty": 1.0}} for node in (1, 3)}),
         (said(0, 2, 8), {}),
         (said(0, 2, 2, 9), {}),
         (said(0, 2, 9) | {"logprobs": [-0.2]}, {}),

@@ -1,12 +1,16 @@
 """What an audit takes for the server: the model's facts, and what the user or the file's format states."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from vllm_conformance.auditing.options import MODES, PRECISIONS, AuditOptions
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.families.own_traffic.settings import checked_settings
 from vllm_conformance.reference.reference import absent_features
+from vllm_conformance.rollout_files.fields import UnreadableError
+from vllm_conformance.rollout_files.sampling import stated_sampling
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.model_facts import load_model_facts, model_location
 from vllm_conformance.servers.process import Say
@@ -31,6 +35,16 @@ def require_one_mode(options: AuditOptions, formats: Iterable[str]) -> None:
     if len(assumed := {stated_mode(options, each)[0]: each for each in formats}) > 1:
         told = " and ".join(f"{mode} for {name}'s format" for mode, name in assumed.items())
         raise ConformanceError(f"The files would be taken as {told}. Give --logprobs-mode, or audit them one by one.")
+
+
+def checked_sampling(given: dict[str, Any] | None) -> dict[str, Any] | None:
+    """As a line's own settings are checked. But these were typed, so an unknown key is refused as a typo."""
+    try:
+        settings = stated_sampling(given, "--sampling")
+    except UnreadableError as error:
+        raise ConformanceError(f"{error}.") from error
+    checked_settings((given or {}) | (settings or {}))
+    return settings
 
 
 def target_of(entries: Sequence[ModelEntry], options: AuditOptions, mode: str, say: Say) -> Target:

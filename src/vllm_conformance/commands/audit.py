@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib import metadata
 from itertools import chain
@@ -23,7 +23,7 @@ from vllm_conformance.auditing.replies import completion_of
 from vllm_conformance.auditing.rules import ReplyRules
 from vllm_conformance.auditing.scoring import Scoring
 from vllm_conformance.auditing.spool import Spool
-from vllm_conformance.auditing.stated import require_one_mode, stated_mode, target_of
+from vllm_conformance.auditing.stated import checked_sampling, require_one_mode, stated_mode, target_of
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.compare import require_same_model
@@ -51,6 +51,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     seconds = options.budget and 60 * options.budget
     if not is_installed():
         raise ConformanceError(_NOT_INSTALLED)
+    options = replace(options, sampling=checked_sampling(options.sampling))
     _require_room(options.out or DEFAULT_PARENT / "new")
     entries = list(
         {(entry := resolve_model(name, options.models_file)).name: entry for name in options.models}.values()

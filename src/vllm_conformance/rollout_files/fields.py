@@ -107,8 +107,8 @@ def encoded_routing(value: Any, name: str) -> str | None:
     try:
         _require_at_most(_MOST_EXPERT_IDS, value)
         array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
-        if array.size and array.dtype.kind not in "iu":
-            raise TypeError("it holds other things than integers")
+        if not array.ndim or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError("it is no list of integers")
     except (TypeError, ValueError, RuntimeError) as error:
         cause = "its rows differ in size" if "inhomogeneous" in str(error) else error
         raise UnreadableError(f"{name} is neither base64 nor an array of expert ids: {cause}") from error

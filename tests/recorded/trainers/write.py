@@ -22,7 +22,9 @@ def column(name):
 
 
 def export(recipe, name):
-    code = f"import runpy, write; write.allow_python_311(); runpy.run_path({str(RECIPES / recipe)!r}, run_name='__main__')"
+    code = (
+        f"import runpy, write; write.allow_python_311(); runpy.run_path({str(RECIPES / recipe)!r}, run_name='__main__')"
+    )
     subprocess.run([sys.executable, "-B", "-c", code, name, f"{name}.jsonl"], cwd=HERE, check=True)
 
 
@@ -56,7 +58,9 @@ def verl():
     worker.processor = worker.reward_loop_worker_handles = worker.mm_processor_kwargs = None
     worker.distillation_enabled = False
     worker._get_mm_processor_kwargs = lambda audios: {}
-    padded = worker._postprocess([asyncio.run(worker._agent_loop_postprocess(o, False, raw_prompt=[])) for o in outputs])
+    padded = worker._postprocess(
+        [asyncio.run(worker._agent_loop_postprocess(o, False, raw_prompt=[])) for o in outputs]
+    )
     padded.save_to_disk(HERE / "gen_batch.dp")
     torch.save({name: tensor.clone() for name, tensor in padded.batch.items()}, HERE / "gen_batch.tensors.pt")
     export("from_verl.py", "gen_batch.dp")
