@@ -4,6 +4,7 @@ import json
 import pickle
 import runpy
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -118,9 +119,10 @@ def test_each_format_gives_back_the_rollouts_that_went_in(file_of, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_real_rollouts_pass_in_each_format(file_of, name, tmp_path):
-    options = AuditOptions(["mini-qwen3-moe"], out=tmp_path / "run")
+    options = AuditOptions(["mini-qwen3"], out=tmp_path / "run")
+    found = [replace(each, routed_experts=None) for each in read_file(file_of(name))]  # The routing is made up.
     with in_this_process():
-        report = audit_sources([(name, read_file(file_of(name)))], options, lambda line: None).report
+        report = audit_sources([(name, found)], options, lambda line: None).report
     assert (report.findings, report.problems) == ([], [])
     assert report.audit["tokens"]["compared"] == sum(sum(each["loss_mask"]) for each in SOURCE)
 

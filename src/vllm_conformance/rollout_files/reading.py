@@ -10,16 +10,12 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.rollout_files import own
 from vllm_conformance.rollout_files.fields import Place, UnreadableError, or_damage
 from vllm_conformance.rollout_files.jsonl import read_lines
-from vllm_conformance.rollout_files.refusals import RECIPES, for_first_bytes
+from vllm_conformance.rollout_files.refusals import RECIPES, for_first_bytes, for_no_logprobs
 from vllm_conformance.rollout_files.rollout import Damage, Rollout
 from vllm_conformance.rollout_files.torch_file import NeedsCodeError, load_torch_file
 from vllm_conformance.rollout_files.vime import read_dump
 
 _MOST_BEFORE_A_USABLE_ONE = 10_000
-_NO_LOGPROBS = {
-    None: "it has no logprobs. Ask vLLM for them with logprobs=0 in the sampling parameters",
-    **dict.fromkeys(("vime", "slime"), "it has no logprobs. The generate function must fill sample.rollout_log_probs"),
-}
 
 
 def read_file(path: Path) -> Iterator[Rollout | Damage]:
@@ -66,7 +62,7 @@ def _up_to_a_usable_one(found: Iterator[Rollout | Damage], path: Path) -> list[R
             break
     for each in head:
         if isinstance(each, Rollout) and each.token_ids:
-            raise ConformanceError(f"Cannot audit {path}: {_NO_LOGPROBS.get(each.trainer, _NO_LOGPROBS[None])}.")
+            raise ConformanceError(f"Cannot audit {path}: {for_no_logprobs(each.trainer)}.")
     if first := next((each for each in head if isinstance(each, Damage)), None):
         where = f"its first {len(head):,} lines have" if len(head) == _MOST_BEFORE_A_USABLE_ONE else "it has"
         raise ConformanceError(f"Cannot audit {path}: {where} no usable rollout. Line {first.line}: {first.problem}.")

@@ -36,3 +36,9 @@ def for_first_bytes(head: bytes) -> str | None:
 
 def for_text_only(record: dict[str, Any]) -> str:
     return next((cause for keys, cause in _TEXT_ONLY.items() if record.keys() >= {*keys}), _NO_IDS)
+
+
+def for_no_logprobs(trainer: str | None) -> str:
+    if trainer in ("vime", "slime"):
+        return "it has no logprobs. The generate function must fill sample.rollout_log_probs"
+    return "it has no logprobs. Ask vLLM for them with logprobs=0 in the sampling parameters"

@@ -1,7 +1,7 @@
 """Loads a file of `torch.save` without running code from it."""
 
-import math
 import pickle
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -19,10 +19,10 @@ MOST_PICKLED_BYTES = 2**29
 
 class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
-        self.code, self.byte_order = code, "="
+        self.code, self.order = code, "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.byte_order = state[1]
+        self.order = state[1]
 
 
 class _Array:
@@ -36,10 +36,9 @@ class _Array:
 
     def __array__(self, *_: object, **__: object) -> NDArray[Any]:
         _version, shape, dtype, is_fortran, data = self.state
-        if not isinstance(dtype, _Dtype) or (kind := np.dtype(f"{dtype.byte_order}{dtype.code}")).kind not in "biuf":
+        if not isinstance(dtype, _Dtype) or not re.fullmatch("[<>=|][biuf][1248]", code := dtype.order + dtype.code):
             raise TypeError("it holds other things than numbers")
-        array = np.frombuffer(data, kind).reshape(shape, order="F" if is_fortran else "C")
-        return array if math.prod(array.shape) else np.zeros(0, kind)
+        return np.frombuffer(data, code).reshape(shape if data else 0, order="F" if is_fortran else "C")
 
     def tolist(self) -> Any:
         return self.__array__().tolist()
@@ -84,10 +83,9 @@ def load_torch_file(path: Path) -> Any:
         with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
-        name = str(error).partition("GLOBAL ")[2].partition(" ")[0][:100]
-        raise NeedsCodeError(
-            f"loading it would run code{f' ({name})' * bool(name)}, which an audit never does"
-        ) from error
+        if name := str(error).partition("GLOBAL ")[2].partition(" ")[0][:100]:
+            raise NeedsCodeError(f"loading it would run code ({name}), which an audit never does") from error
+        raise UnreadableError("it is damaged, or holds more than torch.load reads with weights_only") from error
     except Exception as error:  # Damaged data fails anywhere in torch's reader, with any type.
         raise UnreadableError(f"it is damaged ({type(error).__name__} in torch.load)") from error
 
