@@ -5,6 +5,7 @@ import re
 from vllm_conformance.results.report import Finding, Report
 
 LOGPROBS = "audit.logprobs"
+_FIGURES = r" \((that takes )?the mean gap [^()]*\)"
 _FULL_STOP = r"\. (?=[A-Z])"
 
 
@@ -33,9 +34,9 @@ def headline(finding: Finding) -> str:
 
 
 def why(finding: Finding) -> str:
-    """The start of its story, and whatever else in it says which flag to change."""
+    """The start of its story without the figures, and whatever else in it says which flag to change."""
     story = finding.likely_cause or f"{finding.subject}: expected {finding.expected}, observed {finding.observed}"
-    first, *others = re.split(_FULL_STOP, story)
+    first, *others = re.split(_FULL_STOP, re.sub(_FIGURES, "", story))
     return "; ".join([first, *(_within_a_sentence(each) for each in others if " --" in each)])
 
 
