@@ -122,6 +122,13 @@ def test_when_nothing_fits_it_says_so():
     assert_answers(report, "FAIL", "4 of 4 rollouts", "nothing fits")
 
 
+def test_it_says_what_replay_would_recover():
+    lines = recorded("mini-qwen3-moe", "plain")[:4]
+    report = audit_of([edits.rolled_routing(0)(lines[0]), *lines[1:]], "mini-qwen3-moe")
+    assert_answers(report, "FAIL", "in 1 of 4 rollouts", "routed_experts")
+    assert in_order("\n".join(screen(report)), "Routing:", "as saved would not help", "Routing:", "put right would")
+
+
 def test_a_sample_is_called_one():
     report = deepcopy(healthy())
     report.audit["rollouts"]["read"], report.audit["tokens"]["read"] = 1600, 100 * report.audit["tokens"]["read"]

@@ -54,11 +54,10 @@ def counted(number: int, noun: str) -> str:
 
 def what_it_lacks(report: Report) -> list[str]:
     """Each without its details."""
-    problems = [*report.problems, *(report.changes.problems if report.changes else ())]
-    gaps = [
-        f"{each.id} could not be checked, since {each.reason}" for each in report.clauses if report.leaves_a_gap(each)
-    ]
-    return [_within_a_sentence(re.split(f"(?<=checked): |{_FULL_STOP}", each)[0]) for each in problems] + gaps
+    problems = [_within_a_sentence(re.split(f"(?<=checked): |{_FULL_STOP}", each)[0]) for each in report.problems]
+    gaps = [each for each in report.clauses if report.leaves_a_gap(each)]
+    own = [*problems, *(f"{each.id} could not be checked, since {each.reason}" for each in gaps)]
+    return own or ["its baseline was incomplete"] * bool(report.changes and report.changes.problems)
 
 
 def _more(findings: list[Finding]) -> list[str]:

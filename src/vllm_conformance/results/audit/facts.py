@@ -24,10 +24,10 @@ def title(finding: Finding) -> str:
 
 
 def of_finding(finding: Finding) -> list[Fact]:
-    fault, story = finding.known_fault, finding.likely_cause
+    fault = finding.known_fault
     facts = {
         "Cause": finding.cause or "none of the known ones",
-        "Why": f"{story[0].upper()}{story[1:]}." if story else finding.rule,
+        "Why": finding.likely_cause or finding.rule,
         "Evidence": f"expected {finding.expected}; observed {finding.observed}",
         "Rollouts": finding.rollouts and f"{share(finding)}: {some(finding.rollouts)}",
         "Clearest": finding.where,
@@ -76,13 +76,14 @@ def _read(audit: dict[str, Any]) -> str:
 
 
 def _replay(routing: dict[str, Any]) -> Iterator[str]:
+    def told(own: float, replayed: float, what: str) -> str:
+        gain = f"would recover {1 - replayed / own:.0%}" if replayed < own else "would not help"
+        return f"replaying {what} {gain}: the mean gap is {replayed:.2g} with it and {own:.2g} without"
+
     if gap := routing.get("gap"):
-        own, replayed = gap["own_routing"], gap["replayed"]
-        gain = f"so replay would recover {1 - replayed / own:.0%}" if replayed < own else "so replay would not help"
-        yield (
-            f"over {counted(routing['tokens'], 'token')}, the mean gap is {own:.2g} with the reference's own routing "
-            f"and {replayed:.2g} with the saved routing replayed, {gain}"
-        )
+        yield f"over {counted(routing['tokens'], 'token')}, {told(gap['own_routing'], gap['replayed'], 'it as saved')}"
+    if "realigned" in (gap := routing.get("gap_at_fault", {})):
+        yield f"in the rollouts at fault, {told(gap['own_routing'], gap['realigned'], 'it once it is put right')}"
 
 
 def _checkpoints(report: Report) -> Iterator[str]:
