@@ -89,6 +89,8 @@ DAMAGED = {
     line()[:-9]: "cut short",
     line() + line(): "extra data",
     b"\x00" * 9: "not JSON",
+    line() + b"\r" + line(): "LF or CRLF",
+    b"[": "begins a JSON array",
     b"[1, 2]": "not a JSON object",
     b"[" * 100_000: "nested too deeply",
     line(token_ids=[7]).replace(b"7", b"7" * 5000): "too many digits",

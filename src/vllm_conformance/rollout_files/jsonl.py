@@ -63,6 +63,10 @@ def _parsed(line: str) -> Any:
     except UnicodeEncodeError as error:
         raise UnreadableError("it is not UTF-8 text") from error
     except json.JSONDecodeError as error:
+        if "}\r{" in line:
+            raise UnreadableError("it has records that only CR separates. Save the file with LF or CRLF") from error
+        if line == "[":
+            raise UnreadableError("it begins a JSON array. The file needs one object on each line") from error
         if line.startswith("{") and not line.endswith("}"):
             raise UnreadableError("it is cut short. The file needs one whole JSON object on each line") from error
         raise UnreadableError(f"it is not JSON ({error.msg.lower()} at column {error.colno})") from error

@@ -14,7 +14,7 @@ _READ = frozenset(
         *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
         *("repetition_penalty", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
         *("allowed_token_ids", "bad_words", "structured_outputs", "repetition_detection", "thinking_token_budget"),
-        *("routed_experts_prompt_start", "trace_decode_token_ids"),
+        *("n", "routed_experts_prompt_start", "trace_decode_token_ids"),
     )
 )
 """Those that bear on the tokens, their logprobs or their routing. A saved request has many more."""
