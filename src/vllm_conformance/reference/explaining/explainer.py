@@ -96,8 +96,9 @@ class Explainer:
             return ~np.isin(np.arange(len(gaps)), list(blamed))
 
         piecewise = {guess: guess.left_over(gaps) for guess in (*rivals, *guesses.shifts())}
+        calm = gaps.calm(piecewise.values())
         for index in np.flatnonzero(everyone if rivals else failing).tolist():
-            if explanation := in_parts(gaps, index, piecewise, self._due):
+            if explanation := in_parts(gaps, index, piecewise, self._due, calm):
                 blamed[index] = Blame(explanation)
         whole = piecewise | {
             guess: guess.left_over(gaps) for guess in (*guesses.modes(), guesses.zeros(), *self._found)
@@ -130,14 +131,15 @@ def _best_of(left_over: dict[Guess, Floats], gaps: Gaps, among: Mask, failing: M
     """Each sequence goes to the guess that fits it best, if that guess convinces over all that go to it."""
     if not (left_over and among.any()):
         return {}
-    stated, evidence = gaps.cost(gaps.track.signed), [np.zeros(len(gaps))]
+    calm = gaps.calm(left_over.values())
+    stated, evidence = gaps.cost(gaps.track.signed, calm), [np.zeros(len(gaps))]
     for nth, differences in enumerate(left_over.values()):
         is_another = gaps.sums(np.abs(differences - gaps.track.signed) > _SAME) > 0
         # Of guesses that say the same, the first is the simplest.
         is_new = [gaps.sums(np.abs(differences - earlier) > _SAME) > 0 for earlier in list(left_over.values())[:nth]]
         known = [gaps.sums(~np.isnan(earlier)) > 0 for earlier in list(left_over.values())[:nth]]
         is_another &= np.all([new | ~seen for new, seen in zip(is_new, known, strict=True)], axis=0)
-        gains = gaps.sums(stated - gaps.cost(differences))
+        gains = gaps.sums(stated - gaps.cost(differences, calm))
         evidence.append(np.where(is_another & gaps.fit(differences), gains, -np.inf))
     table = np.column_stack(evidence)
     found = np.zeros_like(table)
@@ -147,7 +149,8 @@ def _best_of(left_over: dict[Guess, Floats], gaps: Gaps, among: Mask, failing: M
         members = picks == column
         if _convinces(guess, differences, gaps, members, table[members, column].sum(), failing):
             means = gaps.sums(np.abs(differences)) / gaps.sums(~np.isnan(differences)).clip(min=1)
-            blamed |= {index: Blame(guess.explanation, means[index]) for index in np.flatnonzero(members).tolist()}
+            explanation = guesses.told(guess, gaps, members)
+            blamed |= {index: Blame(explanation, means[index]) for index in np.flatnonzero(members).tolist()}
     return blamed
 
 

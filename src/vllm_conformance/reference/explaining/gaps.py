@@ -1,7 +1,7 @@
 """The tokens of many sequences as columns, and how well some differences fit a healthy server."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ _A_RUN = 20.0
 """In log likelihood. It takes five tokens that are each off by thirty times the usual, or many that are off by less."""
 _HUGE, _STEADY = 3, 10
 _LEAST_EXPOSURE = 0.05
+_CALMEST = 0.3
 _LEAST_SPREAD = 0.004
 _TRUST = 0.6
 """The errors of one sequence are not independent, so each token counts for less than a whole piece of evidence."""
@@ -90,6 +91,16 @@ class Gaps:
         (Student's t with three degrees of freedom), so that a few outliers decide nothing."""
         costs = 2 * np.log1p((differences / (wider * self.spread[at])) ** 2 / 3) + math.log(wider)
         return np.asarray(self.weights[at] * costs)
+
+    def calm(self, left_over: Iterable[Floats]) -> float:
+        """The share of `spread` that these sequences need, each under the account that suits it best. It is less than
+        1 on a server with less noise than is excused, where a smaller difference tells two accounts apart."""
+        ratios = [
+            np.where((room := self.sums(self.spread * ~np.isnan(each))) > 0, self.sums(np.abs(each)), np.inf)
+            / room.clip(1e-9)
+            for each in (self.track.signed, *left_over)
+        ]
+        return float(np.clip(np.quantile(np.min(ratios, axis=0), 0.75), _CALMEST, 1))
 
     def fit(self, differences: Floats) -> Mask:
         """For each sequence, whether they stay within its limit. NaN is unknown, and one that is all NaN does not."""

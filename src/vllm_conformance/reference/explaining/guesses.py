@@ -1,18 +1,20 @@
 """Explanations that say what each logprob would then be."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from vllm_conformance.checks.track import Floats
+from vllm_conformance.checks.track import Floats, Mask
 from vllm_conformance.reference.explaining.gaps import Gaps
 from vllm_conformance.reference.scored import Scored
-from vllm_conformance.reference.spectrum import Settings
+from vllm_conformance.reference.spectrum import Settings, band_edges
 from vllm_conformance.results.causes import Cause
 from vllm_conformance.wire.policy import Policy
 
+_FEWEST_BEYOND, _SHARE_BEYOND = 3, 0.005
 _SHIFTS = (1, -1, 2, -2, 3, -3)
 
 
@@ -103,6 +105,23 @@ def modes() -> Iterator[Guess]:
         "these are no logprobs, but processed_logits": partial(logits, True),
     }
     return (Guess(Explanation("logprobs-mode", MODE, text), left_over) for text, left_over in texts.items())
+
+
+def told(guess: Guess, gaps: Gaps, members: Mask) -> Explanation:
+    """Logprobs that lack a filter are those of another mode only if the tokens show that the filter was applied."""
+    tokens, spectrum = gaps.surveyed
+    asked = [Settings.of(each.source.request.params) for each in gaps.sequences]
+    filtered = Counter(each for each, counts in zip(asked, members, strict=True) if counts and each != each.unfiltered)
+    if not (guess.explanation.subject == MODE and spectrum and filtered):
+        return guess.explanation
+    ((settings, _),) = filtered.most_common(1)
+    theirs = spectrum[(members & np.array([each == settings for each in asked]))[gaps.owners[tokens]]]
+    survives = theirs.kept(settings.loosened(1).loosened(1)) > 0
+    beyond = int((theirs.rank > band_edges(theirs.vocabulary)[survives.sum(1)]).sum())
+    if beyond < max(_FEWEST_BEYOND, _SHARE_BEYOND * len(theirs)):
+        return guess.explanation
+    text = f"a filter of the stated {settings} was not applied: the logprobs lack it, and tokens come from beyond it"
+    return Explanation("ignored-filter", "ignored filter", text)
 
 
 def after(settings: Settings, gaps: Gaps) -> Floats:

@@ -10,21 +10,30 @@ from vllm_conformance.reference.explaining.gaps import WIDER, Gaps
 from vllm_conformance.reference.explaining.guesses import OTHER_CHECKPOINT, SHIFT, Explanation, Guess
 
 _PRICE_OF_A_CHANGE = 8.0
-_LEAST_EVIDENCE = 14.0
+_LEAST_EVIDENCE = 10.0
+_BETTER_THAN_WHOLE = 3.0
 _MOST_BLOCKS = 256
 NOTHING = "nothing"
 
 
-def in_parts(gaps: Gaps, index: int, left_over: Mapping[Guess, Floats], due: str) -> Explanation | None:
+def in_parts(gaps: Gaps, index: int, left_over: Mapping[Guess, Floats], due: str, calm: float) -> Explanation | None:
     """`None` unless some stretch, but not the whole, clearly fits one of the guesses. `due` names the reference."""
     own, guesses = gaps.of(index), list(left_over)
-    stated = gaps.cost(gaps.errors[own], at=own)
-    wide = [gaps.cost(gaps.errors[own], wider, own) for wider in WIDER]
-    guessed = (gaps.cost(left_over[guess][own], at=own) for guess in guesses)
-    costs = np.stack([stated, *wide, *(np.where(np.isnan(each), wide[0], each) for each in guessed)])
+    stated = gaps.cost(gaps.track.signed[own], calm, own)
+    wide = [gaps.cost(gaps.track.signed[own], wider, own) for wider in WIDER]
+    guessed = (gaps.cost(left_over[guess][own], calm, own) for guess in guesses)
+    costs = np.stack(
+        [stated, *wide, *(np.where(np.isnan(each), gaps.cost(gaps.spread[own], 1, own), each) for each in guessed)]
+    )
     names = [due, *[NOTHING] * len(wide), *(guess.name for guess in guesses)]
+    # Most sequences have no stretch that any guess fits better, and that is quick to see.
+    sums = np.pad((stated - costs[1 + len(wide) :]).cumsum(1), ((0, 0), (1, 0)))
+    if (sums - np.minimum.accumulate(sums, 1)).max() < _PRICE_OF_A_CHANGE:
+        return None
     path, total = _cheapest_path(costs)
     if _cheapest_path(costs[: 1 + len(wide)])[1] - total < _LEAST_EVIDENCE:
+        return None
+    if costs.sum(1).min() - total < _BETTER_THAN_WHOLE:
         return None
     positions, stretches, first = gaps.track.positions[own].tolist(), [], 0
     for name, members in groupby(names[state] for state in path):
