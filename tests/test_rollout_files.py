@@ -219,6 +219,12 @@ def test_sampling_for_all_rollouts_is_checked_too(sampling, cause):
         audit_of([GOOD], sampling=sampling)
 
 
+def test_settings_with_ids_that_the_model_lacks_are_named_and_crash_nothing():
+    stated = [{"logit_bias": {99999: 1}}, {"allowed_token_ids": [99999]}, {"stop_token_ids": [99999], "min_tokens": 2}]
+    report = audit_of([GOOD | {"sampling_params": each} for each in stated], logprobs_mode="processed_logprobs")
+    assert any("3 of the rollouts have token ids that mini-qwen3 does not have" in each for each in report.problems)
+
+
 @pytest.mark.parametrize("convert", [np.array, torch.tensor, tuple, lambda each: [*np.array(each)]])
 def test_records_take_arrays_and_tensors(convert):
     record = {name: convert(value) for name, value in (GOOD | {"loss_mask": [True, False, True]}).items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,9 @@ def question(member: Audited, target: Target, left_out: LeftOut) -> Question:
     if media and not media.isdisjoint(rollout.prompt_ids + rollout.token_ids):
         left_out.add("images", member.completion, len(places))
         return Question(member, None, None)
+    if target.model and max(_ids_to_edit(member.completion.params), default=0) >= target.model.vocab_size:
+        left_out.add("unknown_ids", member.completion, len(places))
+        return Question(member, None, None)
     if not (len(places) and any(with_known_context([member.completion], target, left_out))):
         return Question(member, None, None)
     engine, trainer = _asked(member.completion, places, target, left_out), None
@@ -51,6 +55,13 @@ def question(member: Audited, target: Target, left_out: LeftOut) -> Question:
         completion = completion_of(plain, member.nth, None, rollout.trainer_logprobs)
         trainer = _asked(completion, places, replace(target, mode=LogprobsMode(target.mode.processed)), LeftOut())
     return Question(member, engine, trainer)
+
+
+def _ids_to_edit(params: Mapping[str, Any]) -> Iterator[int]:
+    """A server refuses those outside its vocabulary, but a file can state any."""
+    yield from map(int, params.get("logit_bias", ()))
+    yield from params.get("allowed_token_ids", ())
+    yield from params.get("stop_token_ids", ()) if params.get("min_tokens") else ()
 
 
 def _asked(completion: Completion, places: Integers, target: Target, left_out: LeftOut) -> Asked | None:
