@@ -142,6 +142,9 @@ def test_limits_that_the_file_does_not_state_are_told_from_how_many_rollouts_end
     lost_their_eos = [([9, *range(20, 20 + count), 9], "stop") for count in range(1, 6)]
     assert judged(target, *lost_their_eos) == (set(range(5)), "")
 
+    some_alike = [([7] * count + [last], "stop") for count, last in enumerate([9, 9, 9, 20, 21, 22])]
+    assert judged(target, *some_alike) == (set(range(6)), "")
+
     trainers = [(tokens, "length", {"trainer": "slime"}) for tokens in ([7, 8, 9], [7, 8, eos], [7, eos])]
     assert judged(target, *trainers)[0] == {2}
 

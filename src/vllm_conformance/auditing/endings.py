@@ -16,7 +16,7 @@ _REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length"}
 """Any other, such as `abort`, can follow any token."""
 _TOKENS_OF_A_STOP_STRING = 3
 _FEWEST_LENGTHS = 3
-_MOSTLY = 0.8
+_MOST_STOPS, _MOSTLY = 3, 0.75
 
 
 def turns_of(member: Audited, target: Target) -> Iterator[Completion]:
@@ -83,23 +83,26 @@ class UnstatedLimits:
         at_a_cap = [each for each in self._stopped_at_a_cap if each.tokens in self._caps]
         yield _nths(at_a_cap), "have a stop token as the last that their limit allows, and count as truncated"
 
-        advice = "Give it with --sampling to have it checked"
-        by_id = set[int]()
-        for (token,), alike in self._by_ending(1).items():
-            only_ends = 0 <= token < len(self._seen_inside) and not self._seen_inside[token]
-            if only_ends and (token in self._special or _vary_in_length(alike)):
-                by_id |= _nths(alike)
-                yield _nths(alike), f"stop on token {token}, which is taken for a stop id. {advice}"
-        shared = {
+        # Outputs that have lost their EOS may end alike by chance, but not most of them.
+        ids = {last: alike for last, alike in self._by_ending(1).items() if self._may_be_a_stop_id(last[0], alike)}
+        strings = {
             last: alike
             for last, alike in self._by_ending(_TOKENS_OF_A_STOP_STRING).items()
-            if _vary_in_length(alike) and alike[0].nth not in by_id
+            if _vary_in_length(alike) and last[-1:] not in ids
         }
-        # Outputs that have lost their EOS often end alike too, but not nearly all in one of two ways.
-        commonest = sorted(shared, key=lambda last: -len(shared[last]))[:2]
-        if sum(len(shared[last]) for last in commonest) >= _MOSTLY * (len(self._stopped) - len(by_id)):
-            for last in commonest:
-                yield _nths(shared[last]), f"stop on tokens {list(last)}, which are taken for a stop string. {advice}"
+        commonest = sorted((ids | strings).items(), key=lambda each: -len(each[1]))[:_MOST_STOPS]
+        if sum(len(alike) for _, alike in commonest) >= _MOSTLY * len(self._stopped):
+            for last, alike in commonest:
+                stop = (
+                    f"token {last[0]}, taken for a stop id"
+                    if last in ids
+                    else f"tokens {list(last)}, taken for a stop string"
+                )
+                yield _nths(alike), f"stop on {stop}. Give it with --sampling to have it checked"
+
+    def _may_be_a_stop_id(self, token: int, ending_in_it: Sequence[_Ending]) -> bool:
+        only_ends = 0 <= token < len(self._seen_inside) and not self._seen_inside[token]
+        return only_ends and (token in self._special or _vary_in_length(ending_in_it))
 
     def _by_ending(self, tokens: int) -> dict[tuple[int, ...], list[_Ending]]:
         groups = defaultdict(list)
