@@ -1,10 +1,6 @@
 """Edits the `routed_experts` of a saved rollout."""
 
-import base64
-import io
-
-import numpy as np
-
+from vllm_conformance.wire.npy import encode_array
 from vllm_conformance.wire.routing import decode_routing
 
 
@@ -13,5 +9,4 @@ def routing_of(line):
 
 
 def rerouted(line, edit):
-    np.save(file := io.BytesIO(), edit(routing_of(line)).astype(np.uint8))
-    return line | {"routed_experts": base64.b64encode(file.getvalue()).decode()}
+    return line | {"routed_experts": encode_array(edit(routing_of(line)))}

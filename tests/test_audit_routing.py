@@ -12,6 +12,7 @@ from drifted import drifted
 from routings import rerouted, routing_of
 
 from vllm_conformance.reference import reference
+from vllm_conformance.reference.realigning import realigned
 
 MOE = "mini-qwen3-moe"
 DENSE_LAYER = 1
@@ -38,7 +39,9 @@ WAYS = {
     "the rows are 1 position late": late,
     "the rows are 2 positions early": lambda routing: np.roll(routing, -2, 0),
     "the rows are right at first, and then 1 position late": lambda each: np.concatenate([each[:40], each[39:-1]]),
-    "the layers are permuted (2 of 3 have moved)": lambda routing: routing[:, [0, 1, 3, 2]],
+    "the layers are permuted (2 of the 3 with experts have moved)": lambda routing: routing[:, [0, 1, 3, 2]],
+    "the layers are permuted (3 of the 3 with experts have moved)": lambda routing: np.roll(routing, 1, 1),
+    "the rows are in reverse order": lambda routing: routing[::-1],
     "the layers are in reverse order": lambda routing: routing[:, [3, 1, 2, 0]],
     "the experts of layer 3 are not the router's picks": with_other_experts(np.s_[:, 3]),
     "the experts in a few rows are not the router's picks": with_other_experts(30),
@@ -96,6 +99,12 @@ def test_other_weights_are_no_fault_of_the_routing_unless_it_is_wrong_too(share,
     first, *rest = recorded(MOE, "turns")[:3]
     found = causes(audit_of([rerouted(first, late), *rest], drifted(checkpoint(MOE), tmp_path / "later", share)))
     assert found == {"other-weights": {each["id"] for each in (first, *rest)}, "routing": {first["id"]}}
+
+
+def test_routing_laid_out_by_layer():
+    own = np.delete(routing_of(recorded(MOE, "turns")[0]), DENSE_LAYER, axis=1)
+    found, put_right = realigned(own.swapaxes(0, 1).reshape(own.shape), own, prompt_length=16)
+    assert (found.how, put_right.tolist()) == ("the array is laid out by layer, not by row", own.tolist())
 
 
 def test_a_model_type_that_cannot_be_replayed():

@@ -221,6 +221,7 @@ def _repeating(name, build):
     @_case(name)
     def _(read):
         lines, bad = build(read)
+        lines = list(map(edits.stating(seed=None), lines))  # A seed that is stated explains the repeats.
         copies = Counter(tuple(line["token_ids"][: 2 * _TOKENS_THAT_SHOW]) for line in bad)
         alone = _ids(line for line in bad if copies[tuple(line["token_ids"][: 2 * _TOKENS_THAT_SHOW])] == 1)
         return File(lines, {"repeated-sample": _ids(bad)}, faint=alone | _short(bad))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vllm_conformance.auditing.inspection import Audited
-from vllm_conformance.auditing.replies import completion_of
+from vllm_conformance.auditing.replies import completion_of, with_dense_layers_in_place
 from vllm_conformance.checks.rows import Rows
 from vllm_conformance.contract.target import LogprobsMode, Target
 from vllm_conformance.reference.jobs import Job, Scores
@@ -45,7 +45,7 @@ def question(member: Audited, target: Target, left_out: LeftOut) -> Question:
         return Question(member, None, None)
     if not (len(places) and any(with_known_context([member.completion], target, left_out))):
         return Question(member, None, None)
-    engine, trainer = _asked(member.completion, places, target, left_out), None
+    engine, trainer = _asked(with_dense_layers_in_place(member.completion, target), places, target, left_out), None
     engine = engine and replace(engine, job=replace(engine.job, realigns=True))
     if rollout.trainer_logprobs is not None:
         # A trainer divides the logits by the temperature at most, and always normalises them.

@@ -23,6 +23,7 @@ from vllm_conformance.reference.spectrum import Settings
 LENGTHS = np.array([4, 8, 16, 24, 32, 48, 64, 128, 256, 1024, 4096, 2**31])
 """The beginnings that are compared. The last is the whole output."""
 _AUDITS_A_FALSE_ALARM = 1e5
+_ENOUGH_TO_JOIN = math.log(1e3)
 _SLACK = 0.25
 """Taken off each surprise, since rounding moves it a little, and many members multiply that."""
 _NEAR_TIE = 0.15
@@ -105,7 +106,11 @@ class Groups(Inspector):
         checked = int(np.count_nonzero(search.could_show(surprises[:, -1])))
         repeats = sorted(search.repeats(beginnings, surprises), key=lambda each: -each.luck)
         reason = "no prompt has several sampled rollouts that are unlikely enough for a repeat to prove anything"
-        return Conclusion(checked, [_fault(repeats, facts["prompt"])] if repeats else [], reason)
+        notes = [
+            f"{search.seeded:,} of the rollouts state the same prompt and seed as another, so they may well repeat."
+        ]
+        faults = [_fault(repeats, facts["prompt"])] if repeats else []
+        return Conclusion(checked, faults, reason, notes if search.seeded else [])
 
 
 class Search:
@@ -114,6 +119,7 @@ class Search:
         self._sizes = _alike(facts["prompt"], counts)
         # One seed gives the same `n` outputs each time, so each may come as often as that request was sent.
         self._sent = np.where(facts["seed"], np.ceil(_alike(facts["seed"], counts) / facts["choices"].clip(min=1)), 1)
+        self.seeded = int(np.count_nonzero(counts & (self._sent > 1)))
         self._log_factorials = np.concatenate([[0.0], np.log(np.arange(1, self._sizes.max() + 1)).cumsum()])
         self._never_by_chance = math.log(_AUDITS_A_FALSE_ALARM * len(facts))
 
@@ -124,7 +130,7 @@ class Search:
 
     def repeats(self, beginnings: Integers, surprises: Floats) -> Iterator[_Repeat]:
         """The longest first. A repeat then counts as one draw, so that it does not drag in one that begins like it."""
-        left = self._counts.copy()
+        left, is_repeated = self._counts.copy(), np.zeros(len(self._counts), bool)
         for column in reversed(range(len(LENGTHS))):
             nths = np.flatnonzero(left & (surprises[:, column] > _SLACK))
             nths = nths[np.argsort(beginnings[nths, column], kind="stable")]
@@ -135,9 +141,11 @@ class Search:
             sizes, logs = self._sizes[nths[starts]], self._log_factorials
             surprise = np.minimum.reduceat(surprises[nths, column], starts) - _SLACK
             luck = (draws - 1) * surprise - (logs[sizes] - logs[draws] - logs[sizes - draws])
-            for index in np.flatnonzero(luck > self._never_by_chance):
+            # Noise makes the members of a group with one seed part at different tokens, and some part early.
+            bars = np.where(np.logical_or.reduceat(is_repeated[nths], starts), _ENOUGH_TO_JOIN, self._never_by_chance)
+            for index in np.flatnonzero(luck > bars):
                 members = nths[starts[index] :][: counts[index]]
-                left[members[1:]] = False
+                left[members[1:]], is_repeated[members] = False, True
                 tokens = min(int(LENGTHS[column]), int(self._facts["tokens"][members[0]]))
                 yield _Repeat(members, int(sizes[index]), tokens, column == len(LENGTHS) - 1, float(luck[index]))
 
@@ -200,9 +208,10 @@ def _fault(repeats: Sequence[_Repeat], prompts: Integers) -> Fault:
         f"are the same {first.tokens:,} tokens" if first.is_whole else f"begin with the same {first.tokens:,} tokens"
     )
     observed = f"{len(first.members):,} of the {first.group:,} rollouts of one prompt {alike}"
+    digits = int(first.luck / math.log(10))
     story = (
         f"{'one group repeats' if groups == 1 else f'{groups:,} groups repeat'} one sample, as when its members share "
-        f"a seed or one reply is copied: {observed}, a chance of at most 1e-{int(first.luck / math.log(10))}"
+        f"a seed or one reply is copied: {observed}, a chance of at most 1e-{digits}"
     )
     nths = dict.fromkeys(nth for each in repeats for nth in each.members.tolist())
     return Fault("members of a group", "repeated-sample", story, "independent draws", observed, list(nths))

@@ -1,12 +1,16 @@
 """Puts a saved rollout into the form of a server's reply."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from vllm_conformance.checks.routing import dense_layers, shaped
+from vllm_conformance.contract.target import Target
 from vllm_conformance.rollout_files.rollout import Rollout
 from vllm_conformance.wire.completion import Completion
 from vllm_conformance.wire.exchange import Exchange
+from vllm_conformance.wire.npy import encode_array
 from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.table import MISSING, Floats, Scores, Table
 
@@ -41,3 +45,16 @@ def completion_of(
         text=None,
         routed_experts=rollout.routed_experts,
     )
+
+
+def with_dense_layers_in_place(completion: Completion, target: Target) -> Completion:
+    """Routing whose layers are out of order cannot be replayed while a dense layer's zeros stand for experts. With
+    only those moved back it can, which shows the order of the rest. `routing.experts` reports it in any case."""
+    experts = target.model and target.model.experts
+    for _, routing in shaped([completion] if experts and experts["dense_layers"] else [], target):
+        dense, empty = dense_layers(routing, target), np.flatnonzero(~routing.any(axis=(0, 2))).tolist()
+        if len(empty) == len(dense) and empty != dense:
+            moved = np.zeros(routing.shape, np.int32)
+            moved[:, np.delete(np.arange(routing.shape[1]), dense)] = np.delete(routing, empty, axis=1)
+            return replace(completion, routed_experts=encode_array(moved))
+    return completion

@@ -60,7 +60,8 @@ RULES = {
         "routed",
         "routing",
         "routed_experts of the right shape",
-        "routed_experts names experts that no router could have picked, as when rows were never filled in",
+        "routed_experts names experts that no router could have picked, as when rows were never filled in, or the "
+        "layers are out of order",
     ),
     "routing.varies": _Rule(
         "pooled", "routing", "sound routed_experts for enough tokens", "a layer has the same experts for every token"

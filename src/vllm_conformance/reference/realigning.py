@@ -60,7 +60,11 @@ def _rearranged(saved: Routing, own: Routing) -> Iterator[_Way]:
     some = slice(None, None, -(-rows // _ROWS_TRIED))
     order = in_common(own[some, :, None], saved[some, None, :]).mean(0).argmax(1)
     if len(set(order)) == layers and len(moved := np.flatnonzero(order != np.arange(layers))):
-        how = "in reverse order" if (np.diff(order) < 0).all() else f"permuted ({len(moved)} of {layers} have moved)"
+        how = (
+            "in reverse order"
+            if (np.diff(order) < 0).all()
+            else f"permuted ({len(moved)} of the {layers} with experts have moved)"
+        )
         yield f"the layers are {how}", saved[:, order], every_row
     yield "the rows are in reverse order", saved[::-1], every_row
     yield "the array is laid out by layer, not by row", saved.reshape(layers, rows, slots).swapaxes(0, 1), every_row
