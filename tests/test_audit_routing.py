@@ -4,6 +4,8 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from audits import audit_of, causes
 from corpus import edits
 from corpus.checkpoints import checkpoint
@@ -13,6 +15,7 @@ from routings import rerouted, routing_of
 
 from vllm_conformance.reference import reference
 from vllm_conformance.reference.realigning import realigned
+from vllm_conformance.reference.replay import Replay, _hooking_routers
 
 MOE = "mini-qwen3-moe"
 DENSE_LAYER = 1
@@ -111,3 +114,26 @@ def test_a_model_type_that_cannot_be_replayed():
     with patch.object(reference, "REPLAYABLE", ("granitemoe",)):
         found = result(audit_of(recorded(MOE, "turns")[:1], MOE))
     assert (found.outcome, found.reason) == ("not-applicable", "routing can be replayed in granitemoe, not qwen3_moe")
+
+
+def test_near_ties_that_did_not_serve_the_tokens():
+    """The router check allows each of these picks, but the replay shows that together they are not what served."""
+    first, *rest = recorded(MOE, "turns")[:4]
+
+    def second_best(layer, router, inputs, output):
+        logits = max(output, key=lambda each: each.shape[-1]).float()
+        best = logits.topk(routing.shape[2] + 1)
+        is_near = (best.values[:, -2] - best.values[:, -1]) / logits.std(1) < 0.3
+        best.indices[is_near, -2] = best.indices[is_near, -1]
+        routing[:, layer] = best.indices[:, :-1]
+        return forced.route(layer, router, inputs, output)
+
+    routing, model = routing_of(first), transformers.AutoModelForCausalLM.from_pretrained(checkpoint(MOE))
+    with torch.no_grad():
+        for _ in range(routing.shape[1]):  # Each layer's picks change the next one's.
+            with _hooking_routers(model, second_best):
+                forced = Replay([routing.copy()], model.config.norm_topk_prob)
+                model(torch.tensor([first["prompt_token_ids"] + first["token_ids"][:-1]]))
+    report = audit_of([rerouted(first, lambda _: routing), *rest], MOE)
+    assert causes(report) == {"routing": {first["id"]}}
+    assert "near-ties" in report.findings[0].likely_cause

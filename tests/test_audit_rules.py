@@ -145,6 +145,13 @@ def test_limits_that_the_file_does_not_state_are_told_from_how_many_rollouts_end
     some_alike = [([7] * count + [last], "stop") for count, last in enumerate([9, 9, 9, 20, 21, 22])]
     assert judged(target, *some_alike) == (set(range(6)), "")
 
+    endless = [(tokens, "length") for tokens in ([eos, 7, 8], [7, eos, 8], [7, 8, eos], [7, 8, 9])]
+    at_fault, notes = judged(target, *endless)
+    assert not at_fault
+    assert "taken for ignore_eos" in notes
+    assert judged(target, *endless, ([7, eos], "stop"))[0] == {0, 1, 2}
+    assert judged(target, *((*each, stating(max_tokens=3)) for each in endless))[0] == {0, 1, 2}
+
     trainers = [(tokens, "length", {"trainer": "slime"}) for tokens in ([7, 8, 9], [7, 8, eos], [7, eos])]
     assert judged(target, *trainers)[0] == {2}
 

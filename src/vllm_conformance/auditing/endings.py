@@ -15,7 +15,7 @@ from vllm_conformance.wire.completion import Completion
 _REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length"}
 """Any other, such as `abort`, can follow any token."""
 _TOKENS_OF_A_STOP_STRING = 3
-_FEWEST_LENGTHS = 3
+_FEWEST_LENGTHS, _FEWEST_PAST_EOS = 3, 2
 _MOST_STOPS, _MOSTLY = 3, 0.75
 
 
@@ -52,6 +52,7 @@ class UnstatedLimits:
         self._seen_inside = np.zeros(target.model.vocab_size, bool)
         self._longest, self._caps = 0, set[int]()
         self._cut_early, self._stopped, self._stopped_at_a_cap = list[_Ending](), list[_Ending](), list[_Ending]()
+        self._went_on, self._ended_at_a_stop, self._longest_output = list[_Ending](), set[int](), 0
 
     def read(self, member: Audited, turns: Sequence[Completion]) -> None:
         for turn in turns:
@@ -62,6 +63,13 @@ class UnstatedLimits:
         ending = _Ending(member.nth, prompt, count, tuple(turn.token_ids[-_TOKENS_OF_A_STOP_STRING:]))
         stops, limit = stop_ids(turn, self._target), turn.params.get("max_tokens")
         self._longest = max(self._longest, prompt + count)
+        self._longest_output = max(self._longest_output, count)
+        if turn.token_ids[-1] in stops:
+            self._ended_at_a_stop.add(count)
+        may_ignore_eos = member.completion.params.keys().isdisjoint(["ignore_eos", "max_tokens", "stop_token_ids"])
+        if may_ignore_eos and member.rollout.finish_reason != "stop" and not stops.isdisjoint(turn.token_ids):
+            # Those that only end on an EOS are too many to keep, once it is clear that an EOS ends an output.
+            self._went_on += [ending] * (len(self._ended_at_a_stop) < 2)
         if not stops.isdisjoint(turn.token_ids[:-1]) or (limit is not None and count > limit):
             return
         if turn.finish_reason == "stop":
@@ -82,6 +90,11 @@ class UnstatedLimits:
             yield _nths(full), f"end before max_tokens, at {self._longest:,} tokens, which is taken for max_model_len"
         at_a_cap = [each for each in self._stopped_at_a_cap if each.tokens in self._caps]
         yield _nths(at_a_cap), "have a stop token as the last that their limit allows, and count as truncated"
+
+        lengths = {each.tokens for each in self._went_on} | self._ended_at_a_stop
+        went_past = [each for each in self._went_on if each.last[-1] not in self._target.eos_ids]
+        if len(went_past) >= _FEWEST_PAST_EOS and lengths == {self._longest_output}:
+            yield _nths(self._went_on), "go on after an EOS, and none ends early on one, which is taken for ignore_eos"
 
         # Outputs that have lost their EOS may end alike by chance, but not most of them.
         ids = {last: alike for last, alike in self._by_ending(1).items() if self._may_be_a_stop_id(last[0], alike)}

@@ -57,7 +57,9 @@ def told_once(findings: Iterable[Finding]) -> list[Finding]:
 def _is_the_same_fault(first: Finding, second: Finding) -> bool:
     if first.cause == second.cause and first.subject == second.subject:
         return True
-    alike = second.cause == first.cause or (second.clause, first.cause) == ("logprobs.range", "logprobs-mode")
+    alike = second.cause == first.cause or (
+        second.clause == "logprobs.range" and first.cause in ("logprobs-mode", "offset")
+    )
     return alike and first.clause != second.clause and set(second.seen_in) <= set(first.seen_in)
 
 
