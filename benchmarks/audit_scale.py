@@ -11,7 +11,8 @@ torch and the weights would hide its growth.
 
 The bare passes are `model(input_ids)` on every rollout and nothing else, with the model loaded, one at a time or in
 padded batches, whichever is faster. There are two, as in an audit: float32 for the reference, and bfloat16 for what
-rounding explains. They are timed on the smaller file, and count ten times against the larger.
+rounding explains. Where the CPU has no bfloat16 kernels, both sides use the reference's faster stand-ins for them. The
+bare passes are timed on the smaller file, and count ten times against the larger.
 """
 
 import json
@@ -29,6 +30,7 @@ from reference_speed import bare
 
 from vllm_conformance.reference.launch import orders_for
 from vllm_conformance.reference.model import load_model
+from vllm_conformance.reference.rounding import in_precision
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.servers.model_facts import load_model_facts
@@ -105,14 +107,14 @@ def bare_cost(model: Any, sequences: list[tuple[int, ...]]) -> tuple[float, floa
 def main(model: str, rollouts: str = "1000", length: str = "128") -> None:
     entry, count = resolve_model(model), int(rollouts)
     vocabulary = load_model_facts(entry, []).vocab_size
-    exact, lowered = (
-        load_model(orders_for(entry, "cpu", dtype, vocabulary, print, dtype, 0)) for dtype in ("float32", "bfloat16")
-    )
-    torch.manual_seed(0)
+    loaded = load_model(orders_for(entry, "cpu", "float32", vocabulary, print, "bfloat16", 0))
     with torch.no_grad():
-        lines = list(map(json.dumps, drawn(lowered, GROWTH * count, int(length), vocabulary)))
+        with in_precision(loaded, "bfloat16"):
+            lines = list(map(json.dumps, drawn(loaded, GROWTH * count, int(length), vocabulary)))
         sequences = [(*each["prompt_token_ids"], *each["token_ids"][:-1]) for each in map(json.loads, lines[:count])]
-        (single, single_cpu), (half, half_cpu) = (bare_cost(each, sequences) for each in (exact, lowered))
+        single, single_cpu = bare_cost(loaded, sequences)
+        with in_precision(loaded, "bfloat16"):
+            half, half_cpu = bare_cost(loaded, sequences)
     print(f"Bare passes over {count:,} rollouts: {single:.1f} s in float32 and {half:.1f} s in bfloat16", flush=True)
     start, small, large = (audit(lines[:size], model) for size in (1, count, GROWTH * count))
 

@@ -105,8 +105,11 @@ class Collector:
     def _trainer_logprobs(self, line, temperature):
         import torch
 
+        from vllm_conformance.reference.rounding import _Float32Kernels
+
         output = line["token_ids"]
-        logits = self._trainer(torch.tensor([line["prompt_token_ids"] + output[:-1]])).logits[0, -len(output) :]
+        with _Float32Kernels():  # They round as bfloat16 ones do, and some CPUs have none of those.
+            logits = self._trainer(torch.tensor([line["prompt_token_ids"] + output[:-1]])).logits[0, -len(output) :]
         return (logits.float() / temperature).log_softmax(1)[range(len(output)), output].tolist()
 
 
