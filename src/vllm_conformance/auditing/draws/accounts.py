@@ -1,0 +1,228 @@
+"""Finds the settings that drew a window's tokens, and the rollouts that each of them drew.
+
+The evidence is a likelihood ratio against the settings that are assumed so far. Under those its mean is 1, so it
+reaches 1/rate with a chance of at most `rate`, however many rollouts there are.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from vllm_conformance.auditing.draws.chances import SHARP, Change, Flaws, Sampling, Table, changed
+from vllm_conformance.auditing.draws.fitting import commonest, fitted, total
+from vllm_conformance.auditing.draws.window import Window
+from vllm_conformance.checks.track import Floats, Integers, Mask
+from vllm_conformance.families.sampling.tail import FALSE_ALARM_RATE
+from vllm_conformance.reference.draws import CUTS, Cut
+from vllm_conformance.reference.explaining.gaps import shares
+from vllm_conformance.reference.spectrum import Settings
+
+SCREENED = (Cut("top_k", 2), Cut("top_p", 0.5), *CUTS)
+PER_SETTING = 4.5
+"""A fit picks each setting among about 90 values, and the evidence must pay for that."""
+
+_WORTH_A_FIT = 9.0
+_SHARES = (1.0, 0.9, 0.5, 0.2, 0.05, 0.01)
+_NOT_ALL = 6.0
+"""The evidence that it takes to say that a fault spares some rollouts."""
+_MOST_FITS = 4
+_MOST_ACCOUNTS = 8
+_WARMTHS = (0.6, 0.88, 1.25)
+_STRAYS = (0.002, 0.02, 0.1)
+_SAME_TEMPERATURE = 1.04
+_SELECTION = 0.8
+"""The log likelihood ratio that keeping the best quarter can give each rollout, if the reward is its likelihood."""
+_SURVIVES = 0.25
+"""So much of the evidence must be left when noise, stray tokens and selection have explained what they can."""
+
+
+@dataclass(frozen=True, eq=False)
+class Account:
+    change: Change
+    """What is not as stated."""
+    is_fault: bool
+    """Otherwise it is a temperature that was not stated, or that selection can mimic."""
+    lead: str = ""
+    """The guess that led to it."""
+
+
+class Search:
+    """It remembers its accounts, so that a long file's windows get the same words and need no fit."""
+
+    def __init__(self, usual_noise: float) -> None:
+        self.accounts: list[Account] = []
+        self.flaws = Flaws(0.0)
+        self.leanings: dict[str, float] = {}
+        """For each guess, the evidence that it holds in all rollouts of the last window."""
+        self._usual_noise, self._windows = usual_noise, 0
+        self._of_all: Account | None = None
+
+    @property
+    def threshold(self) -> float:
+        """The nth window gets 1/(n(n+1)) of the rate, so that any number of them stays within it."""
+        return math.log(self._windows * (self._windows + 1) / FALSE_ALARM_RATE)
+
+    def assign(self, window: Window, noise: float) -> Integers:
+        """For each rollout, the index of its account, or -1 if it is as stated. `noise` is what its logprobs show."""
+        self._windows += 1
+        self.flaws = self.flaws._replace(noise=max(noise, self.flaws.noise))
+        known, picks = len(self.accounts), self._picks(window, len(self.accounts))
+        for _ in range(_MOST_FITS):
+            if len(self.accounts) >= _MOST_ACCOUNTS or not self._learns(window, picks):
+                break
+            picks = self._picks(window, known)
+        if len(self.accounts) > known + 1:  # The first may have been a compromise between two faults.
+            for index in range(known, len(self.accounts)):
+                if (members := picks == index).any() and self.accounts[index].is_fault:
+                    change = fitted(window, members, self.flaws, window.stated)
+                    self.accounts[index] = replace(self.accounts[index], change=change, is_fault=bool(change))
+            picks = self._picks(window, known)
+        self._of_all = self.accounts[picks[0]] if picks[0] >= 0 and (picks == picks[0]).all() else None
+        return picks
+
+    def assumed(self, window: Window, picks: Integers) -> Table:
+        settings = window.stated.copy()
+        for index, account in enumerate(self.accounts):
+            settings[:, picks == index] = changed(settings[:, picks == index], account.change)
+        return settings
+
+    def _picks(self, window: Window, known: int) -> Integers:
+        """An account of an earlier window must show itself again, unless it has just held in every rollout."""
+        if not self.accounts:
+            return np.full(len(window), -1)
+        sampling = Sampling(window.drawn, self.flaws)
+        stated = sampling.log_chances(window.for_draws(window.stated))
+        columns = [np.zeros(len(window))]
+        for index, account in enumerate(self.accounts):
+            settings = changed(window.stated, account.change)
+            gains = sampling.log_chances(window.for_draws(settings)) - stated
+            applies = (settings != window.stated).any(0) & ((window.stated[0] > 0) | ("temperature" in account.change))
+            needs = -_NOT_ALL if index >= known or account is self._of_all else self.threshold
+            holds = applies.any() and _in_part(window.evidence(gains)[applies])[0] > needs
+            columns.append(np.where(applies & holds, window.sums(gains), -np.inf))
+        return _likeliest(np.column_stack(columns)) - 1
+
+    def _learns(self, window: Window, picks: Integers) -> bool:
+        """Whether it finds something that the accounts so far leave unexplained."""
+        assumed, sampling = self.assumed(window, picks), Sampling(window.drawn, self.flaws)
+        leads = {name: (*_in_part(gains), gains) for name, gains in _screen(window, sampling, assumed)}
+        self.leanings = {name: float(gains.sum()) for name, (_, _, gains) in leads.items()}
+        lead = max(leads, key=lambda name: leads[name][0])
+        evidence, members, _ = leads[lead]
+        if evidence < _WORTH_A_FIT:
+            return False
+        before = sampling.log_chances(window.for_draws(assumed))
+        # Where no temperature was stated, the one that fits the others is the one to begin with.
+        is_fault = np.array([*(each.is_fault for each in self.accounts), False])[picks]
+        base = np.where(is_fault, window.stated, assumed)
+        for _ in range(2):
+            suspects, change = members, fitted(window, members, self.flaws, base)
+            found = changed(base, change)
+            evidence, members = _in_part(window.evidence(sampling.log_chances(window.for_draws(found)) - before))
+            members &= (found != assumed).any(0)
+            if (members != suspects).sum() <= suspects.sum() / 20 or not members.any():
+                break
+        if evidence < self.threshold + PER_SETTING * len(change) or not window.sizes[members].sum():
+            return False
+
+        own = window.evidence_of(members)
+        flaws, excuse, best = self._best_excuse(own, members, assumed)
+        left = (max(total(own, each, found) for each in {flaws, self.flaws}) - best) / window.clumping
+        plain = (total(own, self.flaws, found) - total(own, self.flaws, assumed)) / window.clumping
+        is_stated = window.states_temperature[members].mean() > 0.5
+        needs = self.threshold + PER_SETTING * len(change)
+        if left > (min(needs, _SURVIVES * plain) if is_stated else needs) and (is_stated or _cuts(change)):
+            if (temperature := commonest(base, members).temperature) != commonest(window.stated, members).temperature:
+                change = {"temperature": temperature} | change
+            self.accounts.append(Account(change, True, lead))
+        elif excuse:
+            self.accounts.append(Account(excuse, False, lead))
+        elif flaws != self.flaws and members.mean() > 0.5:
+            self.flaws = flaws
+        else:
+            return False
+        return True
+
+    def _best_excuse(self, own: Window, members: Mask, assumed: Table) -> tuple[Flaws, Change, float]:
+        """The likeliest way for a healthy engine to have drawn these tokens, and its log likelihood."""
+        noise = max(self.flaws.noise, self._usual_noise)
+        tried = [self.flaws, *(Flaws(*each) for each in product((noise, 2.5 * noise), _STRAYS))]
+        temperature, excuse = commonest(assumed, members).temperature, Change()
+        flaws = max(tried, key=lambda each: total(own, each, assumed))
+        best = total(own, flaws, assumed)
+        for other in self._excused_temperatures(own, members, assumed):
+            settings = assumed.copy()
+            settings[0] = settings[0] * (other / temperature) if own.states_temperature[members].all() else other
+            for each in {flaws, tried[0], tried[1]}:
+                if (likelihood := total(own, each, settings)) > best:
+                    best, excuse, flaws = likelihood, {"temperature": other}, each
+        return flaws, excuse, best
+
+    def _excused_temperatures(self, own: Window, members: Mask, assumed: Table) -> Iterator[float]:
+        if not (temperature := commonest(assumed, members).temperature):
+            return
+        fits = fitted(own, members, self.flaws, assumed, only_temperature=True).get("temperature", temperature)
+        if own.states_temperature[members].mean() <= 0.5:
+            yield from {fits, 0.0} - {temperature}
+        elif fits != temperature:
+            gain = total(own, self.flaws, changed(assumed, {"temperature": fits})) - total(own, self.flaws, assumed)
+            # Selection tilts a whole output, of which these draws may be a part. It favours no few rollouts.
+            allowed = _SELECTION * (own.sizes / own.trained.clip(min=1)).sum() * members.mean()
+            reach = math.sqrt(allowed / max(gain, allowed, 1e-9))
+            way, least = 1 / max(fits, 0.01) - 1 / temperature, (_SAME_TEMPERATURE - 1) / temperature
+            yield round(1 / (1 / temperature + math.copysign(min(max(reach * abs(way), least), abs(way)), way)), 2)
+
+
+def _cuts(change: Change) -> bool:
+    return bool(change.keys() - {"temperature"})
+
+
+def _screen(window: Window, sampling: Sampling, assumed: Table) -> Iterator[tuple[str, Floats]]:
+    """Each rollout's evidence for each of some guesses, which are quick to try and near enough to any fault."""
+    settings, off = window.for_draws(assumed), Settings()._asdict()
+    before, sharply = sampling.log_chances(settings), sampling.log_chances(settings, SHARP)
+    for cut in SCREENED:
+        if (narrower := narrowed(settings, cut)) is not None:
+            yield str(cut), window.evidence(sampling.log_chances(narrower, SHARP) - np.maximum(before, sharply))
+    guesses = {"greedy": changed(settings, {"temperature": 0.0})}
+    if len(filters := [name for nth, name in enumerate(off) if nth and (assumed[nth] != off[name]).any()]):
+        guesses |= {f"no {name}": changed(settings, {name: off[name]}) for name in filters}
+        guesses["no filter"] = changed(settings, {name: off[name] for name in filters})
+    for warmth in _WARMTHS:
+        temperature = np.where(settings[0] > 0, settings[0] * warmth, warmth**3 / 2)
+        guesses[f"temperature times {warmth}"] = changed(settings, {"temperature": temperature})
+    for name, guess in guesses.items():
+        yield name, window.evidence(sampling.log_chances(guess) - before)
+
+
+def narrowed(settings: Table, cut: Cut) -> Table | None:
+    """With that filter too, or `None` if all have a narrower one of its kind."""
+    now = settings[Settings._fields.index(cut.name)]
+    is_wider = {"top_k": (now == 0) | (now > cut.value), "top_p": now > cut.value, "min_p": now < cut.value}[cut.name]
+    return changed(settings, {cut.name: np.where(is_wider, cut.value, now)}) if is_wider.any() else None
+
+
+def _in_part(gains: Floats) -> tuple[float, Mask]:
+    """The evidence that something holds in some share of the rollouts, and those in which it likely does."""
+    tried = np.array([*_SHARES, 1 / (len(gains) + 1)])[:, None]
+    with np.errstate(divide="ignore"):
+        spared = np.log1p(-tried)
+    each = np.logaddexp(spared, np.log(tried) + gains).sum(1)
+    best = 0 if each[0] > max(each.max() - _NOT_ALL, 0) else each.argmax()
+    return float(np.logaddexp.reduce(each) - math.log(len(each))), np.log(tried[best]) + gains > spared[best]
+
+
+def _likeliest(table: Floats) -> Integers:
+    """The column for each row of log likelihoods. One column takes all its rows unless some clearly need another."""
+    found = shares(table)
+    picks = found.argmax(1)
+    usual = np.bincount(picks, minlength=2)[1:].argmax() + 1
+    if (rows := np.isfinite(table[:, usual])).any():
+        with np.errstate(divide="ignore"):
+            mixed = np.logaddexp.reduce(table[rows] + np.log(found[rows].mean(0)), axis=1).sum()
+        if table[rows, usual].sum() > max(mixed - _NOT_ALL, 0):
+            picks[rows] = usual
+    return np.asarray(picks)
