@@ -33,6 +33,8 @@ class Sample:
     places: Integers
     """Of the draws, in `output`."""
     spectrum: Spectrum
+    gaps: Floats
+    """How far each draw's logprob is from the reference's."""
     trained: int
     """How many tokens the draws were picked from."""
 
