@@ -7,11 +7,11 @@ reaches 1/rate with a chance of at most `rate`, however many rollouts there are.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
 
 import numpy as np
 
 from vllm_conformance.auditing.draws.chances import SHARP, Change, Flaws, Sampling, Table, changed
+from vllm_conformance.auditing.draws.excuses import best_excuse
 from vllm_conformance.auditing.draws.fitting import commonest, fitted, total
 from vllm_conformance.auditing.draws.window import Window
 from vllm_conformance.checks.track import Floats, Integers, Mask
@@ -31,10 +31,6 @@ _NOT_ALL = 6.0
 _MOST_FITS = 4
 _MOST_ACCOUNTS = 8
 _WARMTHS = (0.6, 0.88, 1.25)
-_STRAYS = (0.002, 0.02, 0.1)
-_SAME_TEMPERATURE = 1.04
-_SELECTION = 0.8
-"""The log likelihood ratio that keeping the best quarter can give each rollout, if the reward is its likelihood."""
 _SURVIVES = 0.25
 """So much of the evidence must be left when noise, stray tokens and selection have explained what they can."""
 
@@ -129,7 +125,7 @@ class Search:
             return False
 
         own = window.evidence_of(members)
-        flaws, excuse, best = self._best_excuse(own, members, assumed)
+        flaws, excuse, best = best_excuse(own, members, assumed, self.flaws, self._usual_noise)
         left = (max(total(own, each, found) for each in {flaws, self.flaws}) - best) / window.clumping
         plain = (total(own, self.flaws, found) - total(own, self.flaws, assumed)) / window.clumping
         is_stated = window.states_temperature[members].mean() > 0.5
@@ -145,35 +141,6 @@ class Search:
         else:
             return False
         return True
-
-    def _best_excuse(self, own: Window, members: Mask, assumed: Table) -> tuple[Flaws, Change, float]:
-        """The likeliest way for a healthy engine to have drawn these tokens, and its log likelihood."""
-        noise = max(self.flaws.noise, self._usual_noise)
-        tried = [self.flaws, *(Flaws(*each) for each in product((noise, 2.5 * noise), _STRAYS))]
-        temperature, excuse = commonest(assumed, members).temperature, Change()
-        flaws = max(tried, key=lambda each: total(own, each, assumed))
-        best = total(own, flaws, assumed)
-        for other in self._excused_temperatures(own, members, assumed):
-            settings = assumed.copy()
-            settings[0] = settings[0] * (other / temperature) if own.states_temperature[members].all() else other
-            for each in {flaws, tried[0], tried[1]}:
-                if (likelihood := total(own, each, settings)) > best:
-                    best, excuse, flaws = likelihood, {"temperature": other}, each
-        return flaws, excuse, best
-
-    def _excused_temperatures(self, own: Window, members: Mask, assumed: Table) -> Iterator[float]:
-        if not (temperature := commonest(assumed, members).temperature):
-            return
-        fits = fitted(own, members, self.flaws, assumed, only_temperature=True).get("temperature", temperature)
-        if own.states_temperature[members].mean() <= 0.5:
-            yield from {fits, 0.0} - {temperature}
-        elif fits != temperature:
-            gain = total(own, self.flaws, changed(assumed, {"temperature": fits})) - total(own, self.flaws, assumed)
-            # Selection tilts a whole output, of which these draws may be a part. It favours no few rollouts.
-            allowed = _SELECTION * (own.sizes / own.trained.clip(min=1)).sum() * members.mean()
-            reach = math.sqrt(allowed / max(gain, allowed, 1e-9))
-            way, least = 1 / max(fits, 0.01) - 1 / temperature, (_SAME_TEMPERATURE - 1) / temperature
-            yield round(1 / (1 / temperature + math.copysign(min(max(reach * abs(way), least), abs(way)), way)), 2)
 
 
 def _cuts(change: Change) -> bool:

@@ -22,11 +22,12 @@ BLURRED: Edge = ((-1.2, 0.27), (0.0, 0.35), (1.2, 0.3), (2.6, 0.08))
 CLEARLY = 4.0
 """A token that lies so many times the noise beyond a cut did not get there by rounding."""
 
-_LEAK = 0.01
+_LEAK = 0.005
 """The share of draws that may pass any filter, since a near-tie in a router can move the logits by any amount."""
 _GUMBEL = math.pi / math.sqrt(6)
 """A draw adds noise of this size, times the temperature, to each logit. Other noise passes for more temperature."""
-_MASS_MOVES = 0.7
+_MASS_MOVES = 0.35
+"""How far noise moves the log odds of the mass before a token, beside how far it moves a logit."""
 _OFF = np.array(Settings(), np.float32)[:, None]
 
 
@@ -80,15 +81,24 @@ class Tempered:
 
     def __init__(self, drawn: Drawn, temperature: Numbers, flaws: Flaws) -> None:
         self._drawn, self._flaws = drawn, flaws
-        self._edges = band_edges(drawn.vocabulary)
+        edges = band_edges(drawn.vocabulary)
+        self._sizes, self._middles = np.diff(edges).astype(np.float32)[:, None], (edges[:-1] + edges[1:] - 1) / 2
         self._temperature = np.hypot(temperature, np.float32(flaws.noise / _GUMBEL))
         weights = drawn.levels * (1 / self._temperature)
         np.exp(np.maximum(weights, -60, out=weights), out=weights)
         self._own = drawn.at(weights, drawn.band)
-        weights *= np.diff(self._edges).astype(np.float32)[:, None]
+        weights *= self._sizes
         for band in range(1, len(weights)):  # Several times as fast as `cumsum`.
             weights[band] += weights[band - 1]
         self._running = weights
+
+    @cached_property
+    def _likelier(self) -> Numbers:
+        """The mass before each band's middle token, which stands for the band."""
+        likelier, wide = np.zeros_like(self._running), int((self._sizes == 1).argmin()) or len(self._sizes)
+        likelier[1:] = self._running[:-1]
+        likelier[wide:] += (self._running[wide:] - likelier[wide:]) * (0.5 - 0.5 / self._sizes[wide:])
+        return likelier
 
     def log_chances(self, settings: Table, edge: Edge = BLURRED) -> Floats:
         drawn, strays = self._drawn, self._flaws.strays
@@ -111,10 +121,10 @@ class Tempered:
             bands = _count(levels >= self._temperature * np.log(min_p.clip(min=1e-38)) - shift).clip(min=1)
             every = bands = np.where(min_p > 0, bands, every)
         if top_k.any():
-            bands = np.where(top_k > 0, np.minimum(bands, self._edges.searchsorted(top_k)), bands)
+            bands = np.where(top_k > 0, np.minimum(bands, self._middles.searchsorted(top_k)), bands)
         if (top_p < 1).any():
             odds = (1 - top_p) * np.exp((-_MASS_MOVES * shift / self._temperature).clip(-5, 5))
-            nucleus = _count(self._running < top_p / (top_p + odds) * self.mass(bands)) + 1
+            nucleus = _count(self._likelier < top_p / (top_p + odds) * self.mass(bands))
             bands = np.where(top_p < 1, np.minimum(bands, nucleus), bands)
         if not shift or bands is every:
             return bands

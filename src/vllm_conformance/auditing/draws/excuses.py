@@ -1,0 +1,61 @@
+"""How much of a departure a healthy engine could show: through noise, stray tokens, or a choice of rollouts."""
+
+from functools import cache
+from itertools import product
+from statistics import NormalDist
+
+import numpy as np
+
+from vllm_conformance.auditing.draws.chances import Change, Flaws, Sampling, Table, changed
+from vllm_conformance.auditing.draws.fitting import commonest, fitted, total
+from vllm_conformance.auditing.draws.window import Window
+from vllm_conformance.checks.track import Floats, Mask
+
+_STRAYS = (0.002, 0.02, 0.1)
+_NOISIER = 2.5
+_SAME_TEMPERATURE = 1.04
+_KEPT = 0.1
+"""A trainer may keep as little as this share of its rollouts, by any rule."""
+
+
+def best_excuse(
+    own: Window, members: Mask, assumed: Table, flaws: Flaws, usual_noise: float
+) -> tuple[Flaws, Change, float]:
+    """The likeliest way for a healthy engine to have drawn the members' tokens, and its log likelihood."""
+    noise = max(flaws.noise, usual_noise)
+    tried = [flaws, *(Flaws(*each) for each in product((noise, _NOISIER * noise), _STRAYS))]
+    likelihoods = {each: total(own, each, assumed) for each in tried}
+    likeliest = max(likelihoods, key=likelihoods.__getitem__)
+    excuses = [(likeliest, Change(), likelihoods[likeliest])]
+    temperature = commonest(assumed, members).temperature
+    for each in dict.fromkeys([flaws, likeliest]) if temperature else ():
+        change = fitted(own, members, each, assumed, only_temperature=True)
+        if own.states_temperature[members].mean() <= 0.5:
+            excuses += [(each, its, total(own, each, changed(assumed, its))) for its in (change, {"temperature": 0.0})]
+        elif change:
+            nearly = assumed.copy()
+            nearly[0] *= np.clip(change["temperature"] / temperature, 1 / _SAME_TEMPERATURE, _SAME_TEMPERATURE)
+            sampling = Sampling(own.drawn, each)
+            before, after = (sampling.log_chances(own.for_draws(its)) for its in (assumed, changed(assumed, change)))
+            selected = likelihoods[each] + _by_selection(own.sums(after - before), own.sizes)
+            excuses.append((each, change, max(total(own, each, nearly), selected)))
+    return max(excuses, key=lambda each: each[2])
+
+
+def _by_selection(gains: Floats, sizes: Floats) -> float:
+    """How much of the rollouts' log likelihood ratios a rule that keeps some of them can give.
+
+    It makes no rollout more than 1/`_KEPT` times as likely. The rule that comes nearest to the other temperature
+    keeps each in proportion to its ratio, up to that cap.
+    """
+    lifts = np.interp(sizes * gains.sum() / sizes.sum(), *_lifts())
+    return float(np.minimum(gains + lifts, -np.log(_KEPT))[sizes > 0].sum())
+
+
+@cache
+def _lifts() -> tuple[Floats, Floats]:
+    """For each mean of the log ratio, the log of the factor that makes up for what the cap takes away."""
+    means, lifts = np.geomspace(0.01, 30, 50), np.linspace(0, 30, 600)
+    normal = np.array([NormalDist().inv_cdf(each) for each in (np.arange(500) + 0.5) / 500])
+    ratios = (np.exp(np.sqrt(2 * mean) * normal - mean + lifts[:, None]) for mean in means)
+    return means, np.array([np.interp(1, each.clip(max=1 / _KEPT).mean(1), lifts) for each in ratios])
