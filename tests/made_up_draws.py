@@ -52,7 +52,8 @@ class Engine:
         best_first, edges = np.argsort(-logits, axis=1), band_edges(logits.shape[1])
         self._ranks = best_first.argsort(1) + 1
         self._levels = np.take_along_axis(logits, best_first[:, (edges[:-1] + edges[1:] - 1) // 2], 1)
-        self._shift = np.log(np.exp(self._own).sum(1) / np.exp(logits).sum(1))
+        self._totals = np.logaddexp.reduce(logits, axis=1)
+        self._shift = np.logaddexp.reduce(self._own, axis=1) - self._totals
         self._last = None
 
     def _running(self, settings):
@@ -80,7 +81,7 @@ class Engine:
         return [Made(*each, next(_prompts)) for each in zip(rows, tokens, strict=True)]
 
     def likelihood(self, made):
-        return (self._logits[made.rows, made.tokens] - np.log(np.exp(self._logits[made.rows]).sum(1))).sum()
+        return (self._logits[made.rows, made.tokens] - self._totals[made.rows]).sum()
 
     def sample(self, nth, made, stated):
         """`stated` is `None` if nothing was."""
@@ -96,3 +97,34 @@ class Engine:
         for nth, made in enumerate(rollouts):
             judge.add(self.sample(nth, made, stated[nth] if isinstance(stated, list) else stated))
         return judge.conclude()
+
+    def harmless(self, kind, number, length, settings=PLAIN):
+        """Rollouts of a healthy engine, after something of `HARMLESS` was done to them."""
+        if kind in ("likeliest tenth", "least likely half"):
+            ranked = sorted(
+                self.rollouts(number * (10 if "tenth" in kind else 2), length, settings), key=self.likelihood
+            )
+            return ranked[-number:] if "tenth" in kind else ranked[:number]
+        rollouts = self.rollouts(number, length, settings, one_seed=kind == "one seed")
+        if kind == "copies":
+            return [rollouts[nth // 8] for nth in range(number)]
+        template = self.random.integers(self._logits.shape[1], size=max(length // 16, 1))
+        for each in rollouts:
+            if kind == "template":
+                at = self.random.integers(length - len(template))
+                each.tokens[at : at + len(template)] = template
+            elif kind == "best token suppressed":  # As `min_tokens` does, where the model would stop.
+                at = self.random.integers(length)
+                each.tokens[at] = self._order[each.rows[at], self.random.geometric(0.3)]
+        return rollouts
+
+
+HARMLESS = (
+    "nothing",
+    "likeliest tenth",
+    "least likely half",
+    "one seed",
+    "copies",
+    "template",
+    "best token suppressed",
+)

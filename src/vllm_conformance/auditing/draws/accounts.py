@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vllm_conformance.auditing.draws.chances import SHARP, Change, Flaws, Sampling, Table, changed
-from vllm_conformance.auditing.draws.excuses import best_excuse
+from vllm_conformance.auditing.draws.excuses import Excuse, best_excuse
 from vllm_conformance.auditing.draws.fitting import commonest, fitted, total
 from vllm_conformance.auditing.draws.window import Window
 from vllm_conformance.checks.track import Floats, Integers, Mask
@@ -124,27 +124,32 @@ class Search:
         if evidence < self.threshold + PER_SETTING * len(change) or not window.sizes[members].sum():
             return False
 
-        own = window.evidence_of(members)
-        flaws, excuse, best = best_excuse(own, members, assumed, self.flaws, self._usual_noise)
-        left = (max(total(own, each, found) for each in {flaws, self.flaws}) - best) / window.clumping
-        plain = (total(own, self.flaws, found) - total(own, self.flaws, assumed)) / window.clumping
-        is_stated = window.states_temperature[members].mean() > 0.5
-        needs = self.threshold + PER_SETTING * len(change)
-        if left > (min(needs, _SURVIVES * plain) if is_stated else needs) and (is_stated or _cuts(change)):
-            if (temperature := commonest(base, members).temperature) != commonest(window.stated, members).temperature:
-                change = {"temperature": temperature} | change
-            self.accounts.append(Account(change, True, lead))
-        elif excuse:
-            self.accounts.append(Account(excuse, False, lead))
-        elif flaws != self.flaws and members.mean() > 0.5:
-            self.flaws = flaws
-        else:
-            return False
+        needs, is_stated = self.threshold + PER_SETTING * len(change), window.states_temperature[members].mean() > 0.5
+        # The members may be just the far end of something harmless that all rollouts share, so both need a look.
+        for these in [members] if members.all() else [np.ones_like(members), members]:
+            own = window.evidence_of(these)
+            excuse = best_excuse(own, these, assumed, self.flaws, self._usual_noise)
+            plain = gain = evidence
+            if these is members:
+                null = total(own, self.flaws, assumed)
+                plain, gain = (
+                    (total(own, each, found) - null) / window.clumping for each in (self.flaws, excuse.flaws)
+                )
+            left = max(plain, gain) - excuse.gain
+            if left < (min(needs, _SURVIVES * plain) if is_stated else needs):
+                return self._adopts(excuse, these.mean() > 0.5)
+        if (temperature := commonest(base, members).temperature) != commonest(window.stated, members).temperature:
+            change = {"temperature": temperature} | change
+        self.accounts.append(Account(change, bool(is_stated or change.keys() - {"temperature"}), lead))
         return True
 
-
-def _cuts(change: Change) -> bool:
-    return bool(change.keys() - {"temperature"})
+    def _adopts(self, excuse: Excuse, in_most: bool) -> bool:
+        """Whether it is news. What it explains is then assumed, so that it hides no fault."""
+        is_noisier = in_most and excuse.flaws != self.flaws
+        self.flaws = excuse.flaws if is_noisier else self.flaws
+        is_new = bool(excuse.change) and all(each.change != excuse.change for each in self.accounts)
+        self.accounts += [Account(excuse.change, False)] * is_new
+        return is_new or is_noisier
 
 
 def _screen(window: Window, sampling: Sampling, assumed: Table) -> Iterator[tuple[str, Floats]]:

@@ -65,8 +65,9 @@ class Drawn:
 
     @cached_property
     def as_stray(self) -> Floats:
-        """A forced token is usually one that the model finds plausible, so its chance falls with its rank."""
-        return np.asarray(1 / (self.rank * (math.log(self.vocabulary) + np.euler_gamma)))
+        """A forced token's chance falls slowly with its rank. One that stands in for a banned best token is near it."""
+        forced = 1 / (self.rank * (math.log(self.vocabulary) + np.euler_gamma))
+        return np.asarray((forced + (self.rank > 1) / (self.rank * (self.rank - 1.0)).clip(min=1)) / 2)
 
     @cached_property
     def _columns(self) -> Integers:
@@ -106,7 +107,9 @@ class Tempered:
         if (settings[1:] != _OFF[1:]).any():
             kept = ((self.kept(settings, below), share) for below, share in edge)
             filtered = sum(share * (drawn.band < bands) / self.mass(bands) for bands, share in kept)
-        return np.asarray(np.log(self._own * ((1 - _LEAK - strays) * filtered + _LEAK * free) + strays * drawn.as_stray))
+        return np.asarray(
+            np.log(self._own * ((1 - _LEAK - strays) * filtered + _LEAK * free) + strays * drawn.as_stray)
+        )
 
     def mass(self, bands: Integers) -> Numbers:
         """Of each draw's best so many bands, where its best token weighs 1."""

@@ -3,6 +3,7 @@
 from functools import cache
 from itertools import product
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,15 @@ _KEPT = 0.1
 """A trainer may keep as little as this share of its rollouts, by any rule."""
 
 
-def best_excuse(
-    own: Window, members: Mask, assumed: Table, flaws: Flaws, usual_noise: float
-) -> tuple[Flaws, Change, float]:
-    """The likeliest way for a healthy engine to have drawn the members' tokens, and its log likelihood."""
+class Excuse(NamedTuple):
+    flaws: Flaws
+    change: Change
+    gain: float
+    """The evidence that it takes away."""
+
+
+def best_excuse(own: Window, members: Mask, assumed: Table, flaws: Flaws, usual_noise: float) -> Excuse:
+    """The likeliest way for a healthy engine to have drawn the members' tokens."""
     noise = max(flaws.noise, usual_noise)
     tried = [flaws, *(Flaws(*each) for each in product((noise, _NOISIER * noise), _STRAYS))]
     likelihoods = {each: total(own, each, assumed) for each in tried}
@@ -39,7 +45,8 @@ def best_excuse(
             before, after = (sampling.log_chances(own.for_draws(its)) for its in (assumed, changed(assumed, change)))
             selected = likelihoods[each] + _by_selection(own.sums(after - before), own.sizes)
             excuses.append((each, change, max(total(own, each, nearly), selected)))
-    return max(excuses, key=lambda each: each[2])
+    likeliest, change, likelihood = max(excuses, key=lambda each: each[2])
+    return Excuse(likeliest, change, (likelihood - likelihoods[flaws]) / own.clumping)
 
 
 def _by_selection(gains: Floats, sizes: Floats) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from vllm_conformance.auditing.draws.chances import Change, Flaws, Sampling, Table, changed
 from vllm_conformance.auditing.draws.window import Window
 from vllm_conformance.checks.track import Mask
-from vllm_conformance.reference.explaining.settings_fit import _LADDERS, best_settings
+from vllm_conformance.reference.explaining.settings_fit import LADDERS, best_settings
 from vllm_conformance.reference.spectrum import Settings
 
 _DRAWS_TO_SEARCH = 1_500
@@ -134,7 +134,7 @@ def _temperatures(found: Settings, asked: Settings) -> list[Settings]:
 def _filters(found: Settings, asked: Settings) -> list[Settings]:
     """One step away. A filter that is not in play may take any usual value, and two that are may move together."""
     rungs, steps = {}, list[Change]()
-    for name, ladder in _LADDERS.items():
+    for name, ladder in LADDERS.items():
         value, stated = getattr(found, name), getattr(asked, name)
         if value in (stated, ladder[0]):
             steps += [{name: each} for each in (stated, *_USUAL[name])]

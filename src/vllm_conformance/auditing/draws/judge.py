@@ -79,7 +79,9 @@ class Judge:
             "rollouts": self._checked,
             "independent_draws": self._draws,
             "widest_visible": self._sight.widest,
-            "fits": [{"rollouts": each.size, "fault": each.account.is_fault} | each.found._asdict() for each in stories],
+            "fits": [
+                {"rollouts": each.size, "fault": each.account.is_fault} | each.found._asdict() for each in stories
+            ],
         }
         return Conclusion(checked, faults, reason, notes, {"draws": figures})
 

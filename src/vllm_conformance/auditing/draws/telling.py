@@ -66,7 +66,9 @@ class Story:
         self.gains.append(own.sums(sampling.log_chances(found) - sampling.log_chances(stated))[members].astype("f"))
         self.draws += len(own.drawn)
         # Filters are counted at the temperature that fits, so that a lower one cannot pass for them.
-        tempered = sampling.under(changed(stated, {"temperature": found[0]}) if self.cause != "logprobs-mode" else stated)
+        tempered = sampling.under(
+            changed(stated, {"temperature": found[0]}) if self.cause != "logprobs-mode" else stated
+        )
         if self.cause == "hidden-filter":
             edge, whole = tempered.kept(found, CLEARLY), tempered.kept(stated)
             self.seen += int(((band >= edge) & (band < whole)).sum())
@@ -110,7 +112,9 @@ class Story:
         elif self.is_greedy:
             claim = f"the rollouts are not greedy: {fits}"
         elif self.cause == "ignored-filter":
-            names = " and ".join(f"{name} {getattr(self.stated, name):g}" for name in _narrower(self.stated, self.found))
+            names = " and ".join(
+                f"{name} {getattr(self.stated, name):g}" for name in _narrower(self.stated, self.found)
+            )
             claim = f"the stated {names} was not applied: {fits}"
         else:
             claim = f"the tokens were drawn at another temperature: they fit {self.found}"

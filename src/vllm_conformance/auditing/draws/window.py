@@ -14,6 +14,7 @@ from vllm_conformance.reference.spectrum import Settings, Spectrum
 _FEWEST_TOKENS = 4
 """In a shorter rollout, a reward that keeps only the right answers looks just like a filter."""
 _IMPROBABLE = -3.0
+_NEARLY_ALL = 0.9
 _TOO_OFTEN = 25.0
 """In log likelihood: how much more often than the model allows a token must come, to count as forced."""
 
@@ -80,14 +81,16 @@ class Window:
         plain = np.array(Settings(), np.float32)[:, None]
         chances = Tempered(drawn, stated[0, owners].clip(min=1), Flaws(0.0, 0.0)).log_chances(plain)
         surprises = np.where(drawn.rank > 1, -chances, 0.0)
-        situations = np.zeros_like(places), previous + 1, places, lengths[owners] - places
-        free = ~np.any([_forced(each, tokens, surprises, counts) for each in situations], axis=0)
+        # A shared seed also puts one token at one place, but in fewer rollouts than a template does.
+        free = ~_forced(places, tokens, surprises, counts, _NEARLY_ALL)
         rare = counts & free & (chances < _IMPROBABLE)
+        for situations in np.zeros_like(places), previous + 1, lengths[owners] - places:
+            free &= ~_forced(situations, tokens, surprises, counts)
         window = Window(
             drawn,
             owners,
             counts,
-            _clumping(places[rare], tokens[rare]),
+            min(_clumping(places[rare], tokens[rare]), len(samples)),
             np.array([each.nth for each in samples]),
             stated,
             np.array([each.states_temperature for each in samples]),
@@ -129,17 +132,20 @@ def _scrambled(values: Integers) -> Integers:
     return np.asarray((values ^ (values >> 29)) * 0x2545F4914F6CDD1D)
 
 
-def _forced(situations: Integers, tokens: Integers, surprises: Floats, counts: Mask) -> Mask:
+def _forced(situations: Integers, tokens: Integers, surprises: Floats, counts: Mask, least: float = 0.0) -> Mask:
     """Tokens that come in one situation far more often than the model would pick them there, as a template's do."""
     pairs, pair = np.unique((situations << 32) + tokens, return_inverse=True)
     times = np.bincount(pair, counts, len(pairs)).clip(min=1)
     frequency = times / np.bincount(situations, counts)[pairs >> 32].clip(min=1)
     excess = np.bincount(pair, surprises * counts, len(pairs)) + times * (np.log(frequency) + _IMPROBABLE)
-    return np.asarray(((times >= max(4, counts.sum() / 1000)) & (excess > _TOO_OFTEN))[pair])
+    return np.asarray(((times >= max(4, counts.sum() / 1000)) & (excess > _TOO_OFTEN) & (frequency > least))[pair])
 
 
 def _clumping(places: Integers, tokens: Integers) -> float:
-    """How many rollouts draw an improbable token at one place, beyond the number that draw it one place later."""
+    """How many rollouts draw an improbable token at one place, beyond the number that draw it one place later.
+
+    It is squared, since the rarest tokens come in the largest clumps, and those may be missing altogether.
+    """
     pairs, times = np.unique((tokens << 32) + places, return_counts=True)
     by_chance = (times[:-1] * times[1:])[np.diff(pairs) == 1].sum()
-    return float(1 + max((times * (times - 1)).sum() - by_chance, 0) / max(len(tokens), 1))
+    return float(1 + max((times * (times - 1)).sum() - by_chance, 0) / max(len(tokens), 1)) ** 2

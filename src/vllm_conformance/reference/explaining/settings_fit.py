@@ -12,7 +12,7 @@ _TOP_K = (*range(1, 11), 12, 15, 16, 20, 25, 30, 32, 40, 50, 60, 64, 80, 100, 12
 _TOP_P = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.88, 0.9, 0.92, 0.93, 0.95, 0.97, 0.98, 0.99)
 _MIN_P = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
 _TEMPERATURES = (0.05, *(np.arange(1, 16) / 10).tolist(), 1.75, 2.0, 2.5, 3.0)
-_LADDERS: dict[str, tuple[float, ...]] = {"top_k": (0, *_TOP_K), "top_p": (1.0, *_TOP_P), "min_p": (0.0, *_MIN_P)}
+LADDERS: dict[str, tuple[float, ...]] = {"top_k": (0, *_TOP_K), "top_p": (1.0, *_TOP_P), "min_p": (0.0, *_MIN_P)}
 _PRICE = 8.0
 """In log likelihood, for each setting that is not as asked. The simplest account wins."""
 _MOST_STEPS = 8
@@ -36,12 +36,12 @@ def best_settings(cost: Callable[[Settings], float], asked: Settings) -> Setting
         return settings
 
     def neighbours(settings: Settings) -> Iterator[Settings]:
-        for name, ladder in _LADDERS.items():
+        for name, ladder in LADDERS.items():
             best = min((settings._replace(**{name: value}) for value in ladder), key=priced)  # type: ignore[arg-type]
             yield tempered(best)
         # One filter can stand in for another, so that neither improves alone.
-        for pair in combinations(_LADDERS, 2) if settings != asked else ():
-            rungs = product(*(_near(_LADDERS[name], getattr(settings, name)) for name in pair))
+        for pair in combinations(LADDERS, 2) if settings != asked else ():
+            rungs = product(*(_near(LADDERS[name], getattr(settings, name)) for name in pair))
             yield min((settings._replace(**dict(zip(pair, each, strict=True))) for each in rungs), key=priced)  # type: ignore[arg-type]
 
     def descend(settings: Settings) -> Settings:
