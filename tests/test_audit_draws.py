@@ -98,7 +98,8 @@ def test_rollouts_with_a_stated_penalty_are_not_judged():
 
 def test_rollouts_of_other_weights_are_not_judged():
     report = audit_of(lines_of("far")[:4])
-    assert (set(causes(report)), clause_of(report).outcome) == ({"other-weights"}, "not-applicable")
+    assert clause_of(report).outcome == "not-applicable"
+    assert "audit.logprobs already blames them" in clause_of(report).reason
 
 
 @pytest.mark.parametrize("settings", [PLAIN, QWEN, Settings(1.3, min_p=0.05), Settings(1.0, 40)], ids=str)
