@@ -99,11 +99,11 @@ def _cost(window: Window, flaws: Flaws, base: Table, asked: Settings, remembered
 def _priced(cost: Cost, window: Window, asked: Settings) -> Cost:
     def priced(tried: Settings) -> float:
         change = _difference(tried, asked)
-        unusual: int = sum(value not in _USUAL[name] for name, value in change.items() if name in _USUAL)
+        unusual = sum(value not in _USUAL[name] for name, value in change.items() if name in _USUAL)
         hundredths = round(change.get("temperature", 1) * 100)
         unusual += (hundredths % 10 > 0) + (hundredths % 5 > 0)
         further = _PRICE_A_DRAW * len(window.drawn) * max(len(change) - 1, 0)
-        return (cost(tried) + further) / window.clumping + _PRICE * len(change) + _UNUSUAL * unusual
+        return float((cost(tried) + further) / window.clumping + _PRICE * len(change) + _UNUSUAL * unusual)
 
     return priced
 
