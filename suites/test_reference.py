@@ -1,11 +1,12 @@
 """`reference.`: the logprobs are the model's. A server that is consistently wrong also agrees with itself."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from vllm_conformance import Reference, Target, clause, expect, note
 from vllm_conformance.checks.closeness import Comparison
 from vllm_conformance.checks.rows import Rows
-from vllm_conformance.reference.compared import Compared
 from vllm_conformance.reference.figures import unexplained_kl
 from vllm_conformance.reference.left_out import note_left_out
 from vllm_conformance.reference.scored import Scored
@@ -19,7 +20,8 @@ def test_sampled_logprobs(reference: Reference, target: Target) -> None:
     reference.of_outputs.expect("logprobs against the reference")
     if target.max_kl is not None and (rollouts := reference.summary["rollouts"]):
         worst = max(reference.outputs, key=lambda each: each.of_tokens().track.sizes.sum())
-        expect(worst.source, where=f"{rollouts['tokens']} tokens pooled; the limit is --max-kl").at_most(
+        where = f"{rollouts['tokens']} tokens pooled; the limit is --max-kl"
+        expect(worst.source, where=where, cause=reference.of_outputs.cause).at_most(
             "KL from the reference", observed=unexplained_kl(reference.scored), limit=target.max_kl
         )
     if target.precision.quantised:
@@ -45,7 +47,7 @@ def test_alternatives(reference: Reference) -> None:
     reference.of_alternatives.expect("alternatives against the reference")
     raw = [each for each in reference.of_alternatives.sequences if not each.job.sampler]
     ranked = [each for each in raw if "logprob_token_ids" not in each.source.request.params]
-    best = Compared(ranked, list(map(of_the_best, ranked)), reference.tolerance)
+    best = replace(reference.of_alternatives, sequences=ranked, comparisons=list(map(of_the_best, ranked)))
     best.expect("best listed token against the reference")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from vllm_conformance import GREEDY, Case, Completion, Reference, Request, Server, Target, clause, cold, expect
 from vllm_conformance.checks.conditions import send_warm
 from vllm_conformance.checks.routing import decoded, dense_layers, due_shape, expect_same_routing, misfit, shaped
-from vllm_conformance.families.routing import expect_the_routers_picks, routed_choices, two_turns
+from vllm_conformance.families.routing import cause_of_wrong_picks, expect_the_routers_picks, routed_choices, two_turns
 from vllm_conformance.strategies import prefixes
 from vllm_conformance.wire.routing import decode_routing
 
@@ -112,10 +112,10 @@ def test_a_second_turn_continues_the_rows(server: Server, target: Target, case: 
 def test_experts_are_the_routers_choice(reference: Reference, target: Target) -> None:
     """In every layer and every row, the last included, the experts are those that the reference model's router picks,
     up to near-ties."""
-    expect_the_routers_picks(reference.outputs, target)
+    expect_the_routers_picks(reference.outputs, target, cause_of_wrong_picks(reference))
 
 
 @clause("routing.replay", needs=["routed_experts", "reference", "routing_replay"])
 def test_replay_reproduces_the_logprobs(reference: Reference) -> None:
     """With the server's experts forced in the reference, every logprob agrees as closely as a dense model's."""
-    reference.of_replay.expect("logprobs against the replay", diagnosed=False)
+    reference.of_replay.expect("logprobs against the replay")

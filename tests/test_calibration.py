@@ -27,7 +27,9 @@ def test_weights_that_are_one_percent_off_fail(run, servers, one_percent_off, no
     with servers.under("dense", noise) as url:
         result = run("--url", url, "--model", one_percent_off, *REFERENCE, "--max-kl", 0.002)
     assert (result.status, result.outcomes["reference.sampled"]) == (1, "fail"), result.output
-    assert "other weights" in result.output
+    assert "Likely cause (other-weights): " in result.output
+    assert {each["cause"] for each in result.report["findings"] if not each["known_fault"]} == {"other-weights"}
+    assert "<dd>other-weights</dd>" in (result.folder / "report.html").read_text()
     assert "KL from the reference" in next(each for each in result.report["clauses"] if each["faults"])["faults"]
 
 

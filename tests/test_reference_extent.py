@@ -11,10 +11,11 @@ from proofs import DECLARED, _score_here
 from vllm_conformance.checks.rows import Rows
 from vllm_conformance.contract.target import LogprobsMode
 from vllm_conformance.judging.judge import Judge
-from vllm_conformance.reference import reference
-from vllm_conformance.reference.jobs import Scores
+from vllm_conformance.reference import causes, reference
+from vllm_conformance.reference.jobs import Job, Scores
 from vllm_conformance.reference.left_out import LeftOut
 from vllm_conformance.reference.sample import sample
+from vllm_conformance.reference.survey import MOST_OF_ONE, MOST_SURVEYED, worth_surveying
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.servers.catalog import resolve_model
 from vllm_conformance.wire.own_lines import LINE_HEADER
@@ -153,7 +154,46 @@ def test_a_finding_says_from_where_long_outputs_part(judged, params, wrong_outpu
     finding = judged(replies, PROCESSED)[1].findings[0]
 
     assert "from position 1001 of the context" in finding.where
-    assert cause in finding.likely_cause
+    assert (finding.cause, cause in finding.likely_cause) == ("late-positions", True)
+
+
+def off_by_chance(nth, tokens=40):
+    return reply(tokens=range(nth, nth + tokens), logprobs=np.random.default_rng(nth).normal(-2, 0.5, tokens).tolist())
+
+
+def test_one_wrong_reply_is_not_put_down_to_the_weights_that_all_share(judged):
+    healthy = [reply(tokens=range(nth, nth + 40)) for nth in range(1, 9)]
+    (finding,) = judged([off_by_chance(0), *healthy])[1].findings
+
+    assert (finding.cause, finding.likely_cause.startswith("nothing fits")) == (None, True)
+
+
+def test_a_diagnosis_reads_a_bounded_sample(judged, monkeypatch):
+    read, blame = [], causes.Explainer.blame
+    monkeypatch.setattr(causes, "MOST_TOKENS", 200)
+    monkeypatch.setattr(causes.Explainer, "blame", lambda *given: read.append(len(given[1])) or blame(*given))
+    found, judgement = judged(list(map(off_by_chance, range(50))))
+
+    assert (judgement.findings[0].cause, max(read) <= 2 * 200 / 40) == ("other-weights", True)
+    assert "other weights" in causes.likely_cause(found.outputs, found.outputs)
+
+
+def test_a_finding_outlives_a_diagnosis_that_crashes(judged, monkeypatch):
+    monkeypatch.setattr(causes.Explainer, "blame", lambda *_: 1 / 0)
+    judgement = judged([off_by_chance(0)])[1]
+
+    assert (judgement.result.outcome, judgement.findings[0].cause) == ("fail", None)
+    assert "ZeroDivisionError" in judgement.findings[0].likely_cause
+
+
+@pytest.mark.parametrize(("wrong", "surveyed"), [(0, 0), (1, 1), (100, MOST_SURVEYED // MOST_OF_ONE)])
+def test_only_sequences_that_disagree_are_surveyed_and_only_so_many(wrong, surveyed):
+    served = np.random.default_rng(0).normal(-2, 0.04, (100, 200, 1))
+    served[:wrong] += 0.3
+    jobs = [Job([7] * 200, 0, [[7]] * 200, each.tolist(), noise=0.06) for each in served]
+    chosen = worth_surveying(jobs, [Scores([[-2.0]] * 200, [], [], [], rounded=[[-2.01]] * 200)] * 100)
+
+    assert list(chosen) == list(range(surveyed))
 
 
 def test_rows_read_as_the_lists_that_they_hold():

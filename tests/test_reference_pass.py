@@ -57,6 +57,7 @@ def test_score_makes_the_pass_later_and_tells_other_weights(run, miniature, weig
     wrong = score(made.folder, "--model", miniature_folder(Miniature("qwen3", seed=1)))
     assert (wrong.status, wrong.outcomes["reference.sampled"]) == (1, "fail"), wrong.output
     assert "other weights" in wrong.report["findings"][0]["likely_cause"]
+    assert wrong.report["findings"][0]["cause"] == "other-weights"
 
     right = score(made.folder)
     assert (right.status, right.outcomes["reference.sampled"], right.report["findings"]) == (0, "pass", known), (

@@ -82,7 +82,7 @@ def judged(monkeypatch):
         with recording_into(ledger := new_ledger(target)):
             found.expect_policies("logprobs", found.under_policies)
         assert ledger.checks
-        return found, [each.smallest.cause for each in ledger.symptoms.values()]
+        return found, [(each.smallest.word, each.smallest.cause) for each in ledger.symptoms.values()]
 
     return judged
 
@@ -103,13 +103,15 @@ def test_each_reply_is_scored_under_its_policy_even_after_the_derived_folders_ar
 @pytest.mark.parametrize(("due", "stale"), [(B, BASE), (C, B), (BASE, C), (TUNED, BASE), (BASE, TUNED)], ids=str)
 def test_a_finding_says_which_policy_the_answers_fit(judged, target, due, stale):
     replies = [reply(target, [Span(stale)]), reply(target, [Span(due)], made_by=[Span(stale)])]
-    (cause,) = judged(target, replies)[1]
+    ((word, cause),) = judged(target, replies)[1]
+    assert word == "other-weights"
     assert f"the answers fit {stale} (" in cause
     assert f"and not {due} (" in cause
 
 
 def test_answers_of_unknown_weights_fit_nothing(judged, target):
-    (cause,) = judged(target, [reply(target, [Span(B)], made_by=[Span(C)])])[1]
+    ((word, cause),) = judged(target, [reply(target, [Span(B)], made_by=[Span(C)])])[1]
+    assert word is None
     assert "fit neither checkpoint b nor any other" in cause
 
 

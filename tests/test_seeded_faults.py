@@ -44,6 +44,7 @@ def test_every_kind_of_fault_is_seeded():
 def test_the_clause_catches_its_fault(servers, fault, noise):
     judgement = servers.judge(fault, noise)
     assert judgement.result.outcome == "fail", judgement
+    assert judgement.findings[0].cause == fault.word, judgement.findings[0].likely_cause
     if fault.cause:
         assert fault.cause in judgement.findings[0].likely_cause
     if fault.parts_at:
@@ -68,5 +69,6 @@ def test_a_whole_run_catches_the_fault(servers, tmp_path, fault, noise):
     assert (result.status, result.outcomes[fault.clause]) == (1, "fail"), result.output
     assert result.report["problems"] == []
     assert "curl " in result.output
+    assert result.report["findings"][0]["cause"] == fault.word, result.output
     if fault.cause:
         assert fault.cause in result.report["findings"][0]["likely_cause"], result.output

@@ -11,35 +11,46 @@ def scale_temperature(call, factor):
         call.params["temperature"] = min(2.0, call.params["temperature"] * factor)
 
 
-@breaks("reference.sampled", kind=2, cause="1.03 times")
+@breaks("reference.sampled", kind=2, cause="1.03 times", word="logprobs-mode")
 def every_logprob_three_percent_low(call):
     map_outputs(call, lambda value: value * 1.03)
     map_prompts(call, lambda value: value * 1.03)
 
 
-@breaks("reference.sampled", kind=3, cause="shifted by one")
+@breaks("reference.sampled", kind=3, cause="shifted by one", word="shifted")
 def outputs_shifted_by_one(call):
     shift_late(call)
 
 
-@breaks("reference.sampled", kind=2, server="processed", cause="temperature")
+@breaks("reference.sampled", kind=2, server="processed", cause="fit temperature 1.2", word="logprobs-mode")
 def processed_with_a_temperature_a_fifth_too_high(call):
     scale_temperature(call, 1.2)
 
 
-@breaks("reference.sampled", kind=3)
+@breaks("reference.sampled", kind=9, server="processed", word="hidden-filter", cause="a hidden top_k 20 ")
+def processed_with_a_hidden_top_k(call):
+    if call.params.get("top_k", 0) <= 0:
+        call.params["top_k"] = 20
+
+
+@breaks("reference.sampled", kind=2, word="offset", cause="-0.30")
+def every_logprob_three_tenths_low(call):
+    map_outputs(call, lambda value: value - 0.3)
+
+
+@breaks("reference.sampled", kind=3, word="late-positions")
 def wrong_only_deep_in_the_context(call):
     if len(prompt := prompt_of(call)) > 300:
         answer_to(call, prompt[:-1][::-1] + prompt[-1:])
 
 
-@breaks("reference.sampled", kind=3, rare=True)
+@breaks("reference.sampled", kind=3, rare=True, word="shifted")
 def one_reply_in_fifty_shifted(call):
     if next(call.memory.setdefault("count", itertools.count(1))) % 50 == 0:
         shift_late(call)
 
 
-@breaks("reference.sampled", kind=12)
+@breaks("reference.sampled", kind=12, word="late-positions")
 def token_lost_on_resume(call):
     """The output goes on from a context that lacks a token which the reply holds."""
     if call.route == "generate" and call.params.get("ignore_eos") and call.params.get("max_tokens", 0) > 8:
@@ -51,7 +62,7 @@ def token_lost_on_resume(call):
             call.reply["usage"]["total_tokens"] -= 1
 
 
-@breaks("reference.alternatives", kind=6)
+@breaks("reference.alternatives", kind=6, word=None, cause="only their alternatives")
 def alternatives_of_the_position_before(call):
     for content in call.sequences:
         for entry, earlier in zip(content[:0:-1], content[-2::-1], strict=True):
@@ -59,7 +70,7 @@ def alternatives_of_the_position_before(call):
             entry["top_logprobs"][1 : 1 + len(others)] = others
 
 
-@breaks("reference.prompt", kind=4)
+@breaks("reference.prompt", kind=4, word="logprobs-mode")
 def prompt_logprobs_five_percent_low(call):
     map_prompts(call, lambda value: value * 1.05)
 
@@ -121,7 +132,7 @@ def half_the_temperature_only_with_a_seed(call):
         scale_temperature(call, 0.5)
 
 
-@breaks("reference.alternatives", kind=6)
+@breaks("reference.alternatives", kind=6, word="shifted")
 def lower_alternatives_carry_each_others_ids(call):
     for entry in call.entries if call.route == "generate" else ():
         lower = entry["top_logprobs"][2:]
@@ -129,7 +140,7 @@ def lower_alternatives_carry_each_others_ids(call):
             each["token_id"] = token_id
 
 
-@breaks("reference.sampled", kind=3)
+@breaks("reference.sampled", kind=3, word="late-positions")
 def drifts_after_a_hundred_tokens(call):
     for content in call.sequences if not call.params.get("allowed_token_ids") else ():
         for entry in content[100:]:

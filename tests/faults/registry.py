@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest.mock import ANY
 
 SEEDED = []
 
@@ -23,6 +24,7 @@ class Fault:
     extended: bool
     senders: tuple[str, ...]
     parts_at: float | None
+    word: str | None
 
     @property
     def name(self):
@@ -45,8 +47,10 @@ def breaks(
     extended=False,
     senders=(),
     parts_at=None,
+    word=ANY,
 ):
-    """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`.
+    """`kind` is a key of `KINDS`. A `rare` fault needs the nightly profile. The finding must suggest `cause`,
+    and give `word` as its cause for programs.
 
     With `every_path` the fault also sees render, pause and the other routes. In `flags`, for the run,
     `{url}` is the proxy's. A `probed` fault changes what the probes find, so its quick proof probes through it too.
@@ -57,7 +61,7 @@ def breaks(
 
     def register(edit):
         details = server, rare, cause, with_model, every_path, tuple(flags), environment, probed
-        SEEDED.append(Fault(edit, clause, kind, *details, in_engine, extended, tuple(senders), parts_at))
+        SEEDED.append(Fault(edit, clause, kind, *details, in_engine, extended, tuple(senders), parts_at, word))
         return edit
 
     return register

@@ -30,8 +30,8 @@ def renumbered(routing, rows=slice(None), layers=MOE_LAYERS):
     return routing
 
 
-def routing_fault(clause, kind):
-    return breaks(clause, kind=kind, server="moe")
+def routing_fault(clause, kind, **details):
+    return breaks(clause, kind=kind, server="moe", **details)
 
 
 @routing_fault("routing.decodes", 8)
@@ -80,22 +80,22 @@ def new_rows_start_one_early(call):
         edit_routing(call, lambda routing: routing[:-1])
 
 
-@routing_fault("routing.router", 8)
+@routing_fault("routing.router", 8, word="routing")
 def rows_shifted_by_one(call):
     edit_routing(call, lambda routing: np.roll(routing, 1, axis=0))
 
 
-@routing_fault("routing.router", 7)
+@routing_fault("routing.router", 7, word="routing")
 def only_the_last_row_is_wrong(call):
     edit_routing(call, lambda routing: renumbered(routing, slice(-1, None)))
 
 
-@routing_fault("routing.router", 7)
+@routing_fault("routing.router", 7, word="routing")
 def one_layer_has_other_expert_numbers(call):
     edit_routing(call, lambda routing: renumbered(routing, layers=[3]))
 
 
-@routing_fault("routing.replay", 3)
+@routing_fault("routing.replay", 3, word="routing")
 def one_token_wrong_in_each_long_output(call):
     """Without replay, one token of an MoE could be a router's near-tie."""
     for content in call.sequences:

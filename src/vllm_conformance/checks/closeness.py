@@ -11,7 +11,7 @@ import numpy as np
 
 from vllm_conformance.checks.parting import parting
 from vllm_conformance.checks.track import Floats, Integers, Mask, Track
-from vllm_conformance.contract.expect import expect
+from vllm_conformance.contract.expect import LikelyCause, expect
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.own_lines import LINE_HEADER
@@ -28,7 +28,7 @@ _TOKENS_AN_OUTLIER, _SPARE_OUTLIERS, _FEWEST_IN_BULK = 256, 2, 100
 _SHORTEST_STRETCH = 32
 _OUTLIERS_IN_A_STRETCH = 4
 
-Diagnosis = Callable[[list[int]], str | None]
+Diagnosis = Callable[[list[int]], LikelyCause | str | None]
 """Gives the likely cause, from the indexes of the comparisons that failed."""
 
 
@@ -90,7 +90,7 @@ class Ruling:
     def holds(self) -> bool:
         return self.share <= 1
 
-    def record(self, subject: str, comparison: Comparison, cause: str | None, where: str = "") -> bool:
+    def record(self, subject: str, comparison: Comparison, cause: LikelyCause | str | None, where: str = "") -> bool:
         return expect(*comparison.about, where=where, cause=cause).within(
             subject, self.limit, self.share, expected=self.expected, observed=self.observed
         )
@@ -197,6 +197,14 @@ def rule_on(comparisons: Sequence[Comparison], tolerance: Tolerance) -> Ruled:
     return sequence_rulings(comparisons, tolerance), list(pooled_rulings(comparisons, tolerance))
 
 
+def suspects_of(ruled: Ruled) -> list[list[int]]:
+    """The indexes to look for a cause in. A pool comes first, since it shows the pattern of a small fault better than
+    the few sequences that the fault tips over their limit."""
+    rulings, pooled = ruled
+    first_pool = islice((members for ruling, members in pooled if not ruling.holds), 1)
+    return list(filter(None, [*first_pool, [index for index, ruling in rulings.items() if not ruling.holds]]))
+
+
 def expect_close(
     subject: str,
     comparisons: Sequence[Comparison],
@@ -206,10 +214,7 @@ def expect_close(
 ) -> bool:
     """Judges each token where that is fair, each sequence, and then the signed and absolute means of the pools."""
     rulings, pooled = ruled or rule_on(comparisons, tolerance)
-    failing = [index for index, ruling in rulings.items() if not ruling.holds]
-    # A pool shows the pattern of a small fault better than the few sequences that it tips over their limit.
-    first_pool = islice((members for ruling, members in pooled if not ruling.holds), 1)
-    suspects = list(filter(None, [*first_pool, failing]))
+    suspects = suspects_of((rulings, pooled))
     cause = next(filter(None, map(diagnose, suspects)), None)
     where = _where_they_part(comparisons, tolerance) if suspects else ""
     held = [ruling.record(subject, comparisons[index], cause, where) for index, ruling in rulings.items()]

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vllm_conformance.checks.agreement import expect_same_answers
-from vllm_conformance.contract.expect import Ledger, expect, recording_into
+from vllm_conformance.contract.expect import Ledger, LikelyCause, expect, recording_into
 from vllm_conformance.contract.target import Target
 from vllm_conformance.strategies.parameters import GREEDY, scored
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.control import REPLICA_HEADER
 from vllm_conformance.wire.masks import repeats
+from vllm_conformance.wire.policy import Policy
 from vllm_conformance.wire.request import Request
 
 Pairs = Sequence[tuple[Reply, Reply]]
@@ -34,10 +35,17 @@ class Difference:
     def is_noise(self) -> bool:
         return self.share <= 1
 
-    def expect_noise(self, subject: str, expected: str, observed: str = "other answers", where: str = "") -> bool:
-        return expect(self.later, self.earlier, where=where).within(
+    def expect_noise(
+        self, subject: str, expected: str, observed: str = "other answers", where: str = "", fit: Policy | None = None
+    ) -> bool:
+        """`fit` is the checkpoint whose answers the later ones are instead."""
+        return expect(self.later, self.earlier, where=where, cause=served_by(fit)).within(
             subject, self.limit, self.share, expected=expected, observed=f"{observed} ({self.words})"
         )
+
+
+def served_by(other: Policy | None) -> LikelyCause | None:
+    return LikelyCause("other-weights", f"the server answers with {other}") if other else None
 
 
 def difference(pairs: Pairs, target: Target) -> Difference | None:

@@ -12,6 +12,7 @@ from vllm_conformance.checks.likeness import (
     expect_scores,
     greedy_pairs,
     has_scores,
+    served_by,
     telling_requests,
 )
 from vllm_conformance.checks.survival import expect_alive
@@ -179,20 +180,20 @@ class Updater:
             return True
         if found.is_noise:
             self.blame(way)
-        return expect(found.later, found.earlier, where=f"after a {way} to {new}{where}").that(
+        return expect(found.later, found.earlier, where=f"after a {way} to {new}{where}", cause=served_by(old)).that(
             f"effect of a weight {way}",
             not found.is_noise,
             expected=f"answers of {new}",
             observed=f"answers that fit {old}",
         )
 
-    def expect_as_before(self, found: Difference, way: Way, observed: str, certain: bool = False) -> bool:
-        """`certain` says that the answers are wrong even if the server began with other weights than those on disk."""
-        if not found.is_noise and self.policy == Policy() and not (certain or self.can_judge_home(way)):
+    def expect_as_before(self, found: Difference, way: Way, observed: str, fit: Policy | None = None) -> bool:
+        """Answers that `fit` another checkpoint are wrong even if the server began with other weights than on disk."""
+        if not found.is_noise and self.policy == Policy() and not (fit or self.can_judge_home(way)):
             self._blamed.add(way)
             raise ConformanceError(f"The server cannot be judged: after a {way} of the original weights {_MAYBE_NEWER}")
         due, where = f"the earlier answers of {self.policy}", f"after a {way} to {self.policy}"
-        if not (held := found.expect_noise(SCORES_AFTER[way], due, observed, where)):
+        if not (held := found.expect_noise(SCORES_AFTER[way], due, observed, where, fit)):
             self.blame(way)
         return held
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_conformance.results.causes import Cause
 from vllm_conformance.results.report import KnownFault
 from vllm_conformance.wire.cases import AnyCase
 from vllm_conformance.wire.completion import Completion, Reply
@@ -23,6 +24,13 @@ _BEYOND_DOUBT = 2.5
 """A difference of this many times its limit is no accident, however many comparisons came before it."""
 
 
+class LikelyCause(NamedTuple):
+    """A cause that programs can read too: `word` becomes the finding's `cause`, and `text` its `likely_cause`."""
+
+    word: Cause | None
+    text: str
+
+
 @dataclass(frozen=True)
 class Violation:
     subject: str
@@ -32,6 +40,7 @@ class Violation:
     exchanges: tuple[Exchange, ...]
     case: AnyCase | None
     cause: str | None = None
+    word: Cause | None = None
 
     @property
     def size(self) -> int:
@@ -139,7 +148,7 @@ class Expectation:
 
     about: tuple[Reply | Completion, ...]
     where: str
-    cause: str | None
+    cause: LikelyCause | str | None
 
     def that(self, subject: str, holds: bool, *, expected: Any, observed: Any) -> bool:
         """Checks that `holds` is true. The other two are for the finding."""
@@ -199,7 +208,8 @@ class Expectation:
         ledger.unsettled.add(self.about[0].exchange.id)
         if not holds:
             exchanges = tuple({each.exchange.id: each.exchange for each in self.about}.values())
-            add(Violation(subject, expected, observed, self._place(), exchanges, ledger.case, self.cause))
+            word, text = self.cause if isinstance(self.cause, LikelyCause) else (None, self.cause)
+            add(Violation(subject, expected, observed, self._place(), exchanges, ledger.case, text, word))
         return holds
 
     def _place(self) -> str:
@@ -218,7 +228,7 @@ def _at(index: int, values: Any) -> Any:
     return values(index) if callable(values) else values
 
 
-def expect(*about: Reply | Completion, where: str = "", cause: str | None = None) -> Expectation:
+def expect(*about: Reply | Completion, where: str = "", cause: LikelyCause | str | None = None) -> Expectation:
     """Starts a check on these replies, whose requests a finding shows. `where` and the likely `cause` go into it too.
 
     Check only where the rule's condition is met: one check that holds makes the clause a pass, and a clause with no

@@ -200,6 +200,7 @@ class Judge:
             seen_in=sorted(symptom.exchange_ids),
             judged=ledger.judged,
             likely_cause=violation.cause,
+            cause=violation.word,
             known_fault=symptom.known_fault,
             case=[asdict(each) for each in violation.case] if violation.case else None,
         )

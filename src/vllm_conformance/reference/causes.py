@@ -1,109 +1,101 @@
-"""Names the likely cause of a disagreement, where its pattern shows one."""
+"""Names the cause of a live finding: the explanation that covers its sequences, checked against the rest of the run."""
 
-import math
-from collections.abc import Sequence
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
-from vllm_conformance.checks.parting import parting
-from vllm_conformance.checks.rows import Rows
 from vllm_conformance.checks.track import Track
+from vllm_conformance.contract.expect import LikelyCause
 from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.reference import hints
+from vllm_conformance.reference.explaining.explainer import OTHER_WEIGHTS, Blame, Explainer
 from vllm_conformance.reference.scored import Scored
+from vllm_conformance.results.causes import Cause
 
-_FEWEST_TOKENS = 4
-_STANDARD_ERRORS = 8
-_ROUNDING = 0.08
-_CLEARLY_MORE = 1.2
-_EXPLAINS = 0.35  # A cause must leave at most this share of the error.
+MOST_TOKENS, MOST_SEQUENCES = 50_000, 200
+"""Of those that fail, and again of the others. A cause shows in a sample, and a night has millions of tokens."""
+_A_GOOD_PART, _NEARLY_ALL = 1 / 3, 0.9
+"""Of the gap. Many live sequences are too short to show a shift or a setting, but any of them can show an offset."""
+_SETTINGS = ("logprobs-mode", "hidden-filter")
+_FEW = 64
+
+MISROUTED = LikelyCause("routing", "routed_experts does not list the experts that served these tokens")
 
 
 def likely_cause(failing: Sequence[Scored], everything: Sequence[Scored]) -> str | None:
-    """Looks at the tokens that came, in the sequences that disagree."""
-    served = [Rows.of(each.job.served).firsts for each in failing]
-    reference = [Rows.of(each.scores.values).firsts for each in failing]
-    if sum(map(len, served)) < _FEWEST_TOKENS:
-        return None
-    if late := _late_positions(failing, everything):
-        return late
-    ours, theirs = np.concatenate(served), np.concatenate(reference)
-    guesses = {
-        "the request's temperature is applied to the logprobs": np.concatenate(
-            [each.scores.tempered for each in failing]
-        ),
-        "the request's temperature is not applied to the logprobs": np.concatenate(
-            [each.scores.untempered for each in failing]
-        ),
-        "the logprobs are shifted by one position, late": np.concatenate([np.roll(each, 1) for each in reference]),
-        "the logprobs are shifted by one position, early": np.concatenate([np.roll(each, -1) for each in reference]),
-        f"a constant offset of {np.median(ours - theirs):+.2f}": theirs + np.median(ours - theirs),
-    }
-    if (slope := _slope(failing)) is not None:
-        return f"a temperature or scale is applied: the gaps between logprobs are {slope:.2f} times the reference's"
-    errors = {cause: float(np.median(np.abs(ours - guess))) for cause, guess in guesses.items()}
-    cause = min(errors, key=errors.__getitem__)
-    if errors[cause] < min(_EXPLAINS * float(np.median(np.abs(ours - theirs))), 3 * _ROUNDING):
-        return cause
-    return _late_positions(everything, everything) or _different_model(failing, everything)
+    """`diagnose` as text, under the limits of a typical dense model."""
+    found = diagnose(failing, everything, Tolerance.for_reference(0.0, "float32", False, {}))
+    return found and found.text
 
 
-def _late_positions(sequences: Sequence[Scored], everything: Sequence[Scored]) -> str | None:
-    """If the early positions agree, the weights and the temperature are right."""
-    tokens = Track.joined([each.of_tokens().track for each in sequences])
-    limits = Tolerance.for_reference(0.0, "float32", False, {}).fitted(tokens.healthy_sizes)
-    if (part := parting(tokens, limits)) is None:
-        return None
-    is_off = {}
-    for index, track in enumerate(each.of_tokens().track for each in everything):
-        late = track.sizes[(track.positions >= part.first) & (track.positions <= (part.last or math.inf))]
-        if len(late) >= _FEWEST_TOKENS:
-            is_off[index] = late.mean() > limits.mean
-    off = [everything[index] for index in is_off if is_off[index]]
-    if off and all(each.job.is_penalised for each in off):
-        return "only late positions of penalised outputs differ: a penalty that forgets or miscounts earlier tokens"
-    if 2 * len(off) <= len(is_off):
-        return (
-            f"only late positions differ, in {len(off)} of the {len(is_off)} sequences that reach them: "
-            "a wrong cache block or batch slot"
-        )
-    if part.last:
-        return "only one stretch of late positions differs: a wrong cache block, or the edge of a prefill chunk"
-    return "only late positions differ: RoPE scaling or precision, a sliding window, the cache or an attention kernel"
+def diagnose(failing: Sequence[Scored], everything: Sequence[Scored], tolerance: Tolerance) -> LikelyCause | None:
+    """By the tokens that came. `failing` are among `everything`, the worst first. `None` if those show no fault."""
+    worst, others = _first(failing), _first(random.Random(0).sample(everything, len(everything)))
+    verdicts = _Verdicts({id(each): each for each in (*worst, *others)}.values(), tolerance)
+    if not verdicts.total:  # A slight gap may show only in all of the tokens.
+        return hints.late_positions(failing, everything, tolerance)
+    if verdicts.share("shifted") >= _A_GOOD_PART:
+        return verdicts.told("shifted")
+    # Settings can be tried only where the whole distribution is known, so those tokens are asked by themselves.
+    surveyed = (each.head(len(each.job.surveyed)) for each in failing if each.scores.spectrum)
+    for each in (_Verdicts(surveyed, tolerance), verdicts):
+        if each.share(word := max(_SETTINGS, key=each.share)) >= _A_GOOD_PART:
+            return each.told(word)
+    if hinted := hints.late_positions(failing, everything, tolerance) or hints.scale(worst):
+        return hinted
+    if verdicts.share("offset", alike=True) >= _NEARLY_ALL:
+        return verdicts.told("offset")
+    if verdicts.share("late-positions") > 1 / 2:
+        return verdicts.told("late-positions")
+    # All requests share the weights, so a gap in only some of them has another cause.
+    if hints.most_are_off(others):
+        return hints.position_encoding(worst, everything) or LikelyCause(OTHER_WEIGHTS.cause, OTHER_WEIGHTS.text)
+    return LikelyCause(None, "nothing fits: only some sequences are off, and no setting or shift explains them")
 
 
-def _slope(failing: Sequence[Scored]) -> float | None:
-    """The one factor that turns the reference's gaps between alternatives into the server's, if there is one."""
-    listing = [each for each in failing if each.rows]
-    errors = Rows.joined([each.rows for each in listing])
-    reference = Rows.joined([Rows.of(each.scores.values) for each in listing])
-    reference, errors = (each.only(errors.lengths > 1) for each in (reference, errors))
-    y = errors.flat - errors.spread(errors.means)
-    # The server lists the tokens that its noise favoured, so only its own gaps are a fair yardstick.
-    x = reference.flat - reference.spread(reference.means) + y
-    if len(x) < _FEWEST_TOKENS or not x.any():
-        return None
-    excess = float(x @ y / (x @ x))
-    left_over = np.abs(y - excess * x).mean()
-    significant = abs(excess) > max(0.01, _STANDARD_ERRORS * left_over / math.sqrt(x @ x))
-    # A few large errors widen the server's gaps too, but do not follow the reference's.
-    significant = significant and float((x - y) @ y / (x @ x)) / excess > 0.5
-    # Other weights change the gaps too, but leave far more unexplained than rounding does.
-    only_scaled = left_over < max(_ROUNDING, _EXPLAINS * np.abs(y).mean()) and 1 - excess > _EXPLAINS
-    return 1 / (1 - excess) if significant and only_scaled else None
+def diagnose_alternatives(failing: Sequence[Scored], everything: Sequence[Scored], tolerance: Tolerance) -> LikelyCause:
+    return diagnose(failing, everything, tolerance) or hints.alternatives([each.head(_FEW) for each in failing[:_FEW]])
 
 
-def _is_off(scored: Scored) -> bool:
-    tokens = scored.of_tokens().track
-    return bool(tokens.sizes.sum() > _CLEARLY_MORE * tokens.healthy_sizes.sum())
+def _first(sequences: Sequence[Scored]) -> list[Scored]:
+    """The last one may end beyond `MOST_TOKENS`, since a fault may lie anywhere in it."""
+    compared = list(islice((each for each in sequences if len(each.rows.filled)), MOST_SEQUENCES))
+    return compared[: 1 + int(np.cumsum([len(each.rows) for each in compared]).searchsorted(MOST_TOKENS))]
 
 
-def _different_model(failing: Sequence[Scored], everything: Sequence[Scored]) -> str | None:
-    long_enough = [each for each in everything if len(each.positions) >= _FEWEST_TOKENS]
-    if 3 * sum(map(_is_off, long_enough)) < 2 * len(long_enough):
-        return None
-    # After a single token, no position has yet been told from another.
-    first = np.abs(Rows.joined([each.rows[:1] for each in everything if each.job.first_row == 0]).flat)
-    later = np.abs(Rows.joined([each.rows[1:] for each in failing]).flat)
-    if len(first) and len(later) and np.median(first) < _EXPLAINS * np.median(later):
-        return "other position encoding (RoPE base or scaling) or attention, since the very first position agrees"
-    return "other weights, or another revision or quantisation of them"
+class _Verdicts:
+    """What the explainer says of some sequences, weighed by the gap in each."""
+
+    def __init__(self, scored: Iterable[Scored], tolerance: Tolerance) -> None:
+        sequences = [each for each in scored if len(each.rows.filled)]
+        self._members: dict[tuple[Cause | None, str], list[tuple[Scored, Blame]]] = defaultdict(list)
+        self._gaps: dict[tuple[Cause | None, str], float] = defaultdict(float)
+        for index, blame in Explainer().blame(sequences, tolerance).items():
+            key, sizes = (blame.explanation.cause, blame.explanation.text), sequences[index].of_tokens().track.sizes
+            self._members[key].append((sequences[index], blame))
+            # A filler such as -9999 must not outvote all the rest.
+            self._gaps[key] += float(np.fmin(sizes, tolerance.token).sum())
+        self.total = sum(self._gaps.values())
+
+    def share(self, word: Cause, alike: bool = False) -> float:
+        """With `alike`, only of the commonest explanation that has this word."""
+        gaps = [gap for (cause, _), gap in self._gaps.items() if cause == word]
+        return (max(gaps) if alike else sum(gaps)) / self.total if any(gaps) else 0.0
+
+    def told(self, word: Cause) -> LikelyCause:
+        keys = sorted((key for key in self._gaps if key[0] == word), key=self._gaps.__getitem__, reverse=True)
+        return LikelyCause(word, self._story(keys[0]) + "; other requests differ in other such ways" * (len(keys) > 1))
+
+    def _story(self, key: tuple[Cause | None, str]) -> str:
+        tracks, blames = zip(*((each.of_tokens().track, blame) for each, blame in self._members[key]), strict=True)
+        lengths, evidence = list(map(len, tracks)), ""
+        if places := [each.explanation.position for each in blames if each.explanation.position]:
+            evidence = f", the earliest at position {min(places):,} of the context"
+        elif all(each.left_over is not None for each in blames):
+            before = np.abs(Track.joined(tracks).signed).mean()
+            after = np.average([each.left_over for each in blames], weights=lengths)
+            evidence = f", whose mean gap then falls from {before:.2g} to {after:.2g}"
+        return f"{key[1]} ({sum(lengths):,} tokens{evidence})"

@@ -10,6 +10,7 @@ import numpy as np
 from vllm_conformance.checks.closeness import expect_close, pooled_rulings, sequence_rulings
 from vllm_conformance.checks.rows import Rows
 from vllm_conformance.checks.track import Track
+from vllm_conformance.contract.expect import LikelyCause
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.reference.scored import Scored
@@ -71,7 +72,7 @@ def _grouped(items: Iterable[Any], key: Callable[[Any], _Key]) -> dict[_Key, lis
     return groups
 
 
-def _what_they_fit(sequences: Sequence[Scored], limits: Tolerance, failing: list[int]) -> str:
+def _what_they_fit(sequences: Sequence[Scored], limits: Tolerance, failing: list[int]) -> LikelyCause | str:
     """A pool that fails also holds sound sequences, so only those near the worst are looked at."""
     worst = max(gap([sequences[index]]) for index in failing)
     off = [sequences[index] for index in failing if gap([sequences[index]]) >= _CLEARLY_NEARER * worst]
@@ -82,9 +83,10 @@ def _what_they_fit(sequences: Sequence[Scored], limits: Tolerance, failing: list
         theirs = [each for policy in others for each in fitting[policy]]
         some = "the" if len(theirs) == len(sequences) else f"{len(theirs)} of {len(sequences)}"
         nearness = gap(each.rivals[policy] for policy in others for each in fitting[policy])
-        return (
+        return LikelyCause(
+            "other-weights",
             f"{some} answers fit {' or '.join(map(str, others))} ({nearness:.2g} off), "
-            f"and not {due} ({gap(theirs):.2g} off)"
+            f"and not {due} ({gap(theirs):.2g} off)",
         )
     (nearest, least), *rest = found.items()
     if nearest == due and all(least < _CLEARLY_NEARER * size for _, size in rest):

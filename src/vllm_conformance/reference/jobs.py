@@ -62,6 +62,8 @@ class Job:
     """The indexes in `ids`, in order, whose `Spectrum` is wanted."""
     realigns: bool = False
     """If its routing is not the router's, a `Realignment` is wanted."""
+    noise: float | None = None
+    """The server's. If it is given, the reference chooses what to survey, among the jobs that disagree beyond it."""
 
     @property
     def is_filtered(self) -> bool:
@@ -171,6 +173,8 @@ class Scores:
     spectrum: Spectrum | None = field(default=None, compare=False)
     """Of the model's own logits, at the job's `surveyed` rows."""
     realignment: Realignment | None = None
+    surveyed: Sequence[int] = ()
+    """Those rows, if the reference chose them."""
 
 
 @dataclass(frozen=True)

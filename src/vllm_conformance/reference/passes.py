@@ -17,6 +17,7 @@ from vllm_conformance.reference.reading import Reader
 from vllm_conformance.reference.realigning import realigned
 from vllm_conformance.reference.replay import replaying, router_check, watching_routers
 from vllm_conformance.reference.rounding import in_precision
+from vllm_conformance.reference.survey import worth_surveying
 from vllm_conformance.reference.wobble import Suspect, measure, replicas, rounding_noise
 from vllm_conformance.wire.routing import decode_routing
 
@@ -41,6 +42,7 @@ def _score(decoder: Decoder, jobs: list[Job], precision: str) -> list[Scores]:
     ]
     _add_wobble(decoder, jobs, scores)
     _add_realignments(decoder, jobs, scores)
+    _add_spectra(decoder, jobs, scores)
     return scores
 
 
@@ -98,6 +100,12 @@ def _batches(decoder: Decoder, jobs: Sequence[Job]) -> Iterator[list[int]]:
     short = [index for index, job in enumerate(jobs) if not decoder.goes_alone(len(job.tokens))]
     yield from ([short[each] for each in batch] for batch in batches([len(jobs[index].tokens) for index in short]))
     yield from ([index] for index, job in enumerate(jobs) if decoder.goes_alone(len(job.tokens)))
+
+
+def _add_spectra(decoder: Decoder, jobs: list[Job], scores: list[Scores]) -> None:
+    chosen = worth_surveying(jobs, scores)
+    for (index, job), found in zip(chosen.items(), plain_scores(decoder, list(chosen.values())), strict=True):
+        scores[index] = replace(scores[index], spectrum=found.spectrum, surveyed=job.surveyed)
 
 
 def _add_wobble(decoder: Decoder, jobs: list[Job], scores: list[Scores]) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference import fit
+from vllm_conformance.reference.causes import MISROUTED, diagnose_alternatives
 from vllm_conformance.reference.compared import Compared, most_used
 from vllm_conformance.reference.draws import Draws, draw_jobs, draws_of
 from vllm_conformance.reference.figures import figures
@@ -77,12 +78,14 @@ class Reference:
     @cached_property
     def of_alternatives(self) -> Compared:
         listing = [each for each in self.scored if len(each.rows.flat) > len(each.rows.filled)]
-        return Compared(listing, [each.of_alternatives() for each in listing], self.tolerance)
+        return Compared(listing, [each.of_alternatives() for each in listing], self.tolerance, diagnose_alternatives)
 
     @cached_property
     def of_replay(self) -> Compared:
         replayed = [each for each in self.outputs if each.scores.replayed]
-        return Compared(replayed, [each.of_tokens(replayed=True) for each in replayed], self.replay_tolerance)
+        comparisons = [each.of_tokens(replayed=True) for each in replayed]
+        # What is off under the reference's own routing too is not the fault of the server's.
+        return Compared(replayed, comparisons, self.replay_tolerance, lambda *_: self.of_outputs.cause or MISROUTED)
 
 
 def absent_features(model: ModelFacts | None, device: str) -> dict[str, str]:
@@ -110,10 +113,10 @@ def reference_pass(
     of_policies = list(ask_of_policies(aside, target, left_out))
     tokens = sum(len(each.positions) for each in (*asked, *(each.asked for each in of_policies)))
     say(f"Scoring {tokens} tokens with transformers")
-    jobs = [*(each.job for each in asked), *(job for _, job in drawn)]
+    size, precision, noise = target.model.vocab_size, str(target.precision), target.tolerance.noise
+    jobs = [*(replace(each.job, noise=noise) for each in asked), *(job for _, job in drawn)]
     own_jobs = len(jobs)
     jobs += [job for each in of_policies for job in each.jobs]
-    size, precision, noise = target.model.vocab_size, str(target.precision), target.tolerance.noise
     summary, scores = run_worker(entry, jobs, device=device, dtype=dtype, vocab_size=size, say=say, precision=precision)
 
     fits = summary.pop("fits")

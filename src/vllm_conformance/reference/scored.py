@@ -46,6 +46,21 @@ class Scored:
         allowance = wobble and [each * self.scale for each in wobble]
         return Comparison(self.source, None, rows, self.repeats, allowance, places=self.job.places)
 
+    def head(self, rows: int) -> "Scored":
+        """Its first positions, without the replay and the rivals."""
+        if rows >= len(self.job.ids):
+            return self
+        asked = Asked(self.source, self.positions, self.job).up_to(self.job.first_row + int(self.job.offsets[rows]))
+        job, old = asked.job, self.scores
+        scores = Scores(old.values[:rows], old.best[:rows], old.untempered[:rows], old.tempered[:rows])
+        scores = replace(
+            scores,
+            wobble=old.wobble and old.wobble[:rows],
+            rounded=old.rounded and old.rounded[:rows],
+            spectrum=old.spectrum and old.spectrum[: len(job.surveyed)],
+        )
+        return replace(self, positions=asked.positions, job=job, scores=scores, rivals={})
+
     def of_tokens(self, replayed: bool = False) -> Comparison:
         return self._replayed_tokens if replayed else self._tokens
 
@@ -116,7 +131,7 @@ class Scored:
 def with_scores(asked: Iterable[Asked], scores: Iterable[Scores], noise: float = 0.0) -> Iterator[Scored]:
     seen: set[int] = set()
     for each, found in zip(asked, scores, strict=True):
-        job = each.job
+        job = replace(each.job, surveyed=found.surveyed) if found.surveyed else each.job
         context, repeats = hash((type(each.source), *job.tokens[: job.first_row + 1])), 0
         for token in Rows.of(job.ids, int).firsts.tolist():
             context = hash((context, token))

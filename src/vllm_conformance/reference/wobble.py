@@ -58,7 +58,7 @@ class Suspect:
         shares = [0.0]
         if check := self.router:
             shares += [check.worst[2] / GROSS_SHORTFALL, max(check.unfair_by_row) / (1 + len(check.layers) / 10)]
-        served, healthy = (_differences(self.job, each, self._values) for each in (self.job.served, self._rounded))
+        served, healthy = (differences(self.job, each, self._values) for each in (self.job.served, self._rounded))
         for part in (Rows.heads, Rows.tails):
             track = Track.of(part(served), 0, allowance=self.wobble.tolist(), healthy=part(healthy))
             if len(track):
@@ -99,11 +99,11 @@ def replicas(job: Job) -> int:
 def disagreement(job: Job, values: Values) -> float:
     if not values:
         return 0.0
-    sizes = np.abs(_differences(job, job.served, values).flat)
+    sizes = np.abs(differences(job, job.served, values).flat)
     return max(float(sizes.max()), _MEAN_WEIGHT * float(sizes.mean()))
 
 
-def _differences(job: Job, scores: Values, values: Values) -> Rows:
+def differences(job: Job, scores: Values, values: Values) -> Rows:
     rows = Rows.of(values)
     if not rows:
         return rows

@@ -28,7 +28,8 @@ def difference(finding: Finding) -> str:
 def explanation(finding: Finding) -> list[str]:
     lines = [finding.rule, difference(finding), f"Seen in {len(finding.seen_in)} of {finding.judged} replies."]
     if finding.likely_cause:
-        lines.append(f"Likely cause: {finding.likely_cause}.")
+        word = f" ({finding.cause})" if finding.cause else ""
+        lines.append(f"Likely cause{word}: {finding.likely_cause}.")
     if fault := finding.known_fault:
         upstream = f"; {fault.upstream}" if fault.upstream else ""
         lines.append(f"Known fault {fault.id}: {fault.title} (vLLM {fault.releases}{upstream}).")

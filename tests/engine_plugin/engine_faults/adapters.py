@@ -50,7 +50,7 @@ def _keying(wrap, change):
         return change(request.lora_request) if request.lora_request else []
 
 
-@plants("adapters.applied", **ON_LORA)
+@plants("adapters.applied", **ON_LORA, word="other-weights")
 def adapters_are_accepted_and_ignored(wrap):
     _mapping(wrap, lambda ids, batch: 0 * ids)
 
@@ -103,7 +103,7 @@ def adapters_end_after_the_first_kv_block(wrap):
     _mapping(wrap, lambda ids, batch: ids * (batch.num_computed_tokens_cpu[: len(ids)] < 128))
 
 
-@plants("adapters.routes", **ON_LORA)
+@plants("adapters.routes", **ON_LORA, word="other-weights")
 def chat_answers_with_the_base_model(wrap):
     _choosing(wrap, lambda request: hasattr(request, "messages"))
 
@@ -132,7 +132,7 @@ def render_passes_no_model_on(wrap):
         return (await original(*arguments, **options)).model_copy(update={"model": None})
 
 
-@plants("adapters.batch", **ON_LORA)
+@plants("adapters.batch", **ON_LORA, word="other-weights")
 def a_batch_has_one_adapter(wrap):
     _mapping(wrap, lambda ids, batch: (ids > 0) * ids.max())
 

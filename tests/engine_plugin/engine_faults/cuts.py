@@ -69,7 +69,7 @@ def top_k_capped_at_16(wrap):
     _capped(wrap, 16)
 
 
-@plants(TAIL, kind=9, senders=HOT, extended=True)
+@plants(TAIL, kind=9, senders=HOT, word="hidden-filter", extended=True)
 def top_k_capped_at_128(wrap):
     _capped(wrap, 128)
 
@@ -146,9 +146,9 @@ def _hidden(wrap, name, value):
         return {name: hidden if asked is None else asked.where(asked != off, hidden.to(asked.dtype))}
 
 
-@plants(HIDDEN, kind=9, cause="top_p")
+@plants(HIDDEN, kind=9, cause="top_p", word="hidden-filter")
 @plants(HIDDEN, kind=9, server="processed", extended=True)
-@plants(TAIL, kind=9, senders=HOT, extended=True)
+@plants(TAIL, kind=9, senders=HOT, word="hidden-filter", extended=True)
 def hidden_top_p_of_095(wrap):
     _hidden(wrap, "top_p", 0.95)
 
@@ -158,18 +158,18 @@ def hidden_top_p_of_099(wrap):
     _hidden(wrap, "top_p", 0.99)
 
 
-@plants(TAIL, kind=9, senders=HOT)
+@plants(TAIL, kind=9, senders=HOT, word="hidden-filter")
 def hidden_top_k_of_200(wrap):
     _hidden(wrap, "top_k", 200)
 
 
-@plants(TAIL, kind=9, senders=HOT, extended=True)
+@plants(TAIL, kind=9, senders=HOT, word="hidden-filter", extended=True)
 def hidden_top_k_of_1000(wrap):
     _hidden(wrap, "top_k", 1000)
 
 
 @plants(HIDDEN, kind=9, extended=True)
-@plants(TAIL, kind=9, senders=HOT, extended=True)
+@plants(TAIL, kind=9, senders=HOT, word="hidden-filter", extended=True)
 def hidden_min_p_of_a_hundredth(wrap):
     @_sampling(wrap)
     def fault(logits, metadata):

@@ -21,23 +21,25 @@ def _changing_positions(wrap, change):
         return original(self, positions=change(positions, self.max_model_len), **options)
 
 
-@plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=7 / 8)
+@plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=7 / 8, word="late-positions")
 def positions_stop_growing(wrap):
     _changing_positions(wrap, lambda positions, context: positions.clamp(max=context * 7 // 8))
 
 
-@plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=3 / 4, extended=True)
+@plants(
+    "rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=3 / 4, extended=True, word="late-positions"
+)
 def positions_wrap(wrap):
     _changing_positions(wrap, lambda positions, context: positions % (context * 3 // 4))
 
 
-@plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=1 / 4, **LONG)
+@plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=1 / 4, **LONG, word="late-positions")
 def positions_in_float16(wrap):
     """It holds every whole number up to 2,048."""
     _changing_positions(wrap, lambda positions, context: positions.half().long().clamp(max=context - 1))
 
 
-@plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=1 / 2, **LONG)
+@plants("rollout.reference", kind=2, senders=["rollout.long-outputs"], parts_at=1 / 2, **LONG, word="late-positions")
 def attention_has_a_window(wrap):
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl, CPUAttentionMetadataBuilder
 
@@ -85,7 +87,7 @@ def decoding_reads_8_wrong_blocks_at_the_very_end(wrap):
     _decoding_reads_a_wrong_block(wrap, 0.98, count=8)
 
 
-@plants("rollout.reference", kind=3, senders=["rollout.long-outputs"], parts_at=0.95, **LONG)
+@plants("rollout.reference", kind=3, senders=["rollout.long-outputs"], parts_at=0.95, **LONG, word="late-positions")
 def decoding_reads_two_wrong_blocks_of_64_near_the_end(wrap):
     _decoding_reads_a_wrong_block(wrap, 0.95, count=2)
 

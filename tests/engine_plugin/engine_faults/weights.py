@@ -27,7 +27,7 @@ def _leaving_stale(wrap, is_stale):
         return original(model, (pair for pair in weights if not is_stale(pair[0])))
 
 
-@plants("lifecycle.reload-weights", kind=13)
+@plants("lifecycle.reload-weights", kind=13, word="other-weights")
 def reload_does_nothing(wrap):
     _reloading(wrap)(lambda original, worker, **options: None)
 
@@ -37,7 +37,7 @@ def reload_ignores_its_path(wrap):
     _reloading(wrap)(lambda original, worker, **options: original(worker))
 
 
-@plants("weights.reload", kind=13, extended=True)
+@plants("weights.reload", kind=13, extended=True, word="other-weights")
 def reload_is_one_behind(wrap):
     paths = [None]
 

@@ -8,7 +8,7 @@ from vllm_conformance.checks.agreement import differences_until_parted
 from vllm_conformance.checks.closeness import Comparison, Ruling, rule_on_sequence
 from vllm_conformance.checks.conditions import cold
 from vllm_conformance.checks.streams import expect_no_error, expect_scored
-from vllm_conformance.contract.expect import expect, not_applicable, note
+from vllm_conformance.contract.expect import LikelyCause, expect, not_applicable, note
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.families.adapters.loading import Served
@@ -112,7 +112,8 @@ class Baselines:
             if any(origins[each.adapter].seed is not None for each in (first, second) if each.adapter):
                 sizes = _sizes(one, other)
                 mean, noise = sum(sizes) / len(sizes), self._tolerance.sequence
-                expect(other, one, cause=f"{second} gives the answer of {name_of(first)}").that(
+                cause = LikelyCause("other-weights", f"{second} gives the answer of {name_of(first)}")
+                expect(other, one, cause=cause).that(
                     "difference between two policies' answers",
                     mean > noise,
                     expected=f"more than {noise:.3g} on average",
@@ -154,7 +155,8 @@ class Baselines:
             self._require_unchanged(policy)
             fit = [other for other in self._answers.values() if self._agree(answer, other)][:1]
             fits = f"that of {name_of(policy_of(fit[0]))}" if fit else "neither the base model's nor an adapter's"
-            cause = f"the answer should be that of {name_of(policy)}, and is {fits}"
+            text = f"the answer should be that of {name_of(policy)}, and is {fits}"
+            cause = LikelyCause("other-weights" if fit else None, text)
         return expect(answer, own, *fit, *after, where=where, cause=cause).within(
             subject, ruling.limit, ruling.share, expected=ruling.expected, observed=ruling.observed
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_conformance.checks.rescoring import scoring_request
 from vllm_conformance.checks.survivors import Head
-from vllm_conformance.contract.expect import expect
+from vllm_conformance.contract.expect import LikelyCause, expect
 from vllm_conformance.contract.target import Target
 from vllm_conformance.families.sampling.doubts import Claim, Doubts
 from vllm_conformance.families.sampling.paths import FULL_LIST, describe, settle
@@ -93,7 +93,8 @@ class _Scales:
     def _weigh_the_tail(self, completion: Completion, head: Head, own: float) -> None:
         for cut in _HIDDEN + _HIDDEN_AND_WIDE * (completion.params["logprobs"] == FULL_LIST):
             if (kept := head.kept(cut)[1]) < len(head.scores):
-                claim = self._claim(completion, "draws from the tail", f"a hidden {_named(cut)}, or a narrower filter")
+                cause = LikelyCause("hidden-filter", f"a hidden {_named(cut)}, or a narrower filter")
+                claim = self._claim(completion, "draws from the tail", cause)
                 chance = 1 - head.masses[kept] / (head.masses[-1] + head.least_rest)
                 self.doubts[claim].never(completion, own <= head.scores[kept], chance)
 
@@ -190,7 +191,7 @@ class _Scales:
         params = completion.params
         return f"{_named(_filters(params)) or 'no filter'} at temperature {params['temperature']:g}, {self.path}"
 
-    def _claim(self, completion: Completion, subject: str, cause: str | None = None) -> Claim:
+    def _claim(self, completion: Completion, subject: str, cause: LikelyCause | str | None = None) -> Claim:
         return Claim(subject, f"{self._setting(completion)}, pooled for {completion.request.route}", cause)
 
 

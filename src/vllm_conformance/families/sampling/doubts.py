@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_conformance.contract.expect import expect
+from vllm_conformance.contract.expect import LikelyCause, expect
 from vllm_conformance.wire.completion import Completion
 from vllm_conformance.wire.server import Server
 
@@ -43,7 +43,7 @@ class Claim:
 
     subject: str
     where: str
-    cause: str | None = None
+    cause: LikelyCause | str | None = None
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_conformance.contract.expect import expect
+from vllm_conformance.contract.expect import LikelyCause, expect
 from vllm_conformance.families.sampling.doubts import Doubt
 from vllm_conformance.reference.draws import CUTS, Cut, Draws
 
@@ -27,7 +27,8 @@ def expect_the_whole_tail(samples: Sequence[Draws]) -> None:
         cut = max(doubts, key=lambda each: doubts[each].log_evidence)
         if (worst := doubts[cut]).log_evidence > threshold and worst.example:
             where = f"{worst.trials} draws pooled for {name}; no one request shows it"
-            expect(worst.example, where=where, cause=f"a hidden {cut}, or a filter a little narrower").that(
+            cause = LikelyCause("hidden-filter", f"a hidden {cut}, or a filter a little narrower")
+            expect(worst.example, where=where, cause=cause).that(
                 "draws from the tail", False, expected=f"about {worst.expected / _TRUST:.0f}", observed=worst.seen
             )
             return

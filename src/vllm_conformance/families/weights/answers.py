@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vllm_conformance.checks.likeness import Pairs, difference, expect_scores, greedy_pairs
+from vllm_conformance.checks.likeness import Pairs, difference, expect_scores, greedy_pairs, served_by
 from vllm_conformance.checks.steps import staged
 from vllm_conformance.checks.updates import Updater
 from vllm_conformance.contract.expect import expect, not_applicable
@@ -60,7 +60,7 @@ class Answers:
         observed = f"answers that fit {fit or 'no checkpoint, as when only some tensors are loaded'}{where}"
         if not fit and (earlier_way := self._first[due][0]) not in (way, None):
             observed += f"; the earlier ones came after a {earlier_way}, which may be the way at fault"
-        return updater.expect_as_before(found, way, observed, certain=fit is not None)
+        return updater.expect_as_before(found, way, observed, fit)
 
     def _are_told_apart(self, one: Policy, other: Policy, places: Sequence[int]) -> bool:
         found = difference(self._pairs(one, self._first[other][1], places), self._target)
@@ -133,7 +133,7 @@ def expect_the_named_model_by_default(server: Server, target: Target, case: Step
         replies, listed = server.send(case[-1].requests), server.send_alone(control.MODELS)
         named = pushed if target.checkpoints[pushed.weights].folder in listed.exchange.response else Policy()
         fit = answers.fitting(replies)
-        expect(reload, replies[0], listed, where=f"after a reload of {pushed}").that(
+        expect(reload, replies[0], listed, where=f"after a reload of {pushed}", cause=served_by(fit)).that(
             "weights after a reload without a path",
             fit == named,
             expected=f"{named}, which /v1/models names",

@@ -102,7 +102,7 @@ class _Round:
             f"answers that fit {fit}" if fit else f"answers that fit neither it nor {old}, as with old keys and values"
         )
         where = f"paused after {_split_of(replies[split[0]])} tokens"
-        return found.expect_noise("tokens after an update", f"answers of {new}", observed, where)
+        return found.expect_noise("tokens after an update", f"answers of {new}", observed, where, fit)
 
     def _beside_the_undisturbed(self, replies: Sequence[Reply], split: Sequence[int]) -> Pairs:
         starts = {nth: start for nth in split if (start := _split_of(replies[nth])) < COMPARED_TOKENS}
