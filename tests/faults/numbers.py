@@ -33,7 +33,7 @@ def processed_with_a_hidden_top_k(call):
         call.params["top_k"] = 20
 
 
-@breaks("reference.sampled", kind=2, word="offset", cause="-0.30")
+@breaks("reference.sampled", kind=2, word="offset", cause="-0.30", extended=True)
 def every_logprob_three_tenths_low(call):
     map_outputs(call, lambda value: value - 0.3)
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import threading
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from faults.registry import breaks
 from faults.state import earlier_prompt_with_this_block
 
 MOE_LAYERS = [0, 2, 3]
+_READING = threading.Lock()
+"""numpy parses a header with `ast`, which can raise SystemError in two threads at once on Python 3.11."""
 
 
 def encode(array):
@@ -21,7 +24,9 @@ def encode(array):
 def edit_routing(call, change):
     for choice in call.choices:
         if choice.get("routed_experts"):
-            choice["routed_experts"] = encode(change(np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))))
+            with _READING:
+                routing = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+            choice["routed_experts"] = encode(change(routing))
 
 
 def renumbered(routing, rows=slice(None), layers=MOE_LAYERS):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from vllm_conformance.contract.expect import LikelyCause, expect
 from vllm_conformance.contract.target import Target
-from vllm_conformance.reference.jobs import MOST_UNFAIR_SHARE as MOST_UNFAIR_SHARE
 from vllm_conformance.reference.causes import MISROUTED
+from vllm_conformance.reference.jobs import MOST_UNFAIR_SHARE as MOST_UNFAIR_SHARE
 from vllm_conformance.reference.reference import Reference
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.strategies.prefixes import greedy_probe
@@ -39,4 +39,6 @@ def expect_the_routers_picks(sequences: Sequence[Scored], target: Target, cause:
             continue
         assert target.model and target.model.experts
         observed = check.fault(target.model.experts["per_token"])
-        expect(scored.source, cause=cause).that("experts", observed is None, expected="the router's picks", observed=observed)
+        expect(scored.source, cause=cause).that(
+            "experts", observed is None, expected="the router's picks", observed=observed
+        )

@@ -1,5 +1,6 @@
 """Names the cause of a live finding: the explanation that covers its sequences, checked against the rest of the run."""
 
+import heapq
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference import hints
 from vllm_conformance.reference.explaining.explainer import OTHER_WEIGHTS, Blame, Explainer
 from vllm_conformance.reference.scored import Scored
+from vllm_conformance.reference.spectrum import Settings
 from vllm_conformance.results.causes import Cause
 
 MOST_TOKENS, MOST_SEQUENCES = 50_000, 200
@@ -20,7 +22,8 @@ MOST_TOKENS, MOST_SEQUENCES = 50_000, 200
 _A_GOOD_PART, _NEARLY_ALL = 1 / 3, 0.9
 """Of the gap. Many live sequences are too short to show a shift or a setting, but any of them can show an offset."""
 _SETTINGS = ("logprobs-mode", "hidden-filter")
-_FEW = 64
+_FEW, _MOST_KINDS = 64, 3
+_SLIGHT = 0.08
 
 MISROUTED = LikelyCause("routing", "routed_experts does not list the experts that served these tokens")
 
@@ -34,17 +37,18 @@ def likely_cause(failing: Sequence[Scored], everything: Sequence[Scored]) -> str
 def diagnose(failing: Sequence[Scored], everything: Sequence[Scored], tolerance: Tolerance) -> LikelyCause | None:
     """By the tokens that came. `failing` are among `everything`, the worst first. `None` if those show no fault."""
     worst, others = _first(failing), _first(random.Random(0).sample(everything, len(everything)))
-    verdicts = _Verdicts({id(each): each for each in (*worst, *others)}.values(), tolerance)
+    verdicts = _Verdicts([{id(each): each for each in (*worst, *others)}.values()], tolerance)
     if not verdicts.total:  # A slight gap may show only in all of the tokens.
         return hints.late_positions(failing, everything, tolerance)
     if verdicts.share("shifted") >= _A_GOOD_PART:
         return verdicts.told("shifted")
-    # Settings can be tried only where the whole distribution is known, so those tokens are asked by themselves.
-    surveyed = (each.head(len(each.job.surveyed)) for each in failing if each.scores.spectrum)
-    for each in (_Verdicts(surveyed, tolerance), verdicts):
-        if each.share(word := max(_SETTINGS, key=each.share)) >= _A_GOOD_PART:
-            return each.told(word)
-    if hinted := hints.late_positions(failing, everything, tolerance) or hints.scale(worst):
+    slope = hints.slope(worst)
+    # The alternatives measure a slight factor far better than a temperature fitted to the tokens that came.
+    if slope is None or abs(slope - 1) > _SLIGHT:
+        for each in (_Verdicts(_surveyed(failing, tolerance), tolerance), verdicts):
+            if each.share(word := max(_SETTINGS, key=each.share)) >= _A_GOOD_PART:
+                return each.told(word)
+    if hinted := hints.late_positions(failing, everything, tolerance) or hints.scale(slope):
         return hinted
     if verdicts.share("offset", alike=True) >= _NEARLY_ALL:
         return verdicts.told("offset")
@@ -66,18 +70,31 @@ def _first(sequences: Sequence[Scored]) -> list[Scored]:
     return compared[: 1 + int(np.cumsum([len(each.rows) for each in compared]).searchsorted(MOST_TOKENS))]
 
 
-class _Verdicts:
-    """What the explainer says of some sequences, weighed by the gap in each."""
+def _surveyed(failing: Sequence[Scored], tolerance: Tolerance) -> list[list[Scored]]:
+    """Settings can be tried only where the whole distribution is known, and each kind of request may have others."""
+    alike: dict[Settings, list[Scored]] = defaultdict(list)
+    for each in (each for each in failing if each.scores.spectrum):
+        alike[Settings.of(each.source.request.params)].append(each.head(len(each.job.surveyed)))
+    return heapq.nlargest(_MOST_KINDS, alike.values(), key=lambda kind: sum(_gap(each, tolerance) for each in kind))
 
-    def __init__(self, scored: Iterable[Scored], tolerance: Tolerance) -> None:
-        sequences = [each for each in scored if len(each.rows.filled)]
+
+def _gap(scored: Scored, tolerance: Tolerance) -> float:
+    """A filler such as -9999 must not outweigh all the rest."""
+    return float(np.fmin(scored.of_tokens().track.sizes, tolerance.token).sum())
+
+
+class _Verdicts:
+    """What the explainer says of some groups of sequences, weighed by the gap in each sequence."""
+
+    def __init__(self, groups: Iterable[Iterable[Scored]], tolerance: Tolerance) -> None:
         self._members: dict[tuple[Cause | None, str], list[tuple[Scored, Blame]]] = defaultdict(list)
         self._gaps: dict[tuple[Cause | None, str], float] = defaultdict(float)
-        for index, blame in Explainer().blame(sequences, tolerance).items():
-            key, sizes = (blame.explanation.cause, blame.explanation.text), sequences[index].of_tokens().track.sizes
-            self._members[key].append((sequences[index], blame))
-            # A filler such as -9999 must not outvote all the rest.
-            self._gaps[key] += float(np.fmin(sizes, tolerance.token).sum())
+        for group in groups:
+            sequences = [each for each in group if len(each.rows.filled)]
+            for index, blame in Explainer().blame(sequences, tolerance).items():
+                key = blame.explanation.cause, blame.explanation.text
+                self._members[key].append((sequences[index], blame))
+                self._gaps[key] += _gap(sequences[index], tolerance)
         self.total = sum(self._gaps.values())
 
     def share(self, word: Cause, alike: bool = False) -> float:

@@ -47,15 +47,15 @@ def _why_they_part(part: Parting, everything: Sequence[Scored], limits: Toleranc
     return "only late positions differ: RoPE scaling or precision, a sliding window, the cache or an attention kernel"
 
 
-def scale(failing: Sequence[Scored]) -> LikelyCause | None:
+def scale(factor: float | None) -> LikelyCause | None:
     """The alternatives show a temperature in a few tokens, also under a filter or a bias."""
-    if (slope := _slope(failing)) is None:
+    if factor is None:
         return None
-    text = f"a temperature or scale is applied: the gaps between logprobs are {slope:.2f} times the reference's"
+    text = f"a temperature or scale is applied: the gaps between logprobs are {factor:.2f} times the reference's"
     return LikelyCause("logprobs-mode", text)
 
 
-def _slope(failing: Sequence[Scored]) -> float | None:
+def slope(failing: Sequence[Scored]) -> float | None:
     """The one factor that turns the reference's gaps between alternatives into the server's, if there is one."""
     listing = [each for each in failing if each.rows]
     errors = Rows.joined([each.rows for each in listing])
@@ -105,4 +105,4 @@ def alternatives(failing: Sequence[Scored]) -> LikelyCause:
     if np.abs(ours - theirs).sum() < _EXPLAINS * np.abs(served.flat - reference.flat).sum():
         return LikelyCause("shifted", "the alternatives have the right logprobs, but under each other's ids")
     nothing = "nothing fits: the tokens that came are right, and only their alternatives are off"
-    return scale(failing) or LikelyCause(None, nothing)
+    return scale(slope(failing)) or LikelyCause(None, nothing)
