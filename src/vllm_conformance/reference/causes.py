@@ -21,7 +21,8 @@ MOST_TOKENS, MOST_SEQUENCES = 50_000, 200
 """Of those that fail, and again of the others. A cause shows in a sample, and a night has millions of tokens."""
 _A_GOOD_PART, _NEARLY_ALL = 1 / 3, 0.9
 """Of the gap. Many live sequences are too short to show a shift or a setting, but any of them can show an offset."""
-_SETTINGS = ("logprobs-mode", "hidden-filter")
+_VAGUE = ("offset", "late-positions", "other-weights")
+"""Many faults look like these in one short sequence, so the run as a whole has to bear them out."""
 _FEW, _MOST_KINDS = 64, 3
 _SLIGHT = 0.08
 
@@ -46,8 +47,8 @@ def diagnose(failing: Sequence[Scored], everything: Sequence[Scored], tolerance:
     # The alternatives measure a slight factor far better than a temperature fitted to the tokens that came.
     if slope is None or abs(slope - 1) > _SLIGHT:
         for each in (_Verdicts(_surveyed(failing, tolerance), tolerance), verdicts):
-            if each.share(word := max(_SETTINGS, key=each.share)) >= _A_GOOD_PART:
-                return each.told(word)
+            if words := [word for word in each.words if word not in _VAGUE and each.share(word) >= _A_GOOD_PART]:
+                return each.told(max(words, key=each.share))
     if hinted := hints.late_positions(failing, everything, tolerance) or hints.scale(slope):
         return hinted
     if verdicts.share("offset", alike=True) >= _NEARLY_ALL:
@@ -96,6 +97,7 @@ class _Verdicts:
                 self._members[key].append((sequences[index], blame))
                 self._gaps[key] += _gap(sequences[index], tolerance)
         self.total = sum(self._gaps.values())
+        self.words = [word for word, _ in self._gaps if word]
 
     def share(self, word: Cause, alike: bool = False) -> float:
         """With `alike`, only of the commonest explanation that has this word."""

@@ -38,6 +38,8 @@ class Guess:
     """The differences that would remain. NaN where it says nothing."""
     name: str = ""
     """If it may also hold for only a part of a sequence: what such a part is said to fit."""
+    has_the_filters: bool = False
+    """It was fitted, and applies those that were stated."""
 
 
 MODE, OTHER_CHECKPOINT, SHIFT = "logprobs mode or temperature", "logprobs of another checkpoint", "shifted logprobs"
@@ -112,7 +114,8 @@ def told(guess: Guess, gaps: Gaps, members: Mask) -> Explanation:
     tokens, spectrum = gaps.surveyed
     asked = [Settings.of(each.source.request.params) for each in gaps.sequences]
     filtered = Counter(each for each, counts in zip(asked, members, strict=True) if counts and each != each.unfiltered)
-    if not (guess.explanation.subject == MODE and spectrum and filtered):
+    # A higher temperature widens a nucleus, so tokens from beyond the stated one are then no sign.
+    if guess.has_the_filters or not (guess.explanation.subject == MODE and spectrum and filtered):
         return guess.explanation
     ((settings, _),) = filtered.most_common(1)
     theirs = spectrum[(members & np.array([each == settings for each in asked]))[gaps.owners[tokens]]]
@@ -142,7 +145,9 @@ def sampler(found: Settings, asked: Settings) -> Guess:
         )
         return Guess(Explanation("hidden-filter", "hidden filter", text), partial(after, found))
     text = f"the logprobs are processed ones, and fit {found} where {asked} was stated"
-    return Guess(Explanation("logprobs-mode", MODE, text), partial(after, found))
+    return Guess(
+        Explanation("logprobs-mode", MODE, text), partial(after, found), has_the_filters=found[1:] == asked[1:]
+    )
 
 
 def zeros() -> Guess:
