@@ -73,6 +73,8 @@ class KnownFault:
 
 @dataclass
 class Finding:
+    """One fault."""
+
     clause: str
     rule: str
     subject: str
@@ -180,6 +182,8 @@ class Waiver:
 
 @dataclass
 class Report:
+    """What `report.json` holds. Its `verdict` is `pass`, `fail` or `incomplete`."""
+
     settings: dict[str, Any]
     strict: bool = False
     server: dict[str, Any] = field(default_factory=dict)
