@@ -113,7 +113,7 @@ class Scoring:
         jobs_of: Callable[[Sequence[Question]], list[Job]],
         left_out: LeftOut,
     ) -> Iterator[tuple[list[Question], list[Scores]]]:
-        waiting, done = deque[list[Question]](), 0
+        waiting, started = deque[list[Question]](), time.monotonic()
         self._tokens, self._busy_seconds = 0, 0.0
         total = sum(map(self._spool.tokens, range(len(self._spool))))
 
@@ -122,12 +122,17 @@ class Scoring:
                 waiting.append([question(self._member(nth), self._target, left_out) for nth in batch])
                 yield jobs_of(waiting[-1])
 
-        def tell(_: float = 0.0) -> None:
-            if time.monotonic() - self._told >= PROGRESS_SECONDS:
-                self._told = time.monotonic()
-                minutes = (total - self._tokens) * self._busy_seconds / max(self._tokens, 1) / 60
-                left = f"; the rest would take about {math.ceil(minutes):,} min" * (minutes > 0)
-                self._say(f"Scored {done:,} of {len(self._spool):,} rollouts with {entry.name}{left}")
+        def tell(_: float = 0.0, passed: int = 0) -> None:
+            if time.monotonic() - self._told < PROGRESS_SECONDS:
+                return
+            self._told, tokens = time.monotonic(), float(self._tokens)
+            if passed and (jobs := jobs_of(waiting[0])):
+                passes = 1 if jobs[0].is_rival or orders.precision == "float32" else 2
+                share = min(passed / (passes * sum(len(job.tokens) for job in jobs)), 1)
+                tokens += share * sum(self._spool.tokens(each.member.nth) for each in waiting[0])
+            minutes = math.ceil((total - tokens) / max(tokens, 1) * (self._told - started) / 60)
+            left = f"; the rest would take about {minutes:,} min" * (0 < tokens < total)
+            self._say(f"Scored {math.floor(100 * tokens / total)}% of the tokens with {entry.name}{left}")
 
         self._say(f"Scoring {len(self._spool):,} rollouts with {entry.name}")
         with closing(score_batches(orders, asked(), tell)) as answers:
@@ -135,7 +140,6 @@ class Scoring:
                 questions = waiting.popleft()
                 self._tokens += sum(self._spool.tokens(each.member.nth) for each in questions)
                 self._busy_seconds += max(self.summary.pop("busy_seconds"), 1e-3)
-                done += len(questions)
                 tell()
                 yield questions, scores
 

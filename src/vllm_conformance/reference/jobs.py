@@ -1,5 +1,6 @@
 """What the run asks of the reference process, and what it gets back."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -193,6 +194,8 @@ class Orders:
 
 
 POLL_SECONDS = 0.02
+PROGRESS = logging.getLogger("vllm_conformance.passed")
+"""The reference process prints its name before the tokens of the jobs that it has just passed through the model."""
 
 
 def folder_of_batch(root: Path, nth: int) -> Path:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.reference.jobs import POLL_SECONDS, Job, Orders, Scores, folder_of_batch
+from vllm_conformance.reference.jobs import POLL_SECONDS, PROGRESS, Job, Orders, Scores, folder_of_batch
 from vllm_conformance.reference.placement import arrange
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.driver import cuda_of_torch, too_old_for
@@ -59,7 +59,9 @@ def run_worker(
     """Returns what the process says about itself, and the scores of each job `up_to` the length that `fits`."""
     longest = max((len(job.tokens) for job in jobs), default=0)
     orders = orders_for(entry, device, dtype, vocab_size, say, precision, longest)
-    with closing(score_batches(orders, [jobs], lambda seconds: say(f"Still scoring after {seconds:.0f} s"))) as scored:
+    with closing(
+        score_batches(orders, [jobs], lambda seconds, _: say(f"Still scoring after {seconds:.0f} s"))
+    ) as scored:
         return next(scored)
 
 
@@ -80,28 +82,37 @@ def orders_for(
 
 
 def score_batches(
-    orders: Orders, batches: Iterable[Sequence[Job]], waiting: Callable[[float], None]
+    orders: Orders, batches: Iterable[Sequence[Job]], waiting: Callable[[float, int], None]
 ) -> Generator[tuple[dict[str, Any], list[Scores]], None, None]:
     """One process scores them all, and works on the next batch while the caller has the last. `waiting` is told the
-    seconds so far, every so often."""
+    seconds so far, every so often, and the tokens of the batch that have been through a pass."""
+    passed: list[int] = []
+
+    def note_progress(line: str) -> None:
+        if line.startswith(PROGRESS.name):
+            passed.append(int(line.split()[1]))
+
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         (root / "orders.json").write_text(json.dumps(asdict(replace(orders, more_follows=True))))
         # Threads that spin while they wait slow each other to a crawl when something else needs a core.
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, **gpu_numbering()}
         command: list[str | Path] = [sys.executable, "-P", "-m", "vllm_conformance.reference.worker", root]
-        with ProcessGroup(command, env=environment) as worker:
+        with ProcessGroup(command, env=environment, on_line=note_progress) as worker:
             started = told = time.monotonic()
             sent = (_send(jobs, folder_of_batch(root, nth)) for nth, jobs in enumerate(batches))
             for folder, _ in pairwise(chain(sent, [root])):
                 while not (folder / "summary.json").is_file():
                     if (status := worker.wait(POLL_SECONDS)) is not None and not (folder / "summary.json").is_file():
                         worker.stop()
-                        last_words = " ".join(list(worker.tail)[-1:]).rstrip(".")
+                        last_words = " ".join(
+                            [line for line in worker.tail if not line.startswith(PROGRESS.name)][-1:]
+                        ).rstrip(".")
                         how = killing(status) or f"ended with status {status}: {last_words}"
                         raise ConformanceError(f"The reference process {how}.")
                     if time.monotonic() - told > PROGRESS_SECONDS:
-                        waiting((told := time.monotonic()) - started)
+                        waiting((told := time.monotonic()) - started, sum(passed))
+                passed.clear()
                 yield _collect(folder)
 
 

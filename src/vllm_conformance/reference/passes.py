@@ -12,7 +12,7 @@ from torch import Tensor
 from vllm_conformance.checks.rows import Rows
 from vllm_conformance.reference.chunks import Decoder
 from vllm_conformance.reference.forward import batches
-from vllm_conformance.reference.jobs import Job, Scores
+from vllm_conformance.reference.jobs import PROGRESS, Job, Scores
 from vllm_conformance.reference.reading import Reader
 from vllm_conformance.reference.realigning import realigned
 from vllm_conformance.reference.replay import replaying, router_check, watching_routers
@@ -73,6 +73,7 @@ def _with_own_routing(decoder: Decoder, jobs: list[Job], values_only: bool) -> I
         needed_from = min(jobs[index].first_row for index in members)
         for start, decoded in decoder.chunks([jobs[carriers[each]].tokens for each in batch], needed_from):
             reader.read(decoded, start)
+        PROGRESS.info(sum(len(jobs[index].tokens) for index in members))
         yield from zip(members, reader.scores(), strict=True)
     decoder.forget()
 

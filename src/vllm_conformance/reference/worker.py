@@ -6,6 +6,7 @@ Further batches of jobs come in numbered folders inside that one.
 
 import gc
 import json
+import logging
 import os
 import pickle
 import resource
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_conformance.files import replace_file
-from vllm_conformance.reference.jobs import POLL_SECONDS, Orders, folder_of_batch, why_it_failed
+from vllm_conformance.reference.jobs import POLL_SECONDS, PROGRESS, Orders, folder_of_batch, why_it_failed
 
 _loaded: dict[Orders, Any] = {}
 
@@ -67,5 +68,8 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    PROGRESS.setLevel(logging.INFO)
+    PROGRESS.addHandler(printing := logging.StreamHandler())
+    printing.setFormatter(logging.Formatter("%(name)s %(message)s"))
     main(Path(sys.argv[1]))
     os._exit(0)  # Taking torch apart would take most of a second.

@@ -22,9 +22,8 @@ def in_parts(gaps: Gaps, index: int, left_over: Mapping[Guess, Floats], due: str
     stated = gaps.cost(gaps.track.signed[own], calm, own)
     wide = [gaps.cost(gaps.track.signed[own], wider, own) for wider in WIDER]
     guessed = (gaps.cost(left_over[guess][own], calm, own) for guess in guesses)
-    costs = np.stack(
-        [stated, *wide, *(np.where(np.isnan(each), gaps.cost(gaps.spread[own], 1, own), each) for each in guessed)]
-    )
+    unguessed = np.min([stated, *wide], axis=0)  # Where a guess says nothing, it neither gains nor loses.
+    costs = np.stack([stated, *wide, *(np.where(np.isnan(each), unguessed, each) for each in guessed)])
     names = [due, *[NOTHING] * len(wide), *(guess.name for guess in guesses)]
     # Most sequences have no stretch that any guess fits better, and that is quick to see.
     sums = np.pad((stated - costs[1 + len(wide) :]).cumsum(1), ((0, 0), (1, 0)))

@@ -12,6 +12,7 @@ from vllm_conformance.reference.explaining.gaps import Gaps, shares
 _FEWEST_IN_A_PART = 4
 _SCATTERED = 0.03
 _CLEARLY, _FEWEST_OF_A_KIND = 3, 30
+_ALIKE = 0.75
 _SURE = 0.95
 _SEVERAL, _COMMON = 3, 0.05
 _WHOLE_FIRST = 3.0
@@ -50,6 +51,11 @@ def shapes(gaps: Gaps, among: Mask) -> Iterator[tuple[int, Shape, int | None]]:
     if not faulty.any():  # The pool is off, though no member shows it alone.
         yield from ((int(index), Shape.WHOLE, None) for index in np.flatnonzero(pool))
         return
+    if 2 * faulty.sum() >= among.sum():
+        # The worst were given the benefit of the reference's wobble, which must not set them apart from their like.
+        sizes = (gaps.sums(np.abs(gaps.track.signed)) / gaps.lengths)[indexes]
+        typical = np.median(sizes[faulty])
+        faulty |= sizes > max(_ALIKE * typical, gaps.tolerance.mean)
     # A few large errors are also a healthy server's, so they count only where they break a limit.
     kinds = shares(evidence[faulty, 1:]).argmax(1) + 1
     for place, kind in zip(np.flatnonzero(faulty), map(Shape, kinds), strict=True):
