@@ -156,16 +156,18 @@ def _best_of(left_over: dict[Guess, Floats], gaps: Gaps, among: Mask, failing: M
 
 def _convinces(guess: Guess, differences: Floats, gaps: Gaps, members: Mask, evidence: float, failing: Mask) -> bool:
     tokens = members[gaps.owners] & ~np.isnan(differences)
-    before, after = gaps.errors[tokens], differences[tokens]
+    before, after = gaps.track.signed[tokens], differences[tokens]
     fails = (members & failing).any()
     if tokens.sum() < _FEWEST_TOKENS or evidence < (_ENOUGH_FOR_ONE_THAT_FAILS if fails else _CONVINCING):
         return False
-    if not gaps.hold_together(after, gaps.tolerance):
+    if not gaps.hold_together(gaps.beyond_wobble(differences)[tokens], gaps.tolerance):
         return False
     if guess.explanation.subject == guesses.OTHER_CHECKPOINT:  # Nothing was fitted, so it only has to be nearer.
         return True
-    beyond_rounding = fails or not gaps.hold_together(before, gaps.rounding)
-    return beyond_rounding and bool(np.abs(after).sum() < _LEAVES_AT_MOST * np.abs(before).sum())
+    beyond_rounding = fails or not gaps.hold_together(gaps.errors[tokens], gaps.rounding)
+    # A router's near-tie moves a token by much under any account, so large differences count little.
+    was, left = (np.sqrt(np.abs(each)).mean() ** 2 for each in (before, after))
+    return beyond_rounding and bool(left < _LEAVES_AT_MOST * was)
 
 
 def _suspects(gaps: Gaps, failing: Mask, others: Callable[[], Mask]) -> Iterator[Mask]:

@@ -66,6 +66,14 @@ class Gaps:
         return np.copysign(self.track.sizes, self.track.signed)
 
     @cached_property
+    def wobble(self) -> Floats:
+        """How far rounding noise moved the reference itself; NaN where that was not measured."""
+        return self.column(lambda each: each.scores.wobble or np.full(len(each.rows), np.nan)) * self.scale
+
+    def beyond_wobble(self, differences: Floats) -> Floats:
+        return np.copysign((np.abs(differences) - np.nan_to_num(self.wobble)).clip(min=0), differences)
+
+    @cached_property
     def exposure(self) -> Floats:
         """A token that holds nearly all the mass hardly moves."""
         as_logits = np.array([each.job.logits for each in self.sequences])[self.owners] | (self.served > 0)
@@ -105,7 +113,7 @@ class Gaps:
     def fit(self, differences: Floats) -> Mask:
         """For each sequence, whether they stay within its limit. NaN is unknown, and one that is all NaN does not."""
         counts, limits = self.sums(~np.isnan(differences)), self.tolerance
-        total = self.sums(np.minimum(np.abs(differences), limits.token))
+        total = self.sums(np.minimum(np.abs(self.beyond_wobble(differences)), limits.token))
         return (counts > 0) & (total <= limits.sequence * counts + limits.token * np.minimum(counts / 4, 1))
 
     def hold_together(self, differences: Floats, limits: Tolerance) -> bool:
@@ -139,8 +147,7 @@ class Gaps:
             run = self.track.sizes[self.of(index)][sums[row, : end + 1].argmin() : end]
             off[index] = rises.max() > _A_RUN and np.minimum(run, limits.token).mean() > limits.sequence
         if limits.single_tokens_count:
-            wobble = self.column(lambda each: each.scores.wobble or np.full(len(each.rows), np.inf)) * self.scale
-            off |= self.sums(self.track.sizes > np.maximum(_HUGE * limits.token, _STEADY * wobble)) > 0
+            off |= self.sums(self.track.sizes > np.maximum(_HUGE * limits.token, _STEADY * self.wobble)) > 0
         return off
 
     def failing_pool(self, among: Mask) -> Mask:
