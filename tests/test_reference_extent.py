@@ -168,6 +168,13 @@ def test_one_wrong_reply_is_not_put_down_to_the_weights_that_all_share(judged):
     assert (finding.cause, finding.likely_cause.startswith("nothing fits")) == (None, True)
 
 
+def test_a_few_wrong_tokens_beyond_all_the_others_are_late_positions(judged):
+    healthy = [reply(tokens=range(nth, nth + 40)) for nth in range(1, 9)]
+    deep = reply(tokens=range(6), logprobs=[-3, -1.2, -1.4, -4, -0.2, -2.9], prompt=range(300))
+
+    assert judged([deep, *healthy])[1].findings[0].cause == "late-positions"
+
+
 def test_a_diagnosis_reads_a_bounded_sample(judged, monkeypatch):
     read, blame = [], causes.Explainer.blame
     monkeypatch.setattr(causes, "MOST_TOKENS", 200)

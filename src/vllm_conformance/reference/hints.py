@@ -13,6 +13,7 @@ from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference.scored import Scored
 
 _FEWEST_TOKENS = 4
+_DEEP = 64
 _STANDARD_ERRORS = 8
 _ROUNDING = 0.08
 _CLEARLY_MORE = 1.2
@@ -25,6 +26,11 @@ def late_positions(failing: Sequence[Scored], everything: Sequence[Scored], tole
         tokens = Track.joined([each.of_tokens().track for each in sequences])
         if part := parting(tokens, limits := tolerance.fitted(tokens.healthy_sizes)):
             return LikelyCause("late-positions", _why_they_part(part, everything, limits))
+    # A few tokens after a long prompt are too few to show a parting, unless no sound sequence reaches so far.
+    off = set(map(id, failing))
+    sound = Track.joined([each.of_tokens().track for each in everything if id(each) not in off]).positions
+    if len(sound) and (first := min(each.job.first_row + 1 for each in failing)) > max(sound.max(), _DEEP):
+        return LikelyCause("late-positions", _why_they_part(Parting(first, None), everything, tolerance))
     return None
 
 
