@@ -29,7 +29,7 @@ _SHARES = (1.0, 0.9, 0.5, 0.2, 0.05, 0.01)
 _NOT_ALL = 6.0
 """The evidence that it takes to say that a fault spares some rollouts."""
 _MOST_FITS = 4
-_MOST_ACCOUNTS = 8
+_MOST_FAULTS = 8
 _WARMTHS = (0.6, 0.88, 1.25)
 _SURVIVES = 0.25
 """So much of the evidence must be left when noise, stray tokens and selection have explained what they can."""
@@ -54,7 +54,8 @@ class Search:
         self.leanings: dict[str, float] = {}
         """For each guess, the evidence that it holds in all rollouts of the last window."""
         self._usual_noise, self._windows = usual_noise, 0
-        self._of_all: Account | None = None
+        self._shares: dict[Account, float] = {}
+        """Of the last window's rollouts."""
 
     @property
     def threshold(self) -> float:
@@ -64,10 +65,11 @@ class Search:
     def assign(self, window: Window, noise: float) -> Integers:
         """For each rollout, the index of its account, or -1 if it is as stated. `noise` is what its logprobs show."""
         self._windows += 1
+        self.accounts = [each for each in self.accounts if each.is_fault or self._shares[each]]
         self.flaws = self.flaws._replace(noise=max(noise, self.flaws.noise))
         known, picks = len(self.accounts), self._picks(window, len(self.accounts))
         for _ in range(_MOST_FITS):
-            if len(self.accounts) >= _MOST_ACCOUNTS or not self._learns(window, picks):
+            if sum(each.is_fault for each in self.accounts) >= _MOST_FAULTS or not self._learns(window, picks):
                 break
             picks = self._picks(window, known)
         if len(self.accounts) > known + 1:  # The first may have been a compromise between two faults.
@@ -76,7 +78,7 @@ class Search:
                     change = fitted(window, members, self.flaws, window.stated)
                     self.accounts[index] = replace(self.accounts[index], change=change, is_fault=bool(change))
             picks = self._picks(window, known)
-        self._of_all = self.accounts[picks[0]] if picks[0] >= 0 and (picks == picks[0]).all() else None
+        self._shares = {each: float(np.mean(picks == index)) for index, each in enumerate(self.accounts)}
         return picks
 
     def assumed(self, window: Window, picks: Integers) -> Table:
@@ -86,7 +88,7 @@ class Search:
         return settings
 
     def _picks(self, window: Window, known: int) -> Integers:
-        """An account of an earlier window must show itself again, unless it has just held in every rollout."""
+        """An account of an earlier window must be proved again, unless it has just held in most rollouts."""
         if not self.accounts:
             return np.full(len(window), -1)
         sampling = Sampling(window.drawn, self.flaws)
@@ -96,8 +98,11 @@ class Search:
             settings = changed(window.stated, account.change)
             gains = sampling.log_chances(window.for_draws(settings)) - stated
             applies = (settings != window.stated).any(0) & ((window.stated[0] > 0) | ("temperature" in account.change))
-            needs = -_NOT_ALL if index >= known or account is self._of_all else self.threshold
-            holds = applies.any() and _in_part(window.evidence(gains)[applies])[0] > needs
+            if account.is_fault and account.change.keys() == {"temperature"}:
+                applies &= window.states_temperature
+            evidence = window.evidence(gains)[applies]
+            holds = index >= known or (self._shares[account] > 0.5 and evidence.sum() > 0)
+            holds = holds or _in_part(evidence)[0] > self.threshold
             columns.append(np.where(applies & holds, window.sums(gains), -np.inf))
         return _likeliest(np.column_stack(columns)) - 1
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vllm_conformance.auditing.draws.accounts import Account, Search
+from vllm_conformance.auditing.draws.accounts import Search
 from vllm_conformance.auditing.draws.sight import Sight
 from vllm_conformance.auditing.draws.telling import SUBJECTS, Story
 from vllm_conformance.auditing.draws.window import Sample, Window
@@ -16,6 +16,9 @@ a slight error of the reference to pass for one."""
 _LEAST_NOISE = 0.02
 _MOST_NOISE = 0.3
 _LEANS = 3.0
+_SHOW_A_TEMPERATURE = 200
+_SHOW_GREED = 16
+"""So many draws make a check, even where no narrower filter than the stated one could show."""
 _MOST_STORIES = 3
 
 
@@ -24,10 +27,11 @@ class Judge:
         self._usual_noise, self._window = usual_noise, window
         self._search, self._sight = Search(usual_noise), Sight()
         self._waiting: list[Sample] = []
-        self._stories: dict[Account, Story] = {}
+        self._stories: dict[str, Story] = {}
         self._undecided: list[tuple[Integers, dict[str, float]]] = []
         """Earlier windows without a fault, with what they leaned to."""
-        self._held = self._checked = self._greedy = self._draws = 0
+        self._held = self._checked = self._draws = 0
+        self._is_greedy = True
 
     def add(self, sample: Sample) -> None:
         self._waiting.append(sample)
@@ -46,18 +50,18 @@ class Judge:
         del samples
         picks = search.assign(window, min(max(noise, _LEAST_NOISE), _MOST_NOISE))
         self._checked += len(window)
-        self._greedy += int((window.stated[0] == 0).sum())
+        self._is_greedy &= not window.stated[0].any()
         self._draws += int(window.counts.sum() / window.clumping)
         self._sight.add(window, search.assumed(window, picks), search.flaws, search.threshold)
         for index, account in enumerate(search.accounts):
             if (members := picks == index).any():
-                if account not in self._stories:
-                    story = self._stories[account] = Story.of(account, window, members, search.flaws)
+                if (key := repr((account.change, account.is_fault))) not in self._stories:
+                    story = self._stories[key] = Story.of(account, window, members, search.flaws)
                     # A slight fault in all rollouts may have stayed just below the threshold until now.
                     for nths, leanings in self._undecided if account.is_fault and members.all() else ():
                         if leanings.get(account.lead, 0.0) > _LEANS:
                             story.include(nths)
-                self._stories[account].add(window, members, search.flaws)
+                self._stories[key].add(window, members, search.flaws)
         leanings = {name: evidence for name, evidence in search.leanings.items() if evidence > _LEANS}
         if leanings and not any(search.accounts[each].is_fault for each in set(picks.tolist()) - {-1}):
             self._undecided.append((window.nths, leanings))
@@ -68,13 +72,13 @@ class Judge:
         stories = sorted(self._stories.values(), key=lambda each: -each.size)
         guilty = [each for each in stories if each.account.is_fault]
         faults = [_fault(own) for cause in SUBJECTS if (own := [each for each in guilty if each.cause == cause])]
-        notes = [each.note() for each in stories if not each.account.is_fault]
+        notes = [each.note() for each in stories if not each.account.is_fault][:_MOST_STORIES]
         if not faults and (blind := self._sight.note(self._draws)):
             notes.append(blind)
         reason = f"{self._draws:,} independent draws are too few to show any filter"
         if not self._checked:
             reason = "no rollout has tokens that were drawn freely from the model's own distribution"
-        checked = self._checked if faults or self._sight.seen else self._greedy
+        is_enough = self._sight.seen or self._draws >= (_SHOW_GREED if self._is_greedy else _SHOW_A_TEMPERATURE)
         figures = {
             "rollouts": self._checked,
             "independent_draws": self._draws,
@@ -83,7 +87,7 @@ class Judge:
                 {"rollouts": each.size, "fault": each.account.is_fault} | each.found._asdict() for each in stories
             ],
         }
-        return Conclusion(checked, faults, reason, notes, {"draws": figures})
+        return Conclusion(self._checked if faults or is_enough else 0, faults, reason, notes, {"draws": figures})
 
 
 def _fault(stories: list[Story]) -> Fault:

@@ -13,13 +13,14 @@ from vllm_conformance.reference.spectrum import Settings, Spectrum
 
 _FEWEST_TOKENS = 4
 """In a shorter rollout, a reward that keeps only the right answers looks just like a filter."""
+_LOWEST = -1e4
 _IMPROBABLE = -3.0
 _NEARLY_ALL = 0.9
 _TOO_OFTEN = 25.0
 """In log likelihood: how much more often than the model allows a token must come, to count as forced."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sample:
     """One rollout's draws."""
 
@@ -39,6 +40,11 @@ class Sample:
     trained: int
     """How many tokens the draws were picked from."""
 
+    def __post_init__(self) -> None:
+        # A window's worth waits in memory. Beside the best logit, half the precision is enough.
+        levels = (self.spectrum.levels - self.spectrum.levels[:, :1]).clip(min=_LOWEST).astype(np.float16)
+        self.spectrum = replace(self.spectrum, levels=levels, own=self.spectrum.own - self.spectrum.levels[:, 0])
+
 
 @dataclass(frozen=True, eq=False)
 class Window:
@@ -53,14 +59,12 @@ class Window:
     """This and those below have an entry for each rollout."""
     stated: Table
     states_temperature: Mask
-    trained: Integers
 
     @staticmethod
     def of(samples: Sequence[Sample]) -> "Window":
         spectrum = Spectrum.joined([each.spectrum for each in samples])
-        levels = np.ascontiguousarray(spectrum.levels.T, np.float32)
-        levels -= levels[0].copy()
-        drawn = Drawn(levels, spectrum.rank, spectrum.vocabulary)
+        drawn = Drawn(np.ascontiguousarray(spectrum.levels.T, np.float32), spectrum.rank, spectrum.vocabulary)
+        del spectrum
         owners = np.repeat(np.arange(len(samples)), [len(each.places) for each in samples])
         stated = np.array([each.stated for each in samples], np.float32).T
         trained = np.array([each.trained for each in samples])
@@ -94,7 +98,6 @@ class Window:
             np.array([each.nth for each in samples]),
             stated,
             np.array([each.states_temperature for each in samples]),
-            trained,
         )
         return window.with_draws(free)
 
