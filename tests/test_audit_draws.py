@@ -168,6 +168,19 @@ def test_one_filtered_rollout_is_found_at_a_temperature_that_nobody_stated(engin
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("temperatures", [(0.4, 0.7, 1.1), (0.0, 0.6, 1.0), (0.3, 0.5, 0.8)], ids=str)
+def test_several_temperatures_that_nobody_stated_are_no_filter(engine, temperatures):
+    rollouts = [made for each in temperatures for made in engine.rollouts(40, 64, Settings(each))]
+    assert engine.judged(rollouts, None).faults == []
+
+
+@pytest.mark.extended
+def test_short_rollouts_that_fit_a_rare_fault_by_chance_are_not_listed(engine):
+    rollouts = engine.rollouts(1, 256, Settings(0.6)) + engine.rollouts(199, 16)
+    assert blamed(engine.judged(rollouts)) == {"logprobs-mode": [0]}
+
+
+@pytest.mark.extended
 def test_a_template_hides_no_filter(engine):
     found = engine.judged(engine.harmless("template", 100, 64, Settings(top_p=0.9)))
     assert (blamed(found), fits(found)) == ({"hidden-filter": list(range(100))}, [Settings(top_p=0.9)])

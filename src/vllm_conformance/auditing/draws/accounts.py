@@ -6,12 +6,12 @@ reaches 1/rate with a chance of at most `rate`, however many rollouts there are.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from vllm_conformance.auditing.draws.chances import SHARP, Change, Flaws, Sampling, Table, changed
-from vllm_conformance.auditing.draws.excuses import Excuse, best_excuse
+from vllm_conformance.auditing.draws.excuses import Excuse, best_excuse, is_material
 from vllm_conformance.auditing.draws.fitting import commonest, fitted, total
 from vllm_conformance.auditing.draws.window import Window
 from vllm_conformance.checks.track import Floats, Integers, Mask
@@ -28,6 +28,8 @@ _WORTH_A_FIT = 9.0
 _SHARES = (1.0, 0.9, 0.5, 0.2, 0.05, 0.01)
 _NOT_ALL = 6.0
 """The evidence that it takes to say that a fault spares some rollouts."""
+_CLEAR = 5.0
+_RARE = 0.1
 _MOST_FITS = 4
 _MOST_FAULTS = 8
 _WARMTHS = (0.6, 0.88, 1.25)
@@ -76,7 +78,9 @@ class Search:
             for index in range(known, len(self.accounts)):
                 if (members := picks == index).any() and self.accounts[index].is_fault:
                     change = fitted(window, members, self.flaws, window.stated)
-                    self.accounts[index] = replace(self.accounts[index], change=change, is_fault=bool(change))
+                    self.accounts[index] = Account(
+                        change, _is_fault(change, window, members), self.accounts[index].lead
+                    )
             picks = self._picks(window, known)
         self._shares = {each: float(np.mean(picks == index)) for index, each in enumerate(self.accounts)}
         return picks
@@ -128,6 +132,7 @@ class Search:
                 break
         if evidence < self.threshold + PER_SETTING * len(change) or not window.sizes[members].sum():
             return False
+        members &= window.states_temperature | np.isclose(base[0], temperature := commonest(base, members).temperature)
 
         needs, is_stated = self.threshold + PER_SETTING * len(change), window.states_temperature[members].mean() > 0.5
         # The members may be just the far end of something harmless that all rollouts share, so both need a look.
@@ -141,11 +146,16 @@ class Search:
                     (total(own, each, found) - null) / window.clumping for each in (self.flaws, excuse.flaws)
                 )
             left = max(plain, gain) - excuse.gain
+            if not is_stated:  # The members were picked for fitting, so the other temperature may pick its own.
+                others = sampling.log_chances(window.for_draws(changed(assumed, excuse.change))) - before
+                left = min(left, evidence - _in_part(window.evidence(others))[0])
             if left < (min(needs, _SURVIVES * plain) if is_stated else needs):
                 return self._adopts(excuse, these.mean() > 0.5)
-        if (temperature := commonest(base, members).temperature) != commonest(window.stated, members).temperature:
+        if not is_material(own, assumed, found, max(self.flaws.noise, self._usual_noise)):
+            return self._adopts(excuse, members.mean() > 0.5)
+        if temperature != commonest(window.stated, members).temperature:
             change = {"temperature": temperature} | change
-        self.accounts.append(Account(change, bool(is_stated or change.keys() - {"temperature"}), lead))
+        self.accounts.append(Account(change, _is_fault(change, window, members), lead))
         return True
 
     def _adopts(self, excuse: Excuse, in_most: bool) -> bool:
@@ -155,6 +165,10 @@ class Search:
         is_new = bool(excuse.change) and all(each.change != excuse.change for each in self.accounts)
         self.accounts += [Account(excuse.change, False)] * is_new
         return is_new or is_noisier
+
+
+def _is_fault(change: Change, window: Window, members: Mask) -> bool:
+    return bool(change.keys() - {"temperature"} or (change and window.states_temperature[members].mean() > 0.5))
 
 
 def _screen(window: Window, sampling: Sampling, assumed: Table) -> Iterator[tuple[str, Floats]]:
@@ -196,6 +210,13 @@ def _likeliest(table: Floats) -> Integers:
     """The column for each row of log likelihoods. One column takes all its rows unless some clearly need another."""
     found = shares(table)
     picks = found.argmax(1)
+    for column in range(1, table.shape[1]):
+        # Beside a rare fault, some sound rollouts fit it a little by chance.
+        gains = table[:, column] - np.delete(table, column, axis=1).max(1)
+        unclear = gains < math.log(len(table)) + _CLEAR
+        if 0 < np.mean(~unclear) < _RARE and _in_part(gains[unclear])[0] < _CLEAR:
+            found[unclear, column] = 0.0
+            picks = found.argmax(1)
     usual = np.bincount(picks, minlength=2)[1:].argmax() + 1
     if (rows := np.isfinite(table[:, usual])).any():
         with np.errstate(divide="ignore"):

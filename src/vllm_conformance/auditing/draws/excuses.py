@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_conformance.auditing.draws.chances import Change, Flaws, Sampling, Table, changed
+from vllm_conformance.auditing.draws.chances import CLEARLY, Change, Flaws, Sampling, Table, changed
 from vllm_conformance.auditing.draws.fitting import commonest, fitted, total
 from vllm_conformance.auditing.draws.window import Window
 from vllm_conformance.checks.track import Floats, Mask
@@ -15,6 +15,7 @@ from vllm_conformance.checks.track import Floats, Mask
 _STRAYS = (0.002, 0.02, 0.1)
 _NOISIER = 2.5
 _SAME_TEMPERATURE = 1.04
+_MATERIAL = 4
 _KEPT = 0.1
 """A trainer may keep as little as this share of its rollouts, by any rule."""
 
@@ -47,6 +48,19 @@ def best_excuse(own: Window, members: Mask, assumed: Table, flaws: Flaws, usual_
             excuses.append((each, change, max(total(own, each, nearly), selected)))
     likeliest, change, likelihood = max(excuses, key=lambda each: each[2])
     return Excuse(likeliest, change, (likelihood - likelihoods[flaws]) / own.clumping)
+
+
+def is_material(own: Window, assumed: Table, found: Table, noise: float) -> bool:
+    """Whether the two differ in temperature, or in draws that lie further from any edge than noise can move them."""
+    assumed, found = (own.for_draws(each) for each in (assumed, found))
+    ratios = found[0] / np.where(is_greedy := assumed[0] == 0, np.inf, assumed[0])
+    if np.mean(~is_greedy & (np.abs(ratios - 1) > _SAME_TEMPERATURE - 1)) > 0.5:
+        return True
+    assumed[1, is_greedy] = 1
+    tempered = Sampling(own.drawn, Flaws(noise)).under(found)
+    came = own.drawn.band >= tempered.kept(assumed, CLEARLY)
+    missing = 1 - tempered.mass(tempered.kept(found, CLEARLY)) / tempered.mass(tempered.kept(assumed))
+    return bool(came.sum() + missing.clip(min=0).sum() >= _MATERIAL)
 
 
 def _by_selection(gains: Floats, sizes: Floats) -> float:

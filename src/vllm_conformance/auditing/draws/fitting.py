@@ -21,7 +21,7 @@ _TEMPERATURES_KEPT = 12
 _PRICE = 4.0
 """In log likelihood, for each setting that is not as stated."""
 _PRICE_A_DRAW = 0.001
-"""For each after the first. Among many draws, one more filter would always mend some slight error of the first."""
+"""For each after the first, and for an odd temperature. Among many draws, either would mend some slight error."""
 _UNUSUAL = 2.0
 _USUAL = {
     "top_k": (0, 1, 5, 10, 20, 40, 50, 64, 100, 200, 500, 1000),
@@ -32,6 +32,7 @@ _USUAL = {
 _GREEDY = 0.06
 """Noise makes greedy draws look like those of a temperature up to this."""
 _CLOSE = 2.5
+_OFF = Settings()[1:]
 
 Cost = Callable[[Settings], float]
 Steps = Callable[[Settings, Settings], list[Settings]]
@@ -100,9 +101,13 @@ def _priced(cost: Cost, window: Window, asked: Settings) -> Cost:
     def priced(tried: Settings) -> float:
         change = _difference(tried, asked)
         unusual = sum(value not in _USUAL[name] for name, value in change.items() if name in _USUAL)
+        # A stated filter is more often lost than changed.
+        unusual += sum(
+            stated != off != value != stated for value, stated, off in zip(tried[1:], asked[1:], _OFF, strict=True)
+        )
         hundredths = round(change.get("temperature", 1) * 100)
         unusual += (hundredths % 10 > 0) + (hundredths % 5 > 0)
-        further = _PRICE_A_DRAW * len(window.drawn) * max(len(change) - 1, 0)
+        further = _PRICE_A_DRAW * len(window.drawn) * (max(len(change) - 1, 0) + (hundredths % 5 > 0))
         return float((cost(tried) + further) / window.clumping + _PRICE * len(change) + _UNUSUAL * unusual)
 
     return priced

@@ -105,17 +105,13 @@ class Story:
     def text(self) -> str:
         fits = f"the tokens fit {self.found}"
         if self.cause == "hidden-filter":
-            names = " and ".join(f"{name} {getattr(self.found, name):g}" for name in self.narrower)
-            claim = f"a hidden {names} was applied: {fits}"
+            claim = f"a hidden {_named(self.narrower, self.found)} applied: {fits}"
             if self.found.top_k == 1:
                 claim = "a hidden top_k 1 was applied, or temperature 0, which draws alike: the tokens are greedy"
         elif self.is_greedy:
             claim = f"the rollouts are not greedy: {fits}"
         elif self.cause == "ignored-filter":
-            names = " and ".join(
-                f"{name} {getattr(self.stated, name):g}" for name in _narrower(self.stated, self.found)
-            )
-            claim = f"the stated {names} was not applied: {fits}"
+            claim = f"the stated {_named(_narrower(self.stated, self.found), self.stated)} not applied: {fits}"
         else:
             claim = f"the tokens were drawn at another temperature: they fit {self.found}"
         if self.states_temperature or self.stated != self.stated.unfiltered:
@@ -147,3 +143,8 @@ def _narrower(these: Settings, those: Settings) -> list[str]:
     top_k = 0 < these.top_k < (those.top_k or np.inf)
     flags = top_k, these.top_p < those.top_p, these.min_p > those.min_p
     return [name for name, flag in zip(Settings._fields[1:], flags, strict=True) if flag]
+
+
+def _named(names: list[str], settings: Settings) -> str:
+    """With the verb."""
+    return " and ".join(f"{name} {getattr(settings, name):g}" for name in names) + (" were" if names[1:] else " was")
