@@ -57,7 +57,7 @@ def is_material(own: Window, assumed: Table, found: Table, noise: float) -> bool
     if np.mean(~is_greedy & (np.abs(ratios - 1) > _SAME_TEMPERATURE - 1)) > 0.5:
         return True
     assumed[1, is_greedy] = 1
-    tempered = Sampling(own.drawn, Flaws(noise)).under(found)
+    tempered = Sampling(own.drawn, Flaws(noise)).under(changed(found, {"top_k": 0}))
     came = own.drawn.band >= tempered.kept(assumed, CLEARLY)
     missing = 1 - tempered.mass(tempered.kept(found, CLEARLY)) / tempered.mass(tempered.kept(assumed))
     return bool(came.sum() + missing.clip(min=0).sum() >= _MATERIAL)
