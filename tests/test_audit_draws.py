@@ -78,6 +78,7 @@ def test_misstated_settings_are_named_from_raw_logprobs(batch, stated, cause, wo
     assert ("state it with --sampling" in report.findings[0].likely_cause) == (cause == "hidden-filter")
 
 
+@pytest.mark.extended
 def test_a_filter_that_processed_logprobs_lack_too_is_one_finding():
     lines = lines_of("processed-cool", edits.stating(top_k=5))[:8]
     report = audit_of(lines, logprobs_mode="processed_logprobs")
