@@ -175,6 +175,21 @@ def test_a_few_wrong_tokens_beyond_all_the_others_are_late_positions(judged):
     assert judged([deep, *healthy])[1].findings[0].cause == "late-positions"
 
 
+@pytest.mark.parametrize(("error", "cause"), [(0.02, "shifted"), (1.0, "other-weights")])
+def test_a_shift_in_a_part_is_named_only_if_it_fits(judged, error, cause):
+    def uneven_model(entry, jobs, **_):
+        summary, scores = constant_model(entry, jobs)
+        values = Rows.of(due[:, None].tolist())
+        return summary, [replace(scores[0], values=values, rounded=values.holding(due + 0.02)), *scores[1:]]
+
+    draws = np.random.default_rng(0)
+    due = -draws.uniform(4, 30, 200)
+    served = np.concatenate([due[:100], due[99:-1]]) + draws.normal(0, error, 200)
+    assert (
+        judged([reply(tokens=range(200), logprobs=served.tolist())], worker=uneven_model)[1].findings[0].cause == cause
+    )
+
+
 def test_a_diagnosis_reads_a_bounded_sample(judged, monkeypatch):
     read, blame = [], causes.Explainer.blame
     monkeypatch.setattr(causes, "MOST_TOKENS", 200)

@@ -57,7 +57,8 @@ def diagnose(failing: Sequence[Scored], everything: Sequence[Scored], tolerance:
         return verdicts.told("late-positions")
     # All requests share the weights, so a gap in only some of them has another cause.
     if hints.most_are_off(others):
-        return hints.position_encoding(worst, everything) or LikelyCause(OTHER_WEIGHTS.cause, OTHER_WEIGHTS.text)
+        encoding = hints.position_encoding(worst, everything, tolerance)
+        return encoding or LikelyCause(OTHER_WEIGHTS.cause, OTHER_WEIGHTS.text)
     return LikelyCause(None, "nothing fits: only some sequences are off, and no setting or shift explains them")
 
 

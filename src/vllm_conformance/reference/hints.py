@@ -92,11 +92,13 @@ def most_are_off(everything: Sequence[Scored]) -> bool:
     return bool(long_enough) and 3 * sum(map(_is_off, long_enough)) >= 2 * len(long_enough)
 
 
-def position_encoding(failing: Sequence[Scored], everything: Sequence[Scored]) -> LikelyCause | None:
+def position_encoding(
+    failing: Sequence[Scored], everything: Sequence[Scored], tolerance: Tolerance
+) -> LikelyCause | None:
     """After a single token, no position has yet been told from another."""
     first = np.abs(Rows.joined([each.rows[:1] for each in everything if each.job.first_row == 0]).flat)
     later = np.abs(Rows.joined([each.rows[1:] for each in failing]).flat)
-    if len(first) and len(later) and np.median(first) < _EXPLAINS * np.median(later):
+    if len(first) and len(later) and np.median(first) < min(_EXPLAINS * np.median(later), tolerance.sequence):
         text = "other position encoding (RoPE base or scaling) or attention, since the very first position agrees"
         return LikelyCause("late-positions", text)
     return None

@@ -46,6 +46,10 @@ def in_parts(gaps: Gaps, index: int, left_over: Mapping[Guess, Floats], due: str
         order = ", then ".join("none of the checkpoints" if name == NOTHING else name for name, *_ in stretches)
         text = f"the weights changed during the rollout: its parts fit {order}"
         return Explanation("other-weights", OTHER_CHECKPOINT, text, change, tuple(stretches))
+    # Under quite other weights, some shift comes nearer here and there without fitting.
+    left = np.concatenate([left_over[guess][own][path == state] for state, guess in enumerate(guesses, 1 + len(wide))])
+    if np.median(np.nan_to_num(np.abs(left))) > gaps.tolerance.sequence:
+        return None
     shift, start, _ = next(each for each in stretches if each[0] not in (due, NOTHING))
     return Explanation("shifted", SHIFT, f"a part of the logprobs shows {shift}", start, tuple(stretches))
 
