@@ -44,8 +44,9 @@ def diagnose(failing: Sequence[Scored], everything: Sequence[Scored], tolerance:
     if verdicts.share("shifted") >= _A_GOOD_PART:
         return verdicts.told("shifted")
     slope = hints.slope(worst)
-    # The alternatives measure a slight factor far better than a temperature fitted to the tokens that came.
-    if slope is None or abs(slope - 1) > _SLIGHT:
+    # The alternatives measure a slight factor far better than a temperature fitted to the tokens that came. In a
+    # processed mode, greedy requests make a large one look slight.
+    if slope is None or abs(slope - 1) > _SLIGHT or any(each.job.sampler for each in worst):
         for each in (_Verdicts(_surveyed(failing, tolerance), tolerance), verdicts):
             if words := [word for word in each.words if word not in _VAGUE and each.share(word) >= _A_GOOD_PART]:
                 return each.told(max(words, key=each.share))

@@ -38,8 +38,8 @@ class Guess:
     """The differences that would remain. NaN where it says nothing."""
     name: str = ""
     """If it may also hold for only a part of a sequence: what such a part is said to fit."""
-    has_the_filters: bool = False
-    """It was fitted, and applies those that were stated."""
+    temperature: float | None = None
+    """That of the logprobs, unless it is each request's own."""
 
 
 MODE, OTHER_CHECKPOINT, SHIFT = "logprobs mode or temperature", "logprobs of another checkpoint", "shifted logprobs"
@@ -106,7 +106,8 @@ def modes() -> Iterator[Guess]:
         "these are no logprobs, but raw_logits": partial(logits, False),
         "these are no logprobs, but processed_logits": partial(logits, True),
     }
-    return (Guess(Explanation("logprobs-mode", MODE, text), left_over) for text, left_over in texts.items())
+    for text, left_over in texts.items():
+        yield Guess(Explanation("logprobs-mode", MODE, text), left_over, temperature=1.0 if left_over is raw else None)
 
 
 def told(guess: Guess, gaps: Gaps, members: Mask) -> Explanation:
@@ -114,10 +115,11 @@ def told(guess: Guess, gaps: Gaps, members: Mask) -> Explanation:
     tokens, spectrum = gaps.surveyed
     asked = [Settings.of(each.source.request.params) for each in gaps.sequences]
     filtered = Counter(each for each, counts in zip(asked, members, strict=True) if counts and each != each.unfiltered)
-    # A higher temperature widens a nucleus, so tokens from beyond the stated one are then no sign.
-    if guess.has_the_filters or not (guess.explanation.subject == MODE and spectrum and filtered):
+    if not (guess.explanation.subject == MODE and spectrum and filtered):
         return guess.explanation
     ((settings, _),) = filtered.most_common(1)
+    if guess.temperature not in (None, settings.temperature):  # It may have widened the nucleus.
+        return guess.explanation
     theirs = spectrum[(members & np.array([each == settings for each in asked]))[gaps.owners[tokens]]]
     survives = theirs.kept(settings.loosened(1).loosened(1)) > 0
     beyond = int((theirs.rank > band_edges(theirs.vocabulary)[survives.sum(1)]).sum())
@@ -145,9 +147,7 @@ def sampler(found: Settings, asked: Settings) -> Guess:
         )
         return Guess(Explanation("hidden-filter", "hidden filter", text), partial(after, found))
     text = f"the logprobs are processed ones, and fit {found} where {asked} was stated"
-    return Guess(
-        Explanation("logprobs-mode", MODE, text), partial(after, found), has_the_filters=found[1:] == asked[1:]
-    )
+    return Guess(Explanation("logprobs-mode", MODE, text), partial(after, found), temperature=found.temperature)
 
 
 def zeros() -> Guess:
