@@ -151,7 +151,7 @@ class Search:
                 left = min(left, evidence - _in_part(window.evidence(others))[0])
             if left < (min(needs, _SURVIVES * plain) if is_stated else needs):
                 return self._adopts(excuse, these.mean() > 0.5)
-        if not is_material(own, assumed, found, max(self.flaws.noise, self._usual_noise)):
+        if not is_material(own, members, assumed, found, max(self.flaws.noise, self._usual_noise)):
             return self._adopts(excuse, members.mean() > 0.5)
         if temperature != commonest(window.stated, members).temperature:
             change = {"temperature": temperature} | change

@@ -16,6 +16,7 @@ _STRAYS = (0.002, 0.02, 0.1)
 _NOISIER = 2.5
 _SAME_TEMPERATURE = 1.04
 _MATERIAL = 4
+_STRAYS_IN_EACH = 1.5
 _KEPT = 0.1
 """A trainer may keep as little as this share of its rollouts, by any rule."""
 
@@ -50,7 +51,7 @@ def best_excuse(own: Window, members: Mask, assumed: Table, flaws: Flaws, usual_
     return Excuse(likeliest, change, (likelihood - likelihoods[flaws]) / own.clumping)
 
 
-def is_material(own: Window, assumed: Table, found: Table, noise: float) -> bool:
+def is_material(own: Window, members: Mask, assumed: Table, found: Table, noise: float) -> bool:
     """Whether the two differ in temperature, or in draws that lie further from any edge than noise can move them."""
     assumed, found = (own.for_draws(each) for each in (assumed, found))
     ratios = found[0] / np.where(is_greedy := assumed[0] == 0, np.inf, assumed[0])
@@ -60,7 +61,9 @@ def is_material(own: Window, assumed: Table, found: Table, noise: float) -> bool
     tempered = Sampling(own.drawn, Flaws(noise)).under(changed(found, {"top_k": 0}))
     came = own.drawn.band >= tempered.kept(assumed, CLEARLY)
     missing = 1 - tempered.mass(tempered.kept(found, CLEARLY)) / tempered.mass(tempered.kept(assumed))
-    return bool(came.sum() + missing.clip(min=0).sum() >= _MATERIAL)
+    # A few rollouts may have been picked just for the stray token or two that each has.
+    strays = _STRAYS_IN_EACH * members.sum() * (members.mean() < 0.5)
+    return bool(max(came.sum() - strays, 0) + missing.clip(min=0).sum() >= _MATERIAL)
 
 
 def _by_selection(gains: Floats, sizes: Floats) -> float:
