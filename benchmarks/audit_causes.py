@@ -33,9 +33,10 @@ from real_servers import RealServers
 from runs import VLLM, VLLM_WITH_ROUTING, call
 
 from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.servers import transfer_engine
 
-CONTEXT = ["--max-model-len", "512"]
-"""The engine's faults set in at a share of it."""
+FLAGS = ["--max-model-len", "512", *transfer_engine.FLAGS]
+"""The engine's faults set in at a share of the context."""
 
 
 def collect(folder: Path, model: str, compact: bool) -> None:
@@ -48,7 +49,7 @@ def collect(folder: Path, model: str, compact: bool) -> None:
         with (
             tempfile.TemporaryDirectory() as logs,
             RealServers(Path(logs)) as servers,
-            servers.serving(model, model, CONTEXT, "processed" if processed else None, spec) as server,
+            servers.serving(model, model, FLAGS, "processed" if processed else None, spec) as server,
         ):
             collector = Collector(server.url, model)
             for name in names:

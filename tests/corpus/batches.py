@@ -68,6 +68,7 @@ _PROCESSED = {
     "cool-untempered-trainer": Batch(_COOL, trainer_temperature=1.0),
     "groups": Batch({"temperature": 0.8, "top_p": 0.95}, group=8),
     "turns": replace(_RAW["turns"], params=_COOL, trainer_temperature=0.7),
+    "penalty": Batch({"repetition_penalty": 1.3}),
     "stories": _STORIES,
     "stories-top-k": replace(_STORIES, params={"top_k": 20}, count=8),
 }
@@ -80,7 +81,7 @@ COMPACT = {
     "mini-qwen3": [
         *("plain", "quiet", "many", "cool", "top-k", "top-p", "greedy", "groups", "one-seed", "endings", "turns"),
         *("positions-stop", "far", "step", "far-then-own", "own-then-step"),
-        *("processed-cool", "processed-top-k", "processed-top-p", "processed-filters"),
+        *("processed-cool", "processed-top-k", "processed-top-p", "processed-filters", "processed-penalty"),
     ],
     "mini-qwen3-moe": ["plain", "turns", "step", "processed-filters"],
 }

@@ -144,6 +144,8 @@ _plant("both-filters-raw", _FILTER, "filters", edits.stating())
 
 _plant("ignored-top-k-processed", "ignored-filter", "processed-cool", edits.stating(top_k=5))
 _plant("ignored-top-k-raw", "ignored-filter", "plain", edits.stating(top_k=5))
+_plant("penalty-processed", "hidden-penalty", "processed-penalty", edits.stating(repetition_penalty=1.0))
+_plant("loss-mask-lost", "placeholder", "turns", edits.without("loss_mask"), _some)
 _plant("constant-offset", "offset", "plain", edits.lowered(0.5))
 
 _plant("far-weights", _WEIGHTS, "far")

@@ -22,7 +22,7 @@ _THINGS = ["fruit", "planet", "river", "metal", "bird", "language", "tree", "spo
 
 
 class Collector:
-    """The server must be in dev mode, with `engine_plugin/` on its path."""
+    """The server must be in dev mode, with `engine_plugin/` on its path and our transfer engine."""
 
     def __init__(self, url, model):
         self._client = httpx.Client(base_url=url, timeout=1800, trust_env=False)
@@ -42,7 +42,7 @@ class Collector:
             | ({"loss_mask": []} if batch.tools else {})
             for nth in range(count)
         ]
-        self._call("set_conditions", noise=str(batch.noise), fault=batch.fault or "")
+        self._set_conditions(noise=str(batch.noise), fault=batch.fault or "")
         for turn, weights in enumerate(batch.turns):
             self._load(weights)
             going = [line for line in lines if batch.tools or line["finish_reason"] == "length"]
@@ -50,7 +50,7 @@ class Collector:
                 _extend(line, self._text(_TOOL_LENGTH, chance), [0.0] * _TOOL_LENGTH, trained=False)
             with ThreadPoolExecutor(_SEEDED_AT_ONCE if "seed" in params else _AT_ONCE) as threads:
                 list(threads.map(self._generate, going))
-        self._call("set_conditions")
+        self._set_conditions()
         self._load(None)
         for line in lines:
             line["sampling_params"] = params | {"max_tokens": params["max_tokens"] * len(batch.turns)}
@@ -79,17 +79,21 @@ class Collector:
             line["routed_experts"] = choice["routed_experts"]
 
     def _load(self, weights):
+        """By a transfer, since `reload_weights` spoils an MoE's experts on a CPU."""
         if weights != self._weights:
+            whole = {"folder": str(checkpoint(self._model, weights)), "part": 0, "parts": 1}
             self._post("/pause")
-            self._call("reload_weights", weights_path=str(checkpoint(self._model, weights)))
+            self._post("/init_weight_transfer_engine", init_info={})
+            self._post("/start_weight_update")
+            self._post("/update_weights", update_info=whole)
+            self._post("/finish_weight_update")
             self._post("/resume")
             self._post("/reset_prefix_cache")
             self._weights = weights
 
-    def _call(self, method, **arguments):
-        self._post("/collective_rpc", method=method, kwargs=arguments)
-        if method == "set_conditions":  # A fault's cache blocks must not outlast it.
-            self._post("/reset_prefix_cache")
+    def _set_conditions(self, **conditions):
+        self._post("/collective_rpc", method="set_conditions", kwargs=conditions)
+        self._post("/reset_prefix_cache")  # A fault's blocks must not outlast it.
 
     def _post(self, path, **body):
         return self._client.post(path, json=body).raise_for_status()
