@@ -7,7 +7,8 @@ times as many. transformers draws them in bfloat16, in groups of eight, since co
 their forward passes. The one rollout gives the cost of starting, and each ratio of times is shown without it too.
 
 Memory is the peak of the command plus the peak of its reference process. The command's is also shown alone, since
-torch and the weights would hide its growth.
+torch and the weights would hide its growth. It grows until three batches of 32,000 tokens are under way, so the smaller
+file should have about 100,000 tokens.
 
 The bare passes are `model(input_ids)` on every rollout and nothing else, with the model loaded, one at a time or in
 padded batches, whichever is faster. There are two, as in an audit: float32 for the reference, and bfloat16 for what
@@ -60,7 +61,7 @@ def drawn(model: Any, count: int, length: int, vocabulary: int) -> Iterator[dict
         prompts = last = prompts[: count - first]
         cache, tokens, logprobs = None, [], []
         for _ in range(length):
-            output = model(last, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = model(last, cache=cache, use_cache=True, logits_to_keep=1)
             cache, scores = output.past_key_values, output.logits[:, -1].float().log_softmax(1)
             tokens.append(last := torch.multinomial(scores.exp(), 1))
             logprobs.append(scores.gather(1, last))
