@@ -1,9 +1,13 @@
 """The audit as a whole: its command, its Python API, batches and budgets."""
 
+import errno
 import json
+import math
 import random
+import shutil
 
 import numpy as np
+import psutil
 import pytest
 from audits import audit_of, causes, in_this_process
 from corpus import edits
@@ -12,7 +16,9 @@ from corpus.store import as_jsonl, recorded
 
 from vllm_conformance import ConformanceError, audit
 from vllm_conformance.auditing import scoring
+from vllm_conformance.auditing.spool import Spool
 from vllm_conformance.cli import main
+from vllm_conformance.servers.weight_sizes import parameters_in
 
 
 @pytest.fixture
@@ -25,12 +31,14 @@ def test_the_api_scores_in_a_process_of_its_own_and_leaves_nothing(tmp_path, mon
     lines = recorded("mini-qwen3", "plain")
     lines[-2] = edits.shifted(1)(lines[-2])
     monkeypatch.chdir(tmp_path)
+    children = set(psutil.Process().children())
 
     report = audit((line | {"logprobs": np.array(line["logprobs"])} for line in lines), "mini-qwen3")
 
     assert (report.verdict, causes(report)) == ("fail", {"shifted": {lines[-2]["id"]}})
     assert report.audit["rollouts"]["compared"] == len(lines)
     assert (list(tmp_path.iterdir()), capfd.readouterr()) == ([], ("", ""))
+    assert set(psutil.Process().children()) <= children
 
 
 @pytest.mark.parametrize(
@@ -39,6 +47,10 @@ def test_the_api_scores_in_a_process_of_its_own_and_leaves_nothing(tmp_path, mon
         ({"logprobs_mode": "cooked"}, "must be one of raw_logprobs"),
         ({"noise": 5}, "noise must be from 0 to 0.1"),
         ({"budget": 0}, "positive number of minutes"),
+        ({"budget": math.inf}, "positive number of minutes"),
+        ({"max_kl": -1}, "KL must be a positive number"),
+        ({"model": object()}, "name or folder"),
+        ({"rollouts": ["nowhere.jsonl"]}, "Cannot read nowhere.jsonl"),
         ({"reference": "off"}, "cannot be off"),
         ({"model": []}, "A model is needed"),
         ({"rollouts": []}, "no rollout"),
@@ -61,6 +73,57 @@ def test_without_ids_a_finding_gives_the_lines_and_damage_is_counted(tmp_path):
     report = json.loads((tmp_path / "run" / "report.json").read_bytes())
     assert (status, [(each["cause"], each["rollouts"]) for each in report["findings"]]) == (1, [("shifted", [6])])
     assert [each["line"] for each in report["audit"]["damaged"]] == [2]
+
+
+def test_a_file_counts_once_and_a_shared_id_gets_its_place(tmp_path, monkeypatch, capsys):
+    lines = [line | {"id": nth % 2} for nth, line in enumerate(recorded("mini-qwen3", "plain")[:4])]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_bytes(as_jsonl(lines[:2]) + b'{"traces": []}\n')
+    (tmp_path / "b").write_bytes(as_jsonl([lines[2], edits.shifted(1)(lines[3])]))
+
+    with in_this_process():
+        main(["audit", "a", "b", str(tmp_path / "a"), "--model", "mini-qwen3", "--out", "run"])
+
+    figures, screen = json.loads((tmp_path / "run" / "report.json").read_bytes())["audit"], capsys.readouterr().out
+    assert [(each["rollouts"], each["unstarted"]) for each in figures["files"]] == [(2, 1), (2, 0)]
+    assert figures["ambiguous"] == [{"rollout": 1, "file": "b", "line": 2}]
+    assert "at fault are 1 in b, line 2" in screen and "are no rollouts: 1" in screen
+
+
+def test_a_checkpoint_without_weights_is_named_before_any_is_scored(tmp_path, monkeypatch):
+    step = checkpoint("mini-qwen3", "step")
+    shutil.copytree(step, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    monkeypatch.setattr(Spool, "add", None)
+
+    with pytest.raises(ConformanceError, match="weights are missing"):
+        audit_of(recorded("mini-qwen3", "plain"), "mini-qwen3", tmp_path / "bare")
+
+
+def test_a_shard_that_is_missing_is_named(tmp_path):
+    (tmp_path / "1.safetensors").touch()
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "2.safetensors"}}')
+
+    with pytest.raises(ConformanceError, match=r"lacks 2\.safetensors"):
+        parameters_in(tmp_path)
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Spool, "add", full)
+    with pytest.raises(ConformanceError, match=r"No space left on device\. Set TMPDIR"):
+        audit_of(recorded("mini-qwen3", "plain"))
+
+
+def test_waivers_may_name_the_clause_of_a_suite_but_no_typo_of_ours(tmp_path):
+    def audit_with(clause):
+        (file := tmp_path / "w.yaml").write_text(f"waivers: [{{clause: {clause}, reason: r, expires: 2999-01-01}}]")
+        return audit_of(recorded("mini-qwen3", "plain")[:1], waivers=file)
+
+    assert [each.status for each in audit_with("acme.no-repeats").waivers] == ["unchecked"]
+    with pytest.raises(ConformanceError, match=r"Did you mean audit\.logprobs"):
+        audit_with("audit.logprob")
 
 
 def test_batches_change_no_finding(small_batches):

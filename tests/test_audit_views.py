@@ -85,7 +85,13 @@ def test_a_pass_says_that_all_is_rounding_and_fits_a_screen():
 
 
 def test_a_pass_above_rounding_says_what_it_cannot_tell_apart():
-    assert_answers(audit_of(recorded(MODEL, "plain")), "PASS", "rounding and noise", "nearby checkpoint", "--model")
+    assert_answers(report := audit_of(recorded(MODEL, "plain")), "PASS", "rounding and noise")
+    assert in_order(screen(report)[2], "nearby checkpoint", "--model")
+
+
+def test_a_pass_says_at_once_if_the_ends_were_not_compared(monkeypatch):
+    monkeypatch.setattr("vllm_conformance.reference.swapping.longest_that_fits", lambda model: 40)
+    assert_answers(audit_of(recorded(MODEL, "quiet")[:2]), "PASS", "memory was too small", "2 rollouts")
 
 
 def test_a_trainer_that_replays_the_filters_is_not_shown_as_off():

@@ -189,7 +189,9 @@ def test_the_cache_must_fit_the_gpu_that_holds_most_of_the_layers(monkeypatch):
     from vllm_conformance.reference import model
 
     weights = [SimpleNamespace(is_cuda=True, device=gpu, nbytes=size) for gpu, size in enumerate([9, 1])]
-    monkeypatch.setattr("torch.cuda.mem_get_info", lambda gpu: ([10 * GIB, 70 * GIB][gpu], 80 * GIB))
+    kept = [8 * GIB]  # by torch, from the batch before
+    monkeypatch.setattr("torch.cuda.empty_cache", kept.clear)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda gpu: ([10 * GIB, 70 * GIB][gpu] - sum(kept), 80 * GIB))
     monkeypatch.setattr(model, "cache_bytes_per_token", lambda _: 2**20)
     assert model.longest_that_fits(SimpleNamespace(parameters=lambda: weights)) == 10 * 1024
 

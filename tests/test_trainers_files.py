@@ -17,6 +17,7 @@ from vllm_conformance.commands.audit import audit_sources
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.rollout_files import torch_file
 from vllm_conformance.rollout_files.reading import read_file
+from vllm_conformance.rollout_files.rollout import Unstarted
 from vllm_conformance.wire.routing import decode_routing
 
 RECORDED = Path(__file__).parent / "recorded" / "trainers"
@@ -178,6 +179,7 @@ def test_a_samples_status_and_masks(dump):
             vime_sample(SOURCE[0], status="aborted", response_length=0, rollout_log_probs=None, index=11),
         )
     )
+    assert (found := list(found)).pop(2) == Unstarted(3)
     assert [(each.line, each.id, each.finish_reason, len(each.trained)) for each in found] == [
         (1, 8, "stop", 20),
         (2, 9, "abort", 20),
@@ -299,7 +301,8 @@ def test_a_turn_that_is_unlike_the_next_is_judged_alone(jsonl, first, calls):
 
 def test_a_trace_alone_and_a_failed_episode(jsonl):
     trace = episode([TWO_TURNS[0], said(0, 2, 9) | {"trainer_logprobs": [-1, -2]}])["traces"][0]
-    (found,) = read_file(jsonl({"traces": [], "errors": [{}]}, trace))
+    failed, found = read_file(jsonl({"traces": [], "errors": [{}]}, trace))
+    assert failed == Unstarted(1)
     assert (found.line, found.id, found.trainer_logprobs.tolist()) == (2, "t", [-1, -2])
 
 

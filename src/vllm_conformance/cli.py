@@ -36,7 +36,7 @@ from vllm_conformance.results.folder import RunFolder, new_folder
 from vllm_conformance.results.report import EXIT_STATUS
 from vllm_conformance.results.terminal import changes_screen, last_screen, matrix_screen, upgrade_screen
 from vllm_conformance.results.text import for_a_log
-from vllm_conformance.rollout_files.reading import read_file
+from vllm_conformance.rollout_files.reading import read_files
 from vllm_conformance.runner.arguments import (
     add_audit_options,
     add_check_options,
@@ -229,7 +229,7 @@ def _audit(arguments: argparse.Namespace) -> int:
         **{name: getattr(arguments, name) for name in (*named, "waivers", "baseline", "out")},
         command=command_line(),
     )
-    run = audit_sources([(str(path), read_file(path)) for path in arguments.files], options, _progress)
+    run = audit_sources(read_files(arguments.files), options, _progress)
     print("\n".join(last_screen(run.report, run.folder.path)))
     return EXIT_STATUS[run.report.verdict]
 

@@ -1,12 +1,16 @@
 """Turns what the clauses of an audit concluded into outcomes and findings."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from vllm_conformance.auditing.inspection import Conclusion, Inspector
 from vllm_conformance.auditing.spool import Spool
 from vllm_conformance.judging.judge import Judgement
 from vllm_conformance.results.report import ClauseResult, Finding, Outcome
+
+_MOST_PLACES, _MOST_PLACES_TOLD = 10_000, 5
 
 
 def judgement_of(inspector: Inspector, conclusion: Conclusion) -> Judgement:
@@ -71,3 +75,18 @@ def with_rollouts(finding: Finding, labels: Sequence[str | int], spool: Spool) -
     named = "" if clearest.id is None else f"rollout {clearest.id} in "
     where = ", ".join(filter(None, [f"{named}{clearest.file}, line {clearest.line}", finding.where]))
     return replace(finding, where=where, rollouts=[labels[nth] for nth in sorted(map(int, finding.seen_in))])
+
+
+def sharing_a_name(findings: Sequence[Finding], labels: Sequence[str | int], spool: Spool) -> list[dict[str, Any]]:
+    """Where the rollouts at fault lie whose name is another's too, as when each file counts its ids from 0."""
+    at_fault = sorted({int(nth) for each in findings for nth in each.seen_in})
+    names = {labels[nth] for nth in at_fault}
+    uses = Counter(filter(names.__contains__, labels))
+    shared = [nth for nth in at_fault if uses[labels[nth]] > 1][:_MOST_PLACES]
+    return [{"rollout": labels[nth], "file": (each := spool[nth]).file, "line": each.line} for nth in shared]
+
+
+def note_on_names(places: Sequence[dict[str, Any]]) -> list[str]:
+    told = [f"{each['rollout']} in {each['file']}, line {each['line']}" for each in places[:_MOST_PLACES_TOLD]]
+    told += ["and more, in audit.ambiguous of report.json"] * (len(places) > len(told))
+    return [f"Some ids belong to several rollouts. Of those, the ones at fault are {'; '.join(told)}."] * bool(told)

@@ -1,5 +1,6 @@
 """The options of an audit."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from vllm_conformance.contract.target import LogprobsMode, Precision
 from vllm_conformance.contract.tolerance import MOST_NOISE
 from vllm_conformance.errors import ConformanceError
-from vllm_conformance.reference.launch import DEVICES, is_device
+from vllm_conformance.reference.launch import DEVICES, DTYPES, is_device
 
 MODES = {
     str(mode): mode
@@ -50,7 +51,9 @@ class AuditOptions:
             f"The logprobs mode must be one of {', '.join(MODES)}.": self.logprobs_mode not in (None, *MODES),
             f"The precision must be one of {', '.join(PRECISIONS)}.": self.precision not in PRECISIONS,
             f"The noise must be from 0 to {MOST_NOISE}.": not 0 <= self.noise <= MOST_NOISE,
-            "The budget must be a positive number of minutes.": self.budget is not None and not self.budget > 0,
+            "The budget must be a positive number of minutes.": self.budget is not None and not 0 < self.budget < 1e99,
+            "The largest KL must be a positive number.": self.max_kl is not None and not 0 < self.max_kl < math.inf,
+            f"The reference's dtype must be one of {', '.join(DTYPES)}.": self.reference_dtype not in DTYPES,
             f"The reference must be one of {DEVICES}.": not is_device(self.reference),
             "An audit compares the rollouts with transformers, so --reference cannot be off.": self.reference == "off",
         }

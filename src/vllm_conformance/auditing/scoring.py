@@ -7,6 +7,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
 from typing import IO, Any
 
 from vllm_conformance.auditing.asking import Question, answer, question, rival_jobs
@@ -21,6 +23,7 @@ from vllm_conformance.reference.launch import orders_for, score_batches
 from vllm_conformance.reference.left_out import LeftOut
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
+from vllm_conformance.servers.weight_sizes import parameters_in
 from vllm_conformance.wire.policy import Policy
 
 _BATCH_TOKENS = 16_000
@@ -36,7 +39,9 @@ class Scoring:
     def __init__(
         self, spool: Spool, entries: Sequence[ModelEntry], target: Target, options: AuditOptions, say: Say
     ) -> None:
+        """It fetches and checks every checkpoint, so that a bad one is named before any work. `spool` may be empty."""
         self._spool, self._entries, self._target, self._options, self._say = spool, entries, target, options, say
+        self._orders = [self._checked_orders(entry) for entry in entries]
         self._tokens, self._busy_seconds = 0, 0.0
         """Of the pass that is under way."""
         self._told = time.monotonic()
@@ -62,7 +67,7 @@ class Scoring:
 
     def _members(self, seconds: float | None) -> Iterator[list[Audited]]:
         """The other checkpoints come first and leave their scores on disk, since only one is in memory at a time."""
-        due, *others = [self._orders(entry) for entry in self._entries]
+        due, *others = [replace(each, longest=self._spool.longest) for each in self._orders]
         dealt: list[list[int]] = []
         work = len(others) + _PASSES_OF_THE_FIRST if others else 1
         plan: Iterable[list[int]] = self._dealing(dealt, seconds and seconds / work)
@@ -79,12 +84,12 @@ class Scoring:
                 answer(questions, scores, rivals, self.summary["fits"], self._options.noise, self.left_out)
                 yield [each.member for each in questions]
 
-    def _orders(self, entry: ModelEntry) -> Orders:
+    def _checked_orders(self, entry: ModelEntry) -> Orders:
         assert self._target.model
         options, size, precision = self._options, self._target.model.vocab_size, str(self._target.precision)
-        return orders_for(
-            entry, options.reference, options.reference_dtype, size, self._say, precision, self._spool.longest
-        )
+        orders = orders_for(entry, options.reference, options.reference_dtype, size, self._say, precision, 0)
+        parameters_in(Path(orders.location))
+        return orders
 
     def _dealing(self, dealt: list[list[int]], seconds: float | None) -> Iterator[list[int]]:
         """With `seconds`, a random sample that this pass takes about so long to score."""
@@ -134,7 +139,8 @@ class Scoring:
             left = f"; the rest would take about {minutes:,} min" * (0 < tokens < total)
             self._say(f"Scored {math.floor(100 * tokens / total)}% of the tokens with {entry.name}{left}")
 
-        self._say(f"Scoring {len(self._spool):,} rollouts with {entry.name}")
+        sample = f"a {self._options.budget:g}-minute sample of " if self._options.budget else ""
+        self._say(f"Scoring {sample}{len(self._spool):,} rollouts with {entry.name}")
         with closing(score_batches(orders, asked(), tell)) as answers:
             for self.summary, scores in answers:
                 questions = waiting.popleft()

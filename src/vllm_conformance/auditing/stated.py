@@ -32,7 +32,7 @@ def stated_mode(options: AuditOptions, trainer: str | None) -> tuple[str, str]:
 
 
 def require_one_mode(options: AuditOptions, formats: Iterable[str]) -> None:
-    if len(assumed := {stated_mode(options, each)[0]: each for each in formats}) > 1:
+    if len(assumed := {stated_mode(options, each)[0]: each for each in sorted(formats)}) > 1:
         told = " and ".join(f"{mode} for {name}'s format" for mode, name in assumed.items())
         raise ConformanceError(f"The files would be taken as {told}. Give --logprobs-mode, or audit them one by one.")
 

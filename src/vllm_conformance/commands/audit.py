@@ -1,10 +1,12 @@
 """`audit FILE...`: judges a trainer's saved rollouts, and writes an ordinary run folder."""
 
+import errno
 import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib import metadata
@@ -14,7 +16,7 @@ from typing import Any
 
 from vllm_conformance.auditing.clauses import INSPECTORS
 from vllm_conformance.auditing.figures import Figures
-from vllm_conformance.auditing.findings import judgement_of, told_once, with_rollouts
+from vllm_conformance.auditing.findings import judgement_of, note_on_names, sharing_a_name, told_once, with_rollouts
 from vllm_conformance.auditing.inspection import Audited
 from vllm_conformance.auditing.intake import Intake, Source
 from vllm_conformance.auditing.logprobs import EngineLogprobs
@@ -30,12 +32,12 @@ from vllm_conformance.judging.compare import require_same_model
 from vllm_conformance.judging.conclude import conclude
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.tally import each_note_once
-from vllm_conformance.judging.waivers import load_waivers
+from vllm_conformance.judging.waivers import read_waivers, require_waivable
 from vllm_conformance.reference.launch import is_installed
 from vllm_conformance.reference.left_out import GAPS
 from vllm_conformance.results.folder import DEFAULT_PARENT, RunFolder
 from vllm_conformance.results.merge import point_to_findings
-from vllm_conformance.results.report import EDITION, Report
+from vllm_conformance.results.report import EDITION, Report, Waiver
 from vllm_conformance.rollout_files.rollout import Rollout
 from vllm_conformance.runner.suites import all_clauses, clause_bodies
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
@@ -47,7 +49,7 @@ _NOT_INSTALLED = 'An audit needs torch and accelerate. Run pip install ".[refere
 
 def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) -> StoredRun:
     """Whatever is wrong with the options, or makes a whole file useless, is said before a folder is made."""
-    started, clock = time.time(), time.monotonic()
+    started = time.time()
     seconds = options.budget and 60 * options.budget
     if not is_installed():
         raise ConformanceError(_NOT_INSTALLED)
@@ -56,8 +58,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     entries = list(
         {(entry := resolve_model(name, options.models_file)).name: entry for name in options.models}.values()
     )
-    known = [*(each.id for each in all_clauses([])), *(each.id for each in INSPECTORS)]
-    waivers = load_waivers(options.waivers, known) if options.waivers else []
+    waivers = _waivers(options.waivers) if options.waivers else []
     baseline = StoredRun.open(options.baseline) if options.baseline else None
 
     intake = Intake(sources, say)
@@ -71,15 +72,15 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     if baseline:
         require_same_model(baseline, target, {"source": entries[0].source})
 
-    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as scratch:
+    with _naming_a_full_disk(), tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as scratch:
         spool, rules = Spool(file), ReplyRules(clause_bodies([]), target, options)
+        scoring, clock = Scoring(spool, entries, target, options, say), time.monotonic()
         for chunk in chain([first], chunks):
+            require_one_mode(options, intake.formats)
             members = [_spooled(rollout, spool, options) for rollout in chunk]
             rules.read(members)
             for inspector in inspectors:
                 inspector.read(members)
-        require_one_mode(options, [each["format"] for each in intake.files if each["format"]])
-        scoring = Scoring(spool, entries, target, options, say)
         figures = Figures(target, spool, intake.labels, scratch)
         for batch in scoring.batches(seconds and max(seconds - (time.monotonic() - clock), seconds / 2)):
             for inspector in inspectors:
@@ -92,7 +93,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
         judgements = [*map(judgement_of, inspectors, conclusions), *rules.conclude()]
         found = told_once(finding for each in judgements for finding in each.findings)
         findings = [with_rollouts(each, intake.labels, spool) for each in found]
-        shown = figures.conclude(findings)
+        shown, ambiguous = figures.conclude(findings), sharing_a_name(findings, intake.labels, spool)
 
     report = Report(
         _settings(options, entries, started),
@@ -103,7 +104,12 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
             *intake.problems(),
             *(f"{each.result.id}: {each.cut_short}" for each in judgements if each.cut_short),
         ],
-        notes=[*_left_out(scoring.left_out.counts), *each_note_once(judgements)],
+        notes=[
+            *intake.notes(),
+            *_left_out(scoring.left_out.counts),
+            *note_on_names(ambiguous),
+            *each_note_once(judgements),
+        ],
         waivers=waivers,
         edition=EDITION,
     )
@@ -117,6 +123,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     report.audit = {
         "files": intake.files,
         "damaged": [asdict(each) for each in intake.damage],
+        "ambiguous": ambiguous,
         "rollouts": {"read": len(intake.labels), "sampled": counts["sampled"], "compared": counts["compared"]},
         "tokens": {"read": sum(each["tokens"] for each in intake.files), "compared": counts["tokens"]},
         "left_out": scoring.left_out.counts,
@@ -141,6 +148,28 @@ def _require_room(out: Path) -> None:
     nearest = next(each for each in (out.absolute(), *out.absolute().parents) if each.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise ConformanceError(f"Cannot make the run folder {out}: {nearest} is no folder that can be written to.")
+
+
+@contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise ConformanceError(
+            f"Cannot keep the rollouts in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with about as much room as the files take."
+        ) from error
+
+
+def _waivers(path: Path) -> list[Waiver]:
+    """The file may serve live runs too, so a clause of a family that is not ours is taken for one of a `--suite`."""
+    waivers, ours = read_waivers(path), [each.id for each in all_clauses([])] + [each.id for each in INSPECTORS]
+    families = {"client", *(each.partition(".")[0] for each in ours)}
+    theirs = [each.clause for each in waivers if each.clause and each.clause.partition(".")[0] not in families]
+    require_waivable(path, waivers, [*ours, *theirs])
+    return waivers
 
 
 def _spooled(rollout: Rollout, spool: Spool, options: AuditOptions) -> Audited:

@@ -31,6 +31,7 @@ NOT_INSTALLED = (
     'run pip install ".[reference]" in a clone of vllm-conformance, then vllm-conformance score RUN'
 )
 DEVICES = "auto, off, cpu, cuda, cuda:N, balanced, sequential, or a device map in JSON"
+DTYPES = ("auto", "float32", "bfloat16")
 
 
 def is_installed() -> bool:

@@ -17,7 +17,7 @@ from vllm_conformance.reference.jobs import Orders
 from vllm_conformance.reference.placement import Placement, arrange
 from vllm_conformance.reference.placement import place as place
 from vllm_conformance.servers.room import GIB, free_memory
-from vllm_conformance.servers.weight_sizes import count_parameters
+from vllm_conformance.servers.weight_sizes import parameters_in
 
 _FOR_ONE_CHUNK = GIB
 _ALWAYS_FITS = 2048
@@ -27,7 +27,7 @@ _ALWAYS_FITS = 2048
 def load_model(orders: Orders) -> Any:
     folder = Path(orders.location)
     torch.cuda.empty_cache()  # What an earlier checkpoint held would count as taken.
-    parameters = _count_parameters(folder)
+    parameters = parameters_in(folder)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=orders.trust_remote_code)
     if (size := config.get_text_config().vocab_size) != orders.vocab_size:
         raise ConformanceError(f"{folder} has a vocabulary of {size}, but the served model's is {orders.vocab_size}.")
@@ -56,6 +56,7 @@ def load_model(orders: Orders) -> Any:
 
 def longest_that_fits(model: Any) -> int:
     """The tokens whose cache has room beside the weights. Running out would end the pass, or a server beside it."""
+    torch.cuda.empty_cache()  # What torch keeps from the batch before would count as taken.
     weights = Counter[torch.device]()
     for parameter in (each for each in model.parameters() if each.is_cuda):
         weights[parameter.device] += parameter.nbytes
@@ -127,10 +128,3 @@ def _first_line(error: Exception) -> str:
 
 def _unmapped(*arguments: Any, **options: Any) -> Any:
     return safe_open(*arguments, **options | {"backend": "pread"})
-
-
-def _count_parameters(folder: Path) -> int:
-    files = [file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith("consolidated")]
-    if not files:
-        raise ConformanceError(f"The weights are missing: {folder} has no .safetensors file.")
-    return count_parameters(files)

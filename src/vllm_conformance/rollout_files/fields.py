@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from vllm_conformance.rollout_files.rollout import Damage, Rollout
+from vllm_conformance.rollout_files.rollout import Damage, Found, Rollout, Unstarted
 from vllm_conformance.wire.npy import encode_array
 from vllm_conformance.wire.table import Flags, Floats
 
@@ -31,9 +31,11 @@ class Place(NamedTuple):
     line: int
 
 
-def or_damage(read: Callable[[Any, Place], Iterable[Rollout]], record: Any, place: Place) -> Iterator[Rollout | Damage]:
+def or_damage(read: Callable[[Any, Place], Iterable[Rollout]], record: Any, place: Place) -> Iterator[Found]:
     try:
-        yield from read(record, place)
+        rollouts = iter(read(record, place))
+        yield next(rollouts, Unstarted(place.line))
+        yield from rollouts
     except UnreadableError as error:
         yield Damage(*place, printable(str(error)))
 
@@ -138,7 +140,7 @@ def sound_rollout(
         prompt_ids,
         token_ids,
         floats(logprobs),
-        id=printable(id) if isinstance(id, str) else id,
+        id=printable(id) or None if isinstance(id, str) else id,
         loss_mask=None if mask is None or mask.all() else mask,
         trainer_logprobs=None if trainer_logprobs is None else floats(trainer_logprobs),
         **rest,

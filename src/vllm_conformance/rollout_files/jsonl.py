@@ -10,7 +10,7 @@ import msgspec
 from vllm_conformance.rollout_files import nemo_rl, own, prime_rl
 from vllm_conformance.rollout_files.fields import Place, UnreadableError, or_damage
 from vllm_conformance.rollout_files.refusals import for_text_only
-from vllm_conformance.rollout_files.rollout import Damage, Rollout
+from vllm_conformance.rollout_files.rollout import Damage, Found, Rollout
 
 LONGEST_LINE = 2**27
 """In characters."""
@@ -26,7 +26,7 @@ _READERS = {
 }
 
 
-def read_lines(file: io.BufferedReader, name: str) -> Iterator[Rollout | Damage]:
+def read_lines(file: io.BufferedReader, name: str) -> Iterator[Found]:
     # Windows PowerShell writes UTF-16. A bad byte of UTF-8 is kept, so that it spoils only its own line.
     is_utf16 = file.peek(4).startswith((b"\xff\xfe{\x00", b"\xfe\xff\x00{"))
     encoding, errors = ("utf-16", "replace") if is_utf16 else ("utf-8", "surrogateescape")

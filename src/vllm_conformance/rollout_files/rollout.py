@@ -45,3 +45,13 @@ class Damage:
     file: str
     line: int
     problem: str
+
+
+@dataclass(frozen=True)
+class Unstarted:
+    """A sample or an episode that was aborted, or failed, before it had a token. It is only counted."""
+
+    line: int
+
+
+Found = Rollout | Damage | Unstarted

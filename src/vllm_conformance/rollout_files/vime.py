@@ -21,7 +21,7 @@ from vllm_conformance.rollout_files.fields import (
     or_damage,
     sound_rollout,
 )
-from vllm_conformance.rollout_files.rollout import Damage, Rollout
+from vllm_conformance.rollout_files.rollout import Found, Rollout
 
 _FINISH_REASONS = {"completed": "stop", "truncated": "length", "aborted": "abort"}
 
@@ -38,7 +38,7 @@ class _Sample(msgspec.Struct):
     multimodal_train_inputs: Any = None
 
 
-def read_dump(dump: Any, file: str) -> Iterator[Rollout | Damage]:
+def read_dump(dump: Any, file: str) -> Iterator[Found]:
     if not (isinstance(dump, dict) and isinstance(samples := dump.get("samples"), list)):
         raise UnreadableError("it has no list of samples. vime and slime write one with --save-debug-rollout-data")
     read = partial(_read_sample, trainer="slime" if any(map(_came_from_sglang, samples)) else "vime")
@@ -46,7 +46,7 @@ def read_dump(dump: Any, file: str) -> Iterator[Rollout | Damage]:
     # The samples of one agent share an index, and so do those of several evaluation sets.
     ids = [each.id for each in found if isinstance(each, Rollout)]
     is_unique = len(set(ids)) == len(ids)
-    return iter([each if is_unique or isinstance(each, Damage) else replace(each, id=None) for each in found])
+    return iter([replace(each, id=None) if isinstance(each, Rollout) and not is_unique else each for each in found])
 
 
 def _came_from_sglang(sample: Any) -> bool:

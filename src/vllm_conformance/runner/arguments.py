@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_conformance.auditing.options import MODES, PRECISIONS, USUAL_NOISE
 from vllm_conformance.options import PROFILES
-from vllm_conformance.reference.launch import DEVICES, is_device
+from vllm_conformance.reference.launch import DEVICES, DTYPES, is_device
 
 _PROFILE_HELP = "quick (default); deep adds long rollouts, large groups and crowds; nightly is deep with far more cases"
 
@@ -86,9 +86,7 @@ def add_reference_options(add: Callable[..., Any]) -> None:
         default="auto",
         help=f"where transformers runs: {DEVICES}",
     )
-    add(
-        "--reference-dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="default: float32 if it fits"
-    )
+    add("--reference-dtype", choices=DTYPES, default="auto", help="default: float32 if it fits")
     add("--max-kl", metavar="X", type=_positive, help="also fail if the rollouts' KL from the reference is above this")
 
 

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import threading
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from vllm_conformance.servers.process import ProcessGroup, Say, killing
 
 WORKER = Path(__file__).with_name("hub_worker.py")
 _STALL_SECONDS = 600
+_USING_THE_RESIDENT = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -61,29 +63,38 @@ def ask_worker(
 
 def ask_resident_worker(task: Literal["template", "pieces"], model: str, **arguments: object) -> dict[str, Any]:
     """For many small questions about files that are already here: transformers loads only once."""
-    worker = _resident_worker()
-    assert worker.stdin and worker.stdout
-    with contextlib.suppress(BrokenPipeError):
-        worker.stdin.write(json.dumps([task, model, arguments]).encode() + b"\n")
-        worker.stdin.flush()
-    if not (line := worker.stdout.readline()):
-        raise ConformanceError(f"Loading {model} ended with status {worker.wait()}.")
+    with _USING_THE_RESIDENT:
+        worker = _resident_worker()
+        assert worker.stdin and worker.stdout
+        with contextlib.suppress(BrokenPipeError):
+            worker.stdin.write(json.dumps([task, model, arguments]).encode() + b"\n")
+            worker.stdin.flush()
+        if not (line := worker.stdout.readline()):
+            raise ConformanceError(f"Loading {model} ended with status {worker.wait()}.")
     return _result(line)
 
 
 def start_resident_worker() -> None:
     """Its imports take seconds, which can pass while the server is probed."""
-    _resident_worker()
+    with _USING_THE_RESIDENT:
+        _resident_worker()
+
+
+@atexit.register
+def end_resident_worker() -> None:
+    """A later question starts another."""
+    with _USING_THE_RESIDENT:
+        if _resident_worker.cache_info().currsize:
+            _resident_worker().kill()
+            _resident_worker().communicate()
+            _resident_worker.cache_clear()
 
 
 @cache
 def _resident_worker() -> subprocess.Popen[bytes]:
     """However we end, its input closes, and it ends too."""
     pipe = subprocess.PIPE
-    worker = subprocess.Popen([sys.executable, "-P", WORKER], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-    atexit.register(worker.communicate)
-    atexit.register(worker.kill)
-    return worker
+    return subprocess.Popen([sys.executable, "-P", WORKER], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
 
 
 def _result(answer: bytes) -> dict[str, Any]:

@@ -66,6 +66,17 @@ def count_parameters(files: Iterable[Path]) -> int:
     return count
 
 
+def parameters_in(folder: Path) -> int:
+    """Raises if the folder's weights are missing or cannot be read."""
+    files = [file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith("consolidated")]
+    if not files:
+        raise ConformanceError(f"The weights are missing: {folder} has no .safetensors file.")
+    if not (folder / "model.safetensors").is_file() and (folder / _INDEX).is_file():
+        for name in sorted(name for name in _shards(folder) if not (folder / name).is_file()):
+            raise ConformanceError(f"The weights are incomplete: {folder} lacks {name}.")
+    return count_parameters(files)
+
+
 def _of_folder(folder: Path) -> Weights:
     """Whoever loads the model says what is wrong with its files."""
     files = [folder / name for name in _shards(folder)]

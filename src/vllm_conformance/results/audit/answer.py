@@ -5,7 +5,7 @@ import re
 from vllm_conformance.results.report import Finding, Report
 
 LOGPROBS = "audit.logprobs"
-_FIGURES = r" \((that takes )?the mean gap [^()]*\)"
+_FIGURES = r" \(((that takes )?the mean gap|[\d,]+ of [\d,]+ draws) [^()]*\)"
 _FULL_STOP = r"\. (?=[A-Z])"
 
 
@@ -74,9 +74,12 @@ def _sample(report: Report) -> list[str]:
 
 def _left_out(report: Report) -> list[str]:
     rollouts = report.audit["rollouts"]
+    parts = []
     if 0 < rollouts["compared"] < rollouts["sampled"]:
-        return [f"{counted(rollouts['sampled'] - rollouts['compared'], 'other')} had no logprob that could be compared"]
-    return []
+        parts.append(f"{counted(rollouts['sampled'] - rollouts['compared'], 'other')} had no logprob to compare")
+    if late := report.audit["left_out"].get("memory"):
+        parts.append(f"the memory was too small to compare the last tokens of {counted(late['sequences'], 'rollout')}")
+    return parts
 
 
 def _without_a_counted_fault(report: Report) -> list[str]:
@@ -104,7 +107,5 @@ def _without_a_counted_fault(report: Report) -> list[str]:
     if not gap["above_rounding"]:
         return [f"all is rounding in {compared}: {sizes}, and {rounding}"]
     return [
-        f"all is rounding and noise in {compared}, as far as can be told: {sizes}, where {rounding}, "
-        f"and {gap['healthy']:.2g} with the noise that is allowed",
-        "a nearby checkpoint would look the same, so give any that you suspect as a second --model",
+        f"all is rounding and noise in {compared}: {sizes}, and {rounding} ({gap['healthy']:.2g} with allowed noise)"
     ]

@@ -11,6 +11,7 @@ from vllm_conformance.results.report import Finding, Report
 Fact = tuple[str, str]
 
 _MOST_NAMED, _LONGEST_NAME = 5, 120
+_NEARBY = "a nearby checkpoint would look like this noise, so give any that you suspect as a second --model"
 _FORMATS = {"vllm-conformance": "our own format"}
 
 
@@ -54,6 +55,7 @@ def of_the_audit(report: Report) -> list[Fact]:
     return [
         *(("Fits", each) for each in _checkpoints(report)),
         *(("Routing", each) for each in _replay(audit.get("routing", {}))),
+        *(("Limit", each) for each in [_NEARBY] if not report.findings and audit["gap"]["above_rounding"]),
         ("Read", _read(audit)),
         ("Logprobs", f"{mode['mode']} ({mode['known']})"),
     ]
