@@ -29,18 +29,12 @@ QUICK = {
 
 _FAINT = "one step moves the logprobs little more than the noise that an audit excuses"
 FALL_SHORT = {
-    ("mini-qwen3", "one-step-away"): _FAINT,
     ("mini-qwen3", "some-one-step-away"): _FAINT,
     ("mini-qwen3", "second-half-a-step-away"): _FAINT,
     ("mini-qwen3", "second-half-a-step-away-named"): _FAINT,
-    ("mini-qwen3", "engine-one-step-away-trainer-right"): _FAINT,
     ("mini-qwen3", "one-a-step-away-among-200"): _FAINT,
     ("mini-qwen3", "penalty-processed"): "it fails, but with no cause",
-    ("mini-qwen3-moe", "one-step-away"): _FAINT,
     ("mini-qwen3-moe", "some-one-step-away"): _FAINT,
-    ("mini-qwen3-moe", "trainer-one-step-behind"): _FAINT,
-    ("mini-qwen3-moe", "engine-one-step-away-trainer-right"): _FAINT,
-    ("mini-qwen3-moe", "three-steps-away"): "one rollout is taken for a hidden min_p",
 }
 
 

@@ -85,7 +85,7 @@ class Explainer:
         A guess that fits is named even where noise could excuse the gap, since noise would not have that pattern."""
         if not sequences:
             return {}
-        gaps, blamed = Gaps(sequences, tolerance), dict[int, Blame]()
+        gaps, blamed = Gaps(sequences, tolerance).without_needless_wobble(), dict[int, Blame]()
         everyone = np.ones(len(gaps), bool)
         failing, rivals = gaps.failing(everyone), list(guesses.rivals(gaps))
         only_rounds = not failing.any() and gaps.hold_together(gaps.errors, gaps.rounding)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +21,7 @@ _A_RUN = 20.0
 _HUGE, _STEADY = 3, 10
 _LEAST_EXPOSURE = 0.05
 _CALMEST = 0.3
+_FEWEST_FOR_TYPICAL = 6
 _LEAST_SPREAD = 0.004
 _TRUST = 0.6
 """The errors of one sequence are not independent, so each token counts for less than a whole piece of evidence."""
@@ -69,6 +71,17 @@ class Gaps:
     def wobble(self) -> Floats:
         """How far rounding noise moved the reference itself; NaN where that was not measured."""
         return self.column(lambda each: each.scores.wobble or np.full(len(each.rows), np.nan)) * self.scale
+
+    def without_needless_wobble(self) -> "Gaps":
+        """Wobble excuses the rare sequence that sits on an edge. Where the typical one is off, it would only hide the
+        gap, and in a small file every sequence has been given it."""
+        if len(self) < _FEWEST_FOR_TYPICAL or np.isnan(self.wobble).all():
+            return self
+        sizes = np.minimum(np.abs(self.track.signed), self.tolerance.token)
+        if np.median(self.sums(sizes) / self.lengths) <= self.tolerance.mean:
+            return self
+        plain = [replace(each, scores=replace(each.scores, wobble=None)) for each in self.sequences]
+        return Gaps(plain, self.tolerance)
 
     def beyond_wobble(self, differences: Floats) -> Floats:
         return np.copysign((np.abs(differences) - np.nan_to_num(self.wobble)).clip(min=0), differences)

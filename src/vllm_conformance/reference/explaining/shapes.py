@@ -6,12 +6,14 @@ from enum import IntEnum
 
 import numpy as np
 
-from vllm_conformance.checks.track import Floats, Integers, Mask
+from vllm_conformance.checks.track import Floats, Mask
 from vllm_conformance.reference.explaining.gaps import Gaps, shares
 
 _FEWEST_IN_A_PART = 4
 _SCATTERED = 0.03
-_CLEARLY, _FEWEST_OF_A_KIND = 3, 30
+_CLEARLY = 3
+_FEWEST_LOSERS, _FEWEST_NEW = 10, 60
+_OFTEN, _FAR_OFTENER = 0.3, 20
 _ALIKE = 0.75
 _SURE = 0.95
 _SEVERAL, _COMMON = 3, 0.05
@@ -68,22 +70,16 @@ def looks_penalised(gaps: Gaps, indexes: Sequence[int]) -> bool:
     """A penalty takes mass from the tokens that came before, so that a new token can only gain."""
     if not indexes or any(gaps.sequences[index].job.is_edited for index in indexes):
         return False
-    kinds = np.zeros(len(gaps.served))  # 1 for a new token, and -1 for one that is in the output already
+    new, old = np.zeros((2, len(gaps.served)), bool)
     for index in indexes:
         job = (each := gaps.sequences[index]).job
         tokens = np.append(job.tokens[: job.first_row + 1 + job.offsets[-1]], job.ids[-1][0])
-        is_new, is_new_in_output = (_first_times(part) for part in (tokens, tokens[job.first_row + 1 :]))
-        places = job.offsets[each.rows.filled]
-        kinds[gaps.of(index)] = 1.0 * is_new[job.first_row + 1 + places] - ~is_new_in_output[places]
+        is_first = np.isin(job.first_row + 1 + job.offsets[each.rows.filled], np.unique(tokens, return_index=True)[1])
+        new[gaps.of(index)], old[gaps.of(index)] = is_first, ~is_first
     loses, gains = gaps.track.signed < -_CLEARLY * gaps.spread, gaps.track.signed > _CLEARLY * gaps.spread
-    new, old = kinds > 0, kinds < 0
-    if min(new.sum(), old.sum()) < _FEWEST_OF_A_KIND:
+    if loses[old].sum() < _FEWEST_LOSERS or new.sum() < _FEWEST_NEW:
         return False
-    return bool(loses[old].mean() > 0.4 and loses[new].mean() < 0.02 and gains[new].mean() > 0.1)
-
-
-def _first_times(tokens: Integers) -> Mask:
-    return np.isin(np.arange(len(tokens)), np.unique(tokens, return_index=True)[1])
+    return bool(loses[old].mean() > max(_FAR_OFTENER * loses[new].mean(), 2 * gains[old].mean(), _OFTEN))
 
 
 def _weigh(gains: Floats) -> tuple[list[float], dict[Shape, int]]:
