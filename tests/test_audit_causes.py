@@ -33,7 +33,7 @@ FALL_SHORT = {
     ("mini-qwen3", "second-half-a-step-away"): _FAINT,
     ("mini-qwen3", "second-half-a-step-away-named"): _FAINT,
     ("mini-qwen3", "one-a-step-away-among-200"): _FAINT,
-    ("mini-qwen3", "penalty-processed"): "it fails, but with no cause",
+    ("mini-qwen3", "penalty-processed"): "a miniature seldom repeats a token, so only some rollouts show the penalty",
     ("mini-qwen3-moe", "some-one-step-away"): _FAINT,
 }
 
@@ -72,3 +72,11 @@ def test_the_example_has_a_hidden_top_k_in_two_groups(tmp_path):
     assert (ended.status, finding["cause"]) == (1, "hidden-filter")
     assert finding["rollouts"] == [f"prompt{group}-{nth}" for group in (2, 6) for nth in range(4)]
     assert "top_k 20" in finding["likely_cause"]
+
+
+def test_a_hidden_penalty_is_named():
+    file = FILES["mini-qwen3", "penalty-processed"]
+
+    report = audit_of(file.lines, logprobs_mode=file.mode, sampling=file.sampling)
+
+    assert [finding.cause for finding in report.findings] == ["hidden-penalty"]

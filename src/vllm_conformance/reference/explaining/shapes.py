@@ -12,7 +12,7 @@ from vllm_conformance.reference.explaining.gaps import Gaps, shares
 _FEWEST_IN_A_PART = 4
 _SCATTERED = 0.03
 _CLEARLY = 3
-_FEWEST_LOSERS, _FEWEST_NEW = 10, 60
+_FEWEST_LOSERS, _FEWEST_NEW = 5, 60
 _OFTEN, _FAR_OFTENER = 0.3, 20
 _ALIKE = 0.75
 _SURE = 0.95
