@@ -31,6 +31,8 @@ _JUDGED_TOKENS, _JUDGED_ROLLOUTS, _MOST_HELD_TOKENS = 16_000, 8, 500_000
 """So many are judged together, so that the pooled limits bite and a rollout has others to be held against."""
 _SMALL_BATCH = 1_000
 _BATCHES_IN_A_BUDGET = 8
+_OUTWEIGHS_LOADING = 120
+"""In seconds."""
 _PASSES_OF_THE_FIRST = 2.5
 """The first checkpoint's work, in passes of another: it is scored again in the engine's precision."""
 
@@ -136,7 +138,8 @@ class Scoring:
                 share = min(passed / (passes * sum(len(job.tokens) for job in jobs)), 1)
                 tokens += share * sum(self._spool.tokens(each.member.nth) for each in waiting[0])
             minutes = math.ceil((total - tokens) / max(tokens, 1) * (self._told - started) / 60)
-            left = f"; the rest would take about {minutes:,} min" * (0 < tokens < total)
+            is_telling = not self._options.budget and (self._tokens or self._told - started > _OUTWEIGHS_LOADING)
+            left = f"; the rest will take about {minutes:,} min" * bool(is_telling and 0 < tokens < total)
             self._say(f"Scored {math.floor(100 * tokens / total)}% of the tokens with {entry.name}{left}")
 
         sample = f"a {self._options.budget:g}-minute sample of " if self._options.budget else ""
@@ -144,6 +147,8 @@ class Scoring:
         with closing(score_batches(orders, asked(), tell)) as answers:
             for self.summary, scores in answers:
                 questions = waiting.popleft()
+                if not self._tokens:  # Loading the model is no part of the pace.
+                    started = time.monotonic() - self.summary["busy_seconds"]
                 self._tokens += sum(self._spool.tokens(each.member.nth) for each in questions)
                 self._busy_seconds += max(self.summary.pop("busy_seconds"), 1e-3)
                 tell()
