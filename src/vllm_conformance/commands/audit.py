@@ -89,6 +89,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
             compared = [each.engine for each in batch.members if each.engine and each.is_compared]
             counts.update(sampled=len(batch.members), compared=len(compared))
             counts.update(tokens=sum(len(each.rows.filled) for each in compared))
+            del batch, compared  # They would stay in memory while the next two batches are gathered.
         conclusions = [each.conclude() for each in inspectors]
         judgements = [*map(judgement_of, inspectors, conclusions), *rules.conclude()]
         found = told_once(finding for each in judgements for finding in each.findings)
@@ -159,7 +160,7 @@ def _naming_a_full_disk() -> Iterator[None]:
             raise
         raise ConformanceError(
             f"Cannot keep the rollouts in {tempfile.gettempdir()}: {error.strerror}. "
-            "Set TMPDIR to a folder with about as much room as the files take."
+            "Set TMPDIR to a folder with room for about twice the files."
         ) from error
 
 
