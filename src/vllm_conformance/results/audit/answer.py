@@ -76,7 +76,7 @@ def _left_out(report: Report) -> list[str]:
     rollouts = report.audit["rollouts"]
     parts = []
     if 0 < rollouts["compared"] < rollouts["sampled"]:
-        parts.append(f"{counted(rollouts['sampled'] - rollouts['compared'], 'other')} had no logprob to compare")
+        parts.append(f"{counted(rollouts['sampled'] - rollouts['compared'], 'other')} could not be compared")
     if late := report.audit["left_out"].get("memory"):
         parts.append(f"the memory was too small to compare the last tokens of {counted(late['sequences'], 'rollout')}")
     return parts
