@@ -162,6 +162,8 @@ def _convinces(guess: Guess, differences: Floats, gaps: Gaps, members: Mask, evi
         return False
     if not gaps.hold_together(gaps.beyond_wobble(differences)[tokens], gaps.tolerance):
         return False
+    if np.median(np.abs(after)) > gaps.tolerance.sequence:  # On a few tokens, the pooled limits are very wide.
+        return False
     if guess.explanation.subject == guesses.OTHER_CHECKPOINT:  # Nothing was fitted, so it only has to be nearer.
         return True
     beyond_rounding = fails or not gaps.hold_together(gaps.errors[tokens], gaps.rounding)
