@@ -27,11 +27,16 @@ class Question:
     member: Audited
     engine: Asked | None
     trainer: Asked | None
+    unpaired: Asked | None = None
 
     @property
     def jobs(self) -> list[Job]:
-        """Both have the same tokens, so they share one pass."""
-        return [each.job for each in (self.engine, self.trainer) if each]
+        """They have the same tokens, so they share one pass."""
+        return [each.job for each in self.sides if each]
+
+    @property
+    def sides(self) -> tuple[Asked | None, ...]:
+        return self.engine, self.trainer, self.unpaired
 
 
 def question(member: Audited, target: Target, left_out: LeftOut) -> Question:
@@ -54,7 +59,15 @@ def question(member: Audited, target: Target, left_out: LeftOut) -> Question:
         )
         completion = completion_of(plain, member.nth, None, rollout.trainer_logprobs)
         trainer = _asked(completion, places, replace(target, mode=LogprobsMode(target.mode.processed)), LeftOut())
-    return Question(member, engine, trainer)
+    return Question(member, engine, trainer, _unpaired(member, target))
+
+
+def _unpaired(member: Audited, target: Target) -> Asked | None:
+    rollout, saved = member.rollout, member.rollout.logprobs
+    if len(saved) == len(rollout.token_ids) or not len(places := rollout.trained[rollout.trained < len(saved)]):
+        return None
+    plain, logprobs = replace(rollout, routed_experts=None), np.resize(saved, len(rollout.token_ids))
+    return _asked(completion_of(plain, member.nth, member.completion.params, logprobs), places, target, LeftOut())
 
 
 def _ids_to_edit(params: Mapping[str, Any]) -> Iterator[int]:
@@ -91,15 +104,16 @@ def answer(
     noise: float,
     left_out: LeftOut,
 ) -> None:
-    """Sets each member's `engine` and `trainer`."""
+    """Sets each member's `engine`, `trainer` and `unpaired`."""
     found = iter(scores)
-    pairs = [[(asked, next(found)) if asked else None for asked in (each.engine, each.trainer)] for each in questions]
+    pairs = [[(asked, next(found)) if asked else None for asked in each.sides] for each in questions]
 
     def scored(side: int) -> Iterator[Scored]:
         own = [pair for both in pairs if (pair := both[side])]
         return with_scores((asked.up_to(fits) for asked, _ in own), (its for _, its in own), noise)
 
-    engines, trainers, of_rivals = scored(0), scored(1), {policy: iter(its) for policy, its in rivals.items()}
+    engines, trainers, unpaired = map(scored, range(3))
+    of_rivals = {policy: iter(its) for policy, its in rivals.items()}
     for each in questions:
         if each.engine:
             engine = next(engines)
@@ -114,3 +128,5 @@ def answer(
                 left_out.add("memory", engine.source, cut_off)
         if each.trainer:
             each.member.trainer = next(trainers)
+        if each.unpaired:
+            each.member.unpaired = next(unpaired)

@@ -1,18 +1,24 @@
 """Gathers the rollouts that share an explanation into one fault, with its evidence."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 
 import numpy as np
 
 from vllm_conformance.auditing.inspection import Fault
-from vllm_conformance.reference.explaining.explainer import Blame
+from vllm_conformance.reference.explaining.explainer import LATE, NO_CHECKPOINT, OTHER_WEIGHTS, Blame
 from vllm_conformance.reference.explaining.guesses import Explanation
 from vllm_conformance.reference.scored import Scored
 
 _MOST_VARIANTS = 3
+_UNSEEN_TOKENS = 8
+"""So few right tokens at the start of an output do not show."""
+_FEWEST_ON_A_SIDE = 3
+_LATE_START = Explanation(
+    "late-positions", LATE, "the whole output is off, and begins after the last position at which others are right"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +38,22 @@ class Blamed:
         gap, healthy = float(np.abs(track.signed).clip(max=1e4).mean()), float(np.nan_to_num(track.explained).mean())
         left_over = None if blame.left_over is None else float(blame.left_over)
         return Blamed(nth, blame.explanation, len(track), gap, healthy, left_over, scored.job.first_row + 1)
+
+
+def with_late_starters(blamed: list[Blamed], healthy_ends: Counter[int]) -> list[Blamed]:
+    """A gap that begins at some position of the context covers the whole of an output that begins after it.
+    `healthy_ends` counts the last positions of the rollouts that are not at fault."""
+    whole = [each for each in blamed if each.explanation in (OTHER_WEIGHTS, NO_CHECKPOINT)]
+    onsets = [each.explanation.position or 0 for each in blamed if each.explanation.cause == "late-positions"]
+    if not whole:
+        return blamed
+    start = min(each.prompt_length for each in whole)
+    if onsets:
+        begin_late = start + _UNSEEN_TOKENS >= median_low(onsets)
+    else:
+        begin_late = min(len(whole), healthy_ends.total()) >= _FEWEST_ON_A_SIDE and max(healthy_ends) < start
+    late = {each.nth for each in whole if begin_late}
+    return [replace(each, explanation=_LATE_START) if each.nth in late else each for each in blamed]
 
 
 def faults_of(blamed: Sequence[Blamed]) -> Iterator[Fault]:

@@ -17,6 +17,7 @@ _REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length"}
 _TOKENS_OF_A_STOP_STRING = 3
 _FEWEST_LENGTHS, _FEWEST_PAST_EOS = 3, 2
 _MOST_STOPS, _MOSTLY = 3, 0.75
+_ROUND = (50, 64)
 
 
 def turns_of(member: Audited, target: Target) -> Iterator[Completion]:
@@ -86,7 +87,9 @@ class UnstatedLimits:
     def excused(self) -> Iterator[tuple[AbstractSet[int], str]]:
         """Rollouts, with what they are taken to have done."""
         full = [each for each in self._cut_early if each.prompt + each.tokens == self._longest]
-        if 2 * len(full) >= len(self._cut_early) or len({each.prompt for each in full}) > 1:
+        # Outputs of one prompt length end alike under any limit, so then only a round total points to the context's.
+        is_round = any(self._longest % each == 0 for each in _ROUND)
+        if (is_round and 2 * len(full) >= len(self._cut_early)) or len({each.prompt for each in full}) > 1:
             yield _nths(full), f"end before max_tokens, at {self._longest:,} tokens, which is taken for max_model_len"
         at_a_cap = [each for each in self._stopped_at_a_cap if each.tokens in self._caps]
         yield _nths(at_a_cap), "have a stop token as the last that their limit allows, and count as truncated"

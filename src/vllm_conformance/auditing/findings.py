@@ -11,6 +11,8 @@ from vllm_conformance.judging.judge import Judgement
 from vllm_conformance.results.report import ClauseResult, Finding, Outcome
 
 _MOST_PLACES, _MOST_PLACES_TOLD = 10_000, 5
+_BROKEN_BY = {"logprobs.range": ("logprobs-mode", "offset"), "logprobs.one-per-token": ("shifted",)}
+"""The causes that explain why these rules are broken."""
 
 
 def judgement_of(inspector: Inspector, conclusion: Conclusion) -> Judgement:
@@ -61,9 +63,7 @@ def told_once(findings: Iterable[Finding]) -> list[Finding]:
 def _is_the_same_fault(first: Finding, second: Finding) -> bool:
     if first.cause == second.cause and first.subject == second.subject:
         return True
-    alike = second.cause == first.cause or (
-        second.clause == "logprobs.range" and first.cause in ("logprobs-mode", "offset")
-    )
+    alike = first.cause in (second.cause, *_BROKEN_BY.get(second.clause, ()))
     return alike and first.clause != second.clause and set(second.seen_in) <= set(first.seen_in)
 
 

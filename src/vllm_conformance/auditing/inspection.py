@@ -26,6 +26,8 @@ class Audited:
     engine: Scored | None = None
     """The engine's logprobs beside the reference's, on the tokens that count."""
     trainer: Scored | None = None
+    unpaired: Scored | None = None
+    """In place of `engine` if there are more or fewer logprobs than tokens: the first of both, to look for a shift."""
     blame: Blame | None = None
     """Why the engine's logprobs are off, if they are. `audit.logprobs` sets it for the clauses after it."""
 

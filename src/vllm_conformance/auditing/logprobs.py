@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm_conformance.auditing.blamed import Blamed, fault_of, faults_of
+from vllm_conformance.auditing.blamed import Blamed, fault_of, faults_of, with_late_starters
 from vllm_conformance.auditing.inspection import Audited, Batch, Conclusion, Fault, Inspector
 from vllm_conformance.auditing.owners import Owners
 from vllm_conformance.checks.rows import Rows
@@ -43,13 +43,14 @@ class _Logprobs(Inspector):
         self._limit = max(self._limit, batch.tolerance.fitted(healthy).sequence if len(healthy) else 0.0)
 
     def _with_owners(self) -> tuple[list[Blamed], dict[int, int]]:
-        unexplained = sorted((each for each in self._blamed if each.left_over is None), key=lambda each: -each.gap)
-        found = {nth: rest for nth, *rest in self._owners.find([each.nth for each in unexplained], self._limit)}
+        suspects = [each for each in self._blamed if each.left_over is None or each.explanation.cause == "placeholder"]
+        suspects.sort(key=lambda each: (each.left_over is not None, -each.gap))
+        found = self._owners.find([each.nth for each in suspects], self._limit)
         blamed = [
             replace(each, explanation=_FOREIGN, left_over=found[each.nth][1]) if each.nth in found else each
             for each in self._blamed
         ]
-        return blamed, {nth: int(owner) for nth, (owner, _) in found.items()}
+        return blamed, {nth: owner for nth, (owner, _) in found.items()}
 
 
 class EngineLogprobs(_Logprobs):
@@ -63,6 +64,8 @@ class EngineLogprobs(_Logprobs):
         self._beside_trainer: dict[int, bool] = {}
         """For rollouts at fault that have the trainer's logprobs: whether those agree with the engine's."""
         self._kl = Counter[str]()
+        self._unpaired: set[int] = set()
+        self._healthy_ends = Counter[int]()
 
     def see(self, batch: Batch) -> None:
         members = [each for each in batch.members if each.is_compared]
@@ -73,11 +76,29 @@ class EngineLogprobs(_Logprobs):
             self._blamed.append(Blamed.of(member.nth, sequences[index], blame))
             if member.trainer and member.trainer.rows:
                 self._beside_trainer[member.nth] = sides_with_the_engine(member)
+        self._healthy_ends.update(
+            int(scored.of_tokens().track.positions[-1])
+            for member, scored in zip(members, sequences, strict=True)
+            if not member.blame
+        )
+        self._see_unpaired(batch)
         if self.options.max_kl is not None and (tokens := sum(len(each.rows.filled) for each in sequences)):
             self._kl.update({"sum": tokens * unexplained_kl(sequences), "tokens": tokens})
 
+    def _see_unpaired(self, batch: Batch) -> None:
+        members = [each for each in batch.members if each.unpaired and len(each.unpaired.rows.filled)]
+        sequences = [each.unpaired for each in members if each.unpaired]
+        self._note(members, sequences, batch)
+        self._checked -= len(members)
+        for index, blame in Explainer().blame(sequences, batch.tolerance).items():
+            self._blamed.append(Blamed.of(members[index].nth, sequences[index], blame))
+            self._unpaired.add(members[index].nth)
+
     def conclude(self) -> Conclusion:
         blamed, owners = self._with_owners()
+        # `logprobs.one-per-token` reports the unpaired ones, and any other cause would rest on a wrong pairing.
+        blamed = [each for each in blamed if each.nth not in self._unpaired or each.explanation.cause == "shifted"]
+        blamed = with_late_starters(blamed, self._healthy_ends)
         faults = [self._told_in_full(each, owners) for each in faults_of(blamed)]
         limit, kl = self.options.max_kl, self._kl["sum"] / max(self._kl["tokens"], 1)
         if limit is not None and kl > limit and not faults:
@@ -89,7 +110,8 @@ class EngineLogprobs(_Logprobs):
             | ({"belongs_to": self.labels[owners[each.nth]]} if each.nth in owners else {})
             for each in sorted(blamed, key=lambda each: each.nth)[:MOST_EXPLAINED]
         ]
-        return Conclusion(self._checked, faults, "no logprob could be compared", figures={"explanations": fits})
+        checked = self._checked + sum(each.nth in self._unpaired for each in blamed)
+        return Conclusion(checked, faults, "no logprob could be compared", figures={"explanations": fits})
 
     def _told_in_full(self, fault: Fault, owners: dict[int, int]) -> Fault:
         story = fault.likely_cause

@@ -10,7 +10,7 @@ import numpy as np
 from vllm_conformance.checks.track import Floats, Mask
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference.explaining import guesses
-from vllm_conformance.reference.explaining.gaps import Gaps, shares
+from vllm_conformance.reference.explaining.gaps import WIDER, Gaps, shares
 from vllm_conformance.reference.explaining.guesses import Explanation, Guess
 from vllm_conformance.reference.explaining.parts import in_parts
 from vllm_conformance.reference.explaining.settings_fit import best_settings, is_promising
@@ -122,9 +122,25 @@ class Explainer:
 
 def _fit_and_try(gaps: Gaps, suspects: Mask, among: Mask, failing: Mask) -> tuple[list[Guess], dict[int, Blame]]:
     fitted = {guess: guess.left_over(gaps) for guess in _fitted(gaps, suspects, any(suspects & failing))}
-    found = _best_of(fitted, gaps, among, failing)
+    found = _best_of(fitted, gaps, among & ~_merely_wider(fitted, gaps, among), failing)
     used = {each.explanation for each in found.values()}
     return [guess for guess in fitted if guess.explanation in used], found
+
+
+def _merely_wider(fitted: dict[Guess, Floats], gaps: Gaps, among: Mask) -> Mask:
+    """Those whose differences are likelier to be just large than to follow one of the guesses. Among many sequences
+    from other weights, some settings bring a few of them nearer by chance."""
+    wider = np.zeros(len(gaps), bool)
+    if not among.any():
+        return wider
+    stated = gaps.cost(gaps.track.signed)
+    gains = np.stack([stated - gaps.cost(gaps.track.signed, each) for each in WIDER])
+    best = np.argmax([gaps.sums(each) for each in gains], axis=0)
+    unguessed = gains[best[gaps.owners], np.arange(len(stated))]
+    guessed = (np.where(np.isnan(each), unguessed, stated - gaps.cost(each)) for each in fitted.values())
+    table = np.column_stack([gaps.sums(unguessed), np.zeros(len(gaps)), *map(gaps.sums, guessed)])
+    wider[among] = shares(table[among])[:, 0] > 0.5
+    return wider
 
 
 def _best_of(left_over: dict[Guess, Floats], gaps: Gaps, among: Mask, failing: Mask) -> dict[int, Blame]:
@@ -190,6 +206,8 @@ def _suspects(gaps: Gaps, failing: Mask, others: Callable[[], Mask]) -> Iterator
 
 def _fitted(gaps: Gaps, suspects: Mask, fails: bool) -> Iterator[Guess]:
     theirs = suspects[gaps.owners]
+    if not fails and gaps.are_raised_by_noise(theirs):
+        return
     yield guesses.offset(round(float(np.median((gaps.track.signed / gaps.scale)[theirs])), 2))
     tokens, spectrum = gaps.surveyed
     asked = [Settings.of(each.source.request.params) for each in gaps.sequences]

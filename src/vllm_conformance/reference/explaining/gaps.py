@@ -12,7 +12,7 @@ from vllm_conformance.checks.rows import Rows
 from vllm_conformance.checks.track import Floats, Integers, Mask, Track
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference.scored import Scored
-from vllm_conformance.reference.spectrum import Spectrum
+from vllm_conformance.reference.spectrum import Settings, Spectrum, band_edges
 
 WIDER = (2.0, 4.0, 10.0, 30.0)
 """How many times a healthy difference the faulty ones may be."""
@@ -23,6 +23,8 @@ _LEAST_EXPOSURE = 0.05
 _CALMEST = 0.3
 _FEWEST_FOR_TYPICAL = 6
 _LEAST_SPREAD = 0.004
+_NARROW = 0.25
+"""The mass of a token and all that are likelier. For free draws its median is a half or more."""
 _TRUST = 0.6
 """The errors of one sequence are not independent, so each token counts for less than a whole piece of evidence."""
 
@@ -84,7 +86,7 @@ class Gaps:
         return Gaps(plain, self.tolerance)
 
     def beyond_wobble(self, differences: Floats) -> Floats:
-        return np.copysign((np.abs(differences) - np.nan_to_num(self.wobble)).clip(min=0), differences)
+        return np.asarray(np.copysign((np.abs(differences) - np.nan_to_num(self.wobble)).clip(min=0), differences))
 
     @cached_property
     def exposure(self) -> Floats:
@@ -165,12 +167,23 @@ class Gaps:
 
     def failing_pool(self, among: Mask) -> Mask:
         """The members of the pool that is furthest over its limit; none if all hold."""
-        indexes, members = np.flatnonzero(among), np.zeros(len(self), bool)
+        indexes = np.flatnonzero(among)
         rulings = pooled_rulings([self.comparisons[index] for index in indexes], self.tolerance)
-        ruling, places = max(rulings, key=lambda each: each[0].share, default=(None, []))
-        if ruling and not ruling.holds:
-            members[indexes[places]] = True
-        return members
+        for ruling, places in sorted((each for each in rulings if not each[0].holds), key=lambda each: -each[0].share):
+            pool = np.isin(np.arange(len(self)), indexes[places])
+            if not (ruling.limit == "bias" and self.are_raised_by_noise(pool[self.owners])):
+                return pool
+        return np.zeros(len(self), bool)
+
+    def are_raised_by_noise(self, these: Mask) -> bool:
+        """Of some tokens. Where logits lie close together, greedy decoding or a narrow filter takes those that noise
+        has raised. Their logprobs are then a little too high, as they would be after a wide filter."""
+        tokens, spectrum = self.surveyed
+        if not (spectrum and len(own := spectrum[these[tokens]])):
+            return False
+        weights, bias = own.kept(Settings()), self.track.signed[these].mean()
+        mass = (weights * (band_edges(own.vocabulary)[1:] <= own.rank[:, None])).sum(1) / weights.sum(1)
+        return bool(0 < bias < self.tolerance.sequence and np.median(mass) < _NARROW)
 
     @cached_property
     def rounding(self) -> Tolerance:

@@ -17,6 +17,8 @@ _OFTEN, _FAR_OFTENER = 0.3, 20
 _ALIKE = 0.75
 _SURE = 0.95
 _SEVERAL, _COMMON = 3, 0.05
+_BESIDE_A_FEW = 6.0
+"""In log likelihood. Where only a few break their limit, it takes so much more to be listed with them."""
 _WHOLE_FIRST = 3.0
 """In log likelihood. A few tokens agree by chance under any weights, so it takes more to say that a part is right."""
 
@@ -33,14 +35,13 @@ class Shape(IntEnum):
 def shapes(gaps: Gaps, among: Mask) -> Iterator[tuple[int, Shape, int | None]]:
     """Each sequence at fault, with the position where its gap begins or, if `EARLY`, has ended.
 
-    Those that break their own limit are at fault. Where many do, or a pool of the others does, so are those whose
+    Those that break their own limit are at fault. Where some do, or a pool of the others does, so are those whose
     differences are clearly of the faulty kind."""
     failing = gaps.failing(among)
     pool = gaps.failing_pool(among & ~failing)
     if not (failing.any() or pool.any()):
         return
-    widespread = failing.sum() >= max(_SEVERAL, _COMMON * among.sum())
-    indexes = np.flatnonzero(among if widespread or pool.any() else failing)
+    indexes = np.flatnonzero(among)
     gains = gaps.gains
     if not pool.any():  # The others are then at fault only if they are about as far off as those that fail.
         usual = np.median(
@@ -49,7 +50,9 @@ def shapes(gaps: Gaps, among: Mask) -> Iterator[tuple[int, Shape, int | None]]:
         gains = gains[max(int(usual) - 1, 1) :]
     weighed = [_weigh(gains[:, gaps.of(index)]) for index in indexes.tolist()]
     evidence = np.array([each for each, _ in weighed])
-    faulty = failing[indexes] | (shares(evidence)[:, Shape.HEALTHY] < 1 - _SURE)
+    faulty = failing[indexes] | (evidence[:, : Shape.SCATTERED].max(1) > math.log(len(indexes)) + _BESIDE_A_FEW)
+    if pool.any() or faulty.sum() >= max(_SEVERAL, _COMMON * len(indexes)):
+        faulty = failing[indexes] | (shares(evidence)[:, Shape.HEALTHY] < 1 - _SURE)
     if not faulty.any():  # The pool is off, though no member shows it alone.
         yield from ((int(index), Shape.WHOLE, None) for index in np.flatnonzero(pool))
         return
