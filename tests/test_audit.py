@@ -189,3 +189,17 @@ def test_prompt_ids_of_another_model_keep_it_from_passing():
 @pytest.mark.parametrize(("limit", "verdict"), [(1e-5, "fail"), (0.1, "pass")])
 def test_max_kl_is_a_limit_of_the_users_own(limit, verdict):
     assert audit_of(recorded("mini-qwen3", "plain"), max_kl=limit).verdict == verdict
+
+
+def test_a_file_that_was_mostly_left_out_does_not_pass():
+    first, *others = recorded("mini-qwen3", "plain")
+
+    report = audit_of([first, *map(edits.stating(structured_outputs={"regex": ".*"}), others)])
+
+    assert (report.verdict, report.audit["rollouts"]["compared"]) == ("incomplete", 1)
+
+
+def test_a_stated_temperature_near_zero_excuses_no_draw():
+    lines = list(map(edits.stating(temperature=0.01), recorded("mini-qwen3", "plain")))
+
+    assert list(causes(audit_of(lines))) == ["logprobs-mode"]

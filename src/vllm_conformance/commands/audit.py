@@ -103,6 +103,7 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
         findings=findings,
         problems=[
             *intake.problems(),
+            *_too_much_left_out(scoring.left_out.counts, counts["tokens"], entries[0].name),
             *(f"{each.result.id}: {each.cut_short}" for each in judgements if each.cut_short),
         ],
         notes=[
@@ -114,11 +115,6 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
         waivers=waivers,
         edition=EDITION,
     )
-    if strangers := scoring.left_out.counts.get("unknown_ids"):
-        report.problems.append(
-            f"{strangers['sequences']:,} of the rollouts have token ids that {entries[0].name} does not have, so they "
-            "were not compared. Check --model."
-        )
     for clause in report.clauses:
         clause.required = clause.id == EngineLogprobs.id
     report.audit = {
@@ -177,6 +173,17 @@ def _spooled(rollout: Rollout, spool: Spool, options: AuditOptions) -> Audited:
     nth = len(spool)
     spool.add(rollout)
     return Audited(nth, rollout, completion_of(rollout, nth, options.sampling))
+
+
+def _too_much_left_out(counts: dict[str, dict[str, int]], compared: int, model: str) -> Iterator[str]:
+    missed = sum(counts[reason]["tokens"] for reason in GAPS.keys() & counts.keys())
+    if strangers := counts.get("unknown_ids"):
+        yield (
+            f"{strangers['sequences']:,} of the rollouts have token ids that {model} does not have, so they were not "
+            "compared. Check --model."
+        )
+    elif missed > compared > 0:
+        yield f"Most tokens could not be compared: {missed:,} were left out, and {compared:,} compared."
 
 
 def _left_out(counts: dict[str, dict[str, int]]) -> list[str]:

@@ -33,6 +33,8 @@ _RARE = 0.1
 _MOST_FITS = 4
 _MOST_FAULTS = 8
 _WARMTHS = (0.6, 0.88, 1.25)
+_NEARLY_GREEDY = 0.06
+"""Noise hides any multiple of a lower temperature."""
 _SURVIVES = 0.25
 """So much of the evidence must be left when noise, stray tokens and selection have explained what they can."""
 
@@ -183,7 +185,7 @@ def _screen(window: Window, sampling: Sampling, assumed: Table) -> Iterator[tupl
         guesses |= {f"no {name}": changed(settings, {name: off[name]}) for name in filters}
         guesses["no filter"] = changed(settings, {name: off[name] for name in filters})
     for warmth in _WARMTHS:
-        temperature = np.where(settings[0] > 0, settings[0] * warmth, warmth**3 / 2)
+        temperature = np.where(settings[0] > _NEARLY_GREEDY, settings[0] * warmth, warmth**3 / 2)
         guesses[f"temperature times {warmth}"] = changed(settings, {"temperature": temperature})
     for name, guess in guesses.items():
         yield name, window.evidence(sampling.log_chances(guess) - before)
