@@ -135,17 +135,19 @@ class TrainerLogprobs(_Logprobs):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._engine_is_off: set[int] = set()
-        self._unusable: list[int] = []
+        self._engine_is_off = False
+        self._unusable: set[int] = set()
+        self._engine_is_unknown = False
 
     def read(self, members: Sequence[Audited]) -> None:
         for member in members:
             values = member.rollout.trainer_logprobs
             if values is not None and not (np.abs(values[member.rollout.trained]) < -MASKED).all():
-                self._unusable.append(member.nth)
+                self._unusable.add(member.nth)
 
     def see(self, batch: Batch) -> None:
-        members = [each for each in batch.members if each.trainer and len(each.trainer.rows.filled)]
+        usable = (each for each in batch.members if each.nth not in self._unusable)
+        members = [each for each in usable if each.trainer and len(each.trainer.rows.filled)]
         sequences = [each.trainer for each in members if each.trainer]
         self._note(members, sequences, batch)
         for index, blame in self._explainer.blame(sequences, batch.tolerance).items():
@@ -157,13 +159,15 @@ class TrainerLogprobs(_Logprobs):
             if (member.blame or replays or len(self.options.models) > 1) and sides_with_the_engine(member):
                 continue
             self._blamed.append(Blamed.of(member.nth, sequences[index], blame))
-            self._engine_is_off.update([member.nth] if member.blame else [])
+            self._engine_is_off |= member.blame is not None
+            self._engine_is_unknown |= not member.is_compared
 
     def conclude(self) -> Conclusion:
         faults = []
         if blamed := self._with_owners()[0]:
             fault = fault_of("trainer's logprobs", blamed)
-            who = "the trainer is off too" if self._engine_is_off else "the trainer is off, and the engine is right"
+            engine = " too" if self._engine_is_off else "" if self._engine_is_unknown else ", and the engine is right"
+            who = f"the trainer is off{engine}"
             story = f"{who}: in the trainer, {fault.likely_cause}"
             if fault.cause == "logprobs-mode" and not self.target.mode.processed:
                 story += ". If the trainer is meant to apply the temperature, "
@@ -172,7 +176,14 @@ class TrainerLogprobs(_Logprobs):
         if self._unusable:
             story = "the trainer is off: some of its logprobs are NaN, infinite or missing on tokens that count"
             faults.append(
-                Fault("range of the trainer's logprobs", "trainer", story, "finite logprobs", "others", self._unusable)
+                Fault(
+                    "range of the trainer's logprobs",
+                    "trainer",
+                    story,
+                    "finite logprobs",
+                    "others",
+                    sorted(self._unusable),
+                )
             )
         return Conclusion(
             self._checked + len(self._unusable), faults, "the rollouts do not have the trainer's logprobs"

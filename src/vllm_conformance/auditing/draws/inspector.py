@@ -59,7 +59,7 @@ class Draws(Inspector):
 
     def conclude(self) -> Conclusion:
         found = self._judge.conclude()
-        notes = [f"The draws of {count:,} of the rollouts were not judged: {why}." for why, count in self._skipped.items()]
+        notes = [f"In {count:,} of the rollouts no draw was judged: {why}." for why, count in self._skipped.items()]
         if notes and not found.figures["draws"]["rollouts"]:
             return replace(found, not_applicable=f"no rollout's draws can be judged: {', or '.join(self._skipped)}")
         return replace(found, notes=[*found.notes, *notes])
