@@ -178,7 +178,8 @@ def _convinces(guess: Guess, differences: Floats, gaps: Gaps, members: Mask, evi
         return False
     if not gaps.hold_together(gaps.beyond_wobble(differences)[tokens], gaps.tolerance):
         return False
-    if np.median(np.abs(after)) > gaps.tolerance.sequence:  # On a few tokens, the pooled limits are very wide.
+    # On a few tokens the pooled limits are very wide, and the certain tokens of a loop fit any guess.
+    if np.median(np.abs(after[gaps.weights[tokens] > 0])) > gaps.tolerance.sequence:
         return False
     if guess.explanation.subject == guesses.OTHER_CHECKPOINT:  # Nothing was fitted, so it only has to be nearer.
         return True
