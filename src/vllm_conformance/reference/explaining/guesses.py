@@ -143,7 +143,7 @@ def sampler(found: Settings, asked: Settings) -> Guess:
     unasked = " and ".join(f"{name} {value:g}" for name, value, stated, off in cuts if value not in (stated, off))
     if unasked:
         text = (
-            f"a hidden {unasked} was applied: the logprobs are processed ones, and fit {found} where {asked} was stated"
+            f"a hidden {unasked} was applied. The logprobs are processed ones, and fit {found} where {asked} was stated"
         )
         return Guess(Explanation("hidden-filter", "hidden filter", text), partial(after, found))
     text = f"the logprobs are processed ones, and fit {found} where {asked} was stated"
