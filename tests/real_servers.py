@@ -134,8 +134,9 @@ class RealServers(ExitStack):
         try:
             yield self.url(name)
         finally:
-            tell()
-            if name == "dense" and fault in vars(weight_faults):
+            spoils_weights = name == "dense" and fault in vars(weight_faults)
+            tell(wipe="yes" * spoils_weights)
+            if spoils_weights:
                 self.reload(model_location(entry_of(name)))
 
     def reload(self, folder):

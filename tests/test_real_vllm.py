@@ -94,7 +94,8 @@ def test_one_suite_file_still_gets_its_traffic(run, miniature):
 
 def test_gpu_like_noise_raises_no_alarm_and_plain_pytest_gives_the_same_run_folder(run, servers):
     command = [sys.executable, "-m", "pytest", "suites", "-n", "2"]
-    deep = ("--profile", "deep", "--only", "rollout")
+    # Rollouts are sized to fit the budget at the measured speed, which one slow moment must not decide here.
+    deep = ("--profile", "deep", "--only", "rollout", "--budget", "120")
     with servers.under("dense") as url:
         result = run("--url", url, "--model", "mini-qwen3", *ALL_BUT_LETHAL, *deep, command=command, cwd=DATA_ROOT)
     assert_healthy(result, *PLAIN_DENSE, deep=True, tools=True)

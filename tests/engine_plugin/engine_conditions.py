@@ -48,10 +48,13 @@ def _fault_named(name):
     return {fault.__name__: fault for fault, *_ in importlib.import_module("engine_faults").PLANTED}[name]
 
 
-def _set_conditions(worker=None, noise="0", fault=""):
+def _set_conditions(worker=None, noise="0", fault="", wipe=""):
     from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
     _in_force.close()
+    # Half-loaded weights can put NaN into the KV cache, where it spoils later requests even in a free block.
+    for cache in worker.model_runner.kv_caches if wipe and worker else ():
+        cache.zero_()
     if float(noise):
         _wrap(LogitsProcessor, "forward")(partial(_noisy, float(noise)))
     if fault:

@@ -27,7 +27,7 @@ def _leaving_stale(wrap, is_stale):
         return original(model, (pair for pair in weights if not is_stale(pair[0])))
 
 
-@plants("lifecycle.reload-weights", kind=13, word="other-weights")
+@plants("lifecycle.reload-weights", kind=13)
 def reload_does_nothing(wrap):
     _reloading(wrap)(lambda original, worker, **options: None)
 
