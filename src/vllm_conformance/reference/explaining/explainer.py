@@ -104,7 +104,9 @@ class Explainer:
             guess: guess.left_over(gaps) for guess in (*guesses.modes(), guesses.zeros(), *self._found)
         }
         blamed |= _best_of(whole, gaps, others(), failing)
-        for suspects in _suspects(gaps, failing, others):
+        # A penalty raises the other tokens as a filter does, so a filter would fit it in part.
+        penalised = looks_penalised(gaps, np.flatnonzero(others()).tolist())
+        for suspects in () if penalised else _suspects(gaps, failing, others):
             used, found = _fit_and_try(gaps, suspects, others(), failing)
             # The suspects were picked for their large gaps, which pulls the fit their way.
             if found.keys() - set(np.flatnonzero(suspects).tolist()):
@@ -113,7 +115,7 @@ class Explainer:
             blamed |= found
             self._found = [*self._found, *used][-_MOST_REMEMBERED:]
         unexplained = list(shapes(gaps, others()))
-        penalised = looks_penalised(gaps, [index for index, *_ in unexplained])
+        penalised = penalised or looks_penalised(gaps, [index for index, *_ in unexplained])
         for index, shape, position in unexplained:
             explanation = _BY_SHAPE.get(shape, NO_CHECKPOINT if rivals else OTHER_WEIGHTS)
             blamed[index] = Blame(_PENALTY if penalised else replace(explanation, position=position))
