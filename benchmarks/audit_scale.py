@@ -7,7 +7,7 @@ times as many. transformers draws them in bfloat16, in groups of eight, since co
 their forward passes. The one rollout gives the cost of starting, and each ratio of times is shown without it too.
 
 Memory is the peak of the command plus the peak of its reference process. The command's is also shown alone, since
-torch and the weights would hide its growth. It grows until three batches of 32,000 tokens are under way, so the smaller
+torch and the weights would hide its growth. It grows until three batches are under way, so the smaller
 file should have about 100,000 tokens.
 
 The bare passes are `model(input_ids)` on every rollout and nothing else, with the model loaded, one at a time or in
