@@ -1,6 +1,5 @@
 """`audit FILE...`: judges a trainer's saved rollouts, and writes an ordinary run folder."""
 
-import errno
 import os
 import tempfile
 import time
@@ -28,6 +27,7 @@ from vllm_conformance.auditing.spool import Spool
 from vllm_conformance.auditing.stated import checked_sampling, require_one_mode, stated_mode, target_of
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.files import is_full_disk
 from vllm_conformance.judging.compare import require_same_model
 from vllm_conformance.judging.conclude import conclude
 from vllm_conformance.judging.stored_run import StoredRun
@@ -152,7 +152,7 @@ def _naming_a_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not is_full_disk(error):
             raise
         raise ConformanceError(
             f"Cannot keep the rollouts in {tempfile.gettempdir()}: {error.strerror}. "
