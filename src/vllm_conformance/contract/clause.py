@@ -16,6 +16,7 @@ from hypothesis.strategies import SearchStrategy
 from vllm_conformance.contract.target import Feature, Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.resources import SUITES
+from vllm_conformance.results.harm import Harm
 from vllm_conformance.results.report import GUARDS as GUARDS
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.steps import Steps
@@ -85,6 +86,9 @@ class Clause:
     """Without these it runs and can fail, but cannot pass."""
     fed_by: tuple[str, ...] = ()
     """The scenarios whose replies this rule judges. They run with it, and are reported if they fail."""
+    harm: Harm | None = None
+    effect: str | None = None
+    """What a user would meet if it broke, as in "outputs run past their stop id"."""
 
     @property
     def all_needs(self) -> tuple[Feature, ...]:
@@ -154,6 +158,8 @@ def clause(
     pooled: bool | Callable[[Request], bool] = False,
     evidence: Sequence[Feature] = (),
     fed_by: Sequence[str] = (),
+    harm: Harm | None = None,
+    effect: str | None = None,
 ) -> Callable[[Body], Body]:
     """Marks a function as a clause. Its docstring is the rule, and its id has the form `family.name`.
 
@@ -191,6 +197,8 @@ def clause(
             pooled=pooled,
             evidence=tuple(evidence),
             fed_by=tuple(fed_by),
+            harm=harm,
+            effect=effect,
         ),
     )
 

@@ -11,6 +11,8 @@ class Change:
     what: str
     """A client, clause, field or flag."""
     how: str
+    matters: bool = False
+    """Of a field, flag or setting: a named client or a new fault depends on it."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ class Changes:
     problems: list[str] = field(default_factory=list)
     """What keeps the comparison from being whole."""
     notes: list[str] = field(default_factory=list)
+    answer: str = ""
+    """The one sentence. Older runs lack it."""
+    next_steps: list[str] = field(default_factory=list)
 
     @property
     def sections(self) -> list[Section]:

@@ -10,6 +10,7 @@ import msgspec
 from vllm_conformance.results.causes import Cause
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.changes import Verdict as Verdict
+from vllm_conformance.results.harm import Harm
 
 FORMAT = 1
 EDITION = 2
@@ -69,6 +70,9 @@ class KnownFault:
     title: str
     releases: str
     upstream: str | None = None
+    workaround: str | None = None
+    fixed_in: str | None = None
+    """The first release that is free of it, if there is one."""
 
 
 @dataclass
@@ -95,6 +99,9 @@ class Finding:
     """In an audit: the ids, or else the line numbers, of the rollouts at fault."""
     excused: str | None = None
     """In an audit: why it does not count, though another finding of its clause may."""
+    harm: Harm | None = None
+    effect: str | None = None
+    """Both are its known fault's, or else its clause's. Older runs lack them."""
 
     @property
     def outcome(self) -> Outcome:
@@ -130,6 +137,11 @@ class ClauseResult:
     """For each of the tolerance's limits, the largest share of it that a comparison took."""
     lacked_evidence: str | None = None
     """It ran and found nothing, but a pass takes this feature, which the server lacks."""
+    harm: Harm | None = None
+    effect: str | None = None
+    """What a user would meet if it broke. Older runs lack both, and a clause of your own may."""
+    first_seen: dict[str, str] = field(default_factory=dict)
+    """For each of its `faults` that a baseline had too: when the first run that showed it started."""
 
     @property
     def checked(self) -> bool:
@@ -146,6 +158,12 @@ class Breach:
     effect: str
     clause: str | None = None
     """The clause that shows it, unless the client's own call does."""
+    because: str | None = None
+    """What the server does, in words that can follow "because". Older runs lack it."""
+
+    @property
+    def harm(self) -> Harm:
+        return "loud" if self.breaks == "raises" else "silent"
 
     def __str__(self) -> str:
         harm = "It raises" if self.breaks == "raises" else "It goes on silently with wrong data"
