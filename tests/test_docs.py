@@ -1,11 +1,11 @@
 """The manual says what the product does."""
 
 import re
-import runpy
 import subprocess
 import sys
 
 import pytest
+from generators import PAGES
 
 from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.resources import DATA_ROOT
@@ -14,10 +14,9 @@ from vllm_conformance.servers.catalog import load_catalog
 DOCS = DATA_ROOT / "docs"
 
 
-@pytest.mark.parametrize("name", ["clauses", "api"])
+@pytest.mark.parametrize("name", PAGES)
 def test_a_generated_reference_is_current(name):
-    page = runpy.run_path(str(DOCS / "generate.py"))[f"{name}_page"]()
-    assert (DOCS / f"{name}.md").read_text() == page, f"run: python docs/generate.py {name}"
+    assert (DOCS / f"{name}.md").read_text() == PAGES[name](), "run: python docs/generate.py"
 
 
 def test_the_docs_import_from_the_package_alone():

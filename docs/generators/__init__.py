@@ -1,0 +1,11 @@
+"""One module for each generated page of the manual."""
+
+from collections.abc import Callable
+
+from generators import api, clauses
+
+PAGES: dict[str, Callable[[], str]] = {
+    "api": api.page,
+    "clauses": clauses.page,
+}
+"""The pages that are made from the code alone. The tests check that each is current."""
