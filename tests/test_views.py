@@ -21,6 +21,7 @@ from vllm_conformance.reference.jobs import Job, Scores
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.changes import Change, Changes, Drift
+from vllm_conformance.results.figures import LABELS
 from vllm_conformance.results.html import changes_html, matrix_html, report_html
 from vllm_conformance.results.junit import junit_xml
 from vllm_conformance.results.markdown import changes_markdown, report_markdown
@@ -35,7 +36,7 @@ from vllm_conformance.results.report import (
     Report,
     Waiver,
 )
-from vllm_conformance.results.terminal import _FIGURES, last_screen
+from vllm_conformance.results.terminal import last_screen
 from vllm_conformance.results.text import printable
 
 SECTIONS = ["verdict", "changes", "clients", "findings", "waivers", "not-checked", "plots", "clauses", "provenance"]
@@ -232,11 +233,11 @@ def test_the_verdicts_own_line_says_what_it_does_not_cover(line, model, referenc
 def test_how_near_a_run_came_to_its_limits_and_what_rounding_explains(view):
     used = [("a", "pass", {"mean": 0.2, "token": 0.3}), ("b", "pass", {"mean": 0.51}), ("c", "fail", {"mean": 4.0})]
     clauses = [ClauseResult(name, "", outcome, tolerance_used=shares) for name, outcome, shares in used]
-    reference = {"dtype": "float32", "thresholds": {}, "rollouts": dict.fromkeys(["tokens", *_FIGURES], 1)}
+    reference = {"dtype": "float32", "thresholds": {}, "rollouts": dict.fromkeys(["tokens", *LABELS], 1)}
     reference["rounding"] = {"precision": "bfloat16", "estimated": True, "mean_abs_diff": 0.0341}
     shown = view(Report({}, clauses=clauses, reference=reference))
     assert "used at most mean 51% (b), token 30% (a)" in shown
-    assert "Rounding in bfloat16 and the server's noise explain an estimated mean |d| of 0.034." in shown
+    assert "bfloat16 rounding and noise explain an estimated 0.034." in shown
 
 
 def test_every_view_of_a_run_that_could_not_start_is_an_error_with_its_cause():

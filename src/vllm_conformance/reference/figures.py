@@ -9,14 +9,8 @@ from numpy.typing import NDArray
 from vllm_conformance.checks.rows import Rows
 from vllm_conformance.checks.track import Floats, Integers, Track
 from vllm_conformance.reference.scored import Scored
+from vllm_conformance.results.figures import THRESHOLDS, listed
 from vllm_conformance.wire.completion import Completion
-
-THRESHOLDS = {
-    "mean_abs_diff": "SkyRL 0.05, vime 0.1",
-    "mean_exp_abs_diff": "NeMo-RL 1.05",
-    "kl_k3": "prime-rl 0.0005, NeMo-RL 0.001",
-    "mean_abs_probability_diff": "verl 0.005 to 0.01",
-}
 
 MOST_POINTS = 600
 WORST_POINTS = 100
@@ -29,7 +23,8 @@ def figures(scored: Sequence[Scored]) -> dict[str, Any]:
     """Over the tokens that a trainer would see: those that the model chose, with no bias or mask."""
     rollouts = _rollouts(scored)
     checks = [(len(each.job.tokens), each.scores.router) for each in scored if each.scores.router]
-    found: dict[str, Any] = {"rollouts": _mismatch(rollouts, replayed=False), "thresholds": THRESHOLDS}
+    thresholds = {name: listed(each) for name, each in THRESHOLDS.items()}
+    found: dict[str, Any] = {"rollouts": _mismatch(rollouts, replayed=False), "thresholds": thresholds}
     found |= {"logprob_pairs": _sample(rollouts), "error_by_position": _by_position(scored)}
     if checks:
         found["rollouts_replayed"] = _mismatch(rollouts, replayed=True)

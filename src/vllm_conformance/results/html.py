@@ -12,7 +12,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from vllm_conformance.results import text
+from vllm_conformance.results import figures, text
 from vllm_conformance.results.audit import facts
 from vllm_conformance.results.audit.answer import answer
 from vllm_conformance.results.audit.plots import audit_plots
@@ -70,7 +70,7 @@ def _page(template: str, left_out: Sequence[str] = (), **values: Any) -> str:
     style = (files(_PACKAGE) / "templates" / "style.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     page = _TEMPLATES.get_template(template)
-    return page.render(values, caveats=left_out, text=text, style=Markup(style), style_digest=digest)
+    return page.render(values, caveats=left_out, text=text, figures=figures, style=Markup(style), style_digest=digest)
 
 
 def _link(cell: Cell) -> str:

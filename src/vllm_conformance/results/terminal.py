@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_conformance.results import figures
 from vllm_conformance.results.audit import facts
 from vllm_conformance.results.audit.answer import answer
 from vllm_conformance.results.caveats import caveats
@@ -19,27 +20,10 @@ from vllm_conformance.results.text import (
     not_checked,
     nothing_checked,
     policy_gaps,
-    rounding,
 )
 
 _MOST_CHANGES = 30
 _MOST_FLAGS = 8
-_MODE_MEANING = {
-    "raw_logprobs": "the model's own, before temperature, penalties and filters",
-    "processed_logprobs": "after temperature, penalties and filters",
-    "raw_logits": "NOT logprobs: the model's scores, not normalised",
-    "processed_logits": "NOT logprobs: scores after temperature, penalties and filters, not normalised",
-    "unknown": "the server returned too few to tell",
-}
-_FIGURES = {
-    "mean_abs_diff": "mean |d|",
-    "p99_abs_diff": "99th percentile of |d|",
-    "max_abs_diff": "largest |d|",
-    "mean_exp_abs_diff": "mean exp|d|",
-    "kl_k3": "KL (k3)",
-    "signed_bias": "signed bias",
-    "mean_abs_probability_diff": "mean probability difference",
-}
 
 
 def last_screen(report: Report, folder: Path) -> list[str]:
@@ -169,28 +153,20 @@ def _unchecked(report: Report) -> list[str]:
 def _server(server: dict[str, Any]) -> list[str]:
     if server.get("frontend") == "megatron":
         return [f"Server:   Megatron at {server['url']}, with replies of the shape {server['dialect']['flavour']}"]
-    mode = server["logprobs_mode"]
     return [
         f"Server:   vLLM {server['version'] or '(no version)'} at {server['url']}, serving {server['served_name']}",
-        f"Logprobs: {mode} ({_MODE_MEANING[mode]})",
+        f"Logprobs: {figures.logprobs_mode(server)}",
     ]
 
 
 def _mismatch(reference: dict[str, Any]) -> list[str]:
-    columns = {"own routing": reference["rollouts"], "replayed": reference.get("rollouts_replayed")}
-    if columns["replayed"] is None:
-        columns = {"": columns["own routing"]}
-    if not all(columns.values()):
+    if not (table := figures.mismatch_table(reference)):
         return []
-    tokens = reference["rollouts"]["tokens"]
-    lines = [
-        f"Mismatch with transformers in {reference['dtype']} over {tokens} sampled tokens (d = reference - server):"
-    ]
-    lines.append(f"  {'':30}{''.join(f'{name:>13}' for name in columns)}   frameworks' thresholds")
-    for key, label in _FIGURES.items():
-        values = "".join(f"{figures[key]:13.4f}" for figures in columns.values())
-        lines.append(f"  {label:30}{values}   {reference['thresholds'].get(key, '')}".rstrip())
-    return [*lines, *(f"  {text}" for text in rounding(reference)), ""]
+    lines = [f"{table.title}:", f"  {'':30}{''.join(f'{name:>18}' for name in table.columns)}   trainers' thresholds"]
+    for row in table.rows:
+        values = "".join(f"{each!s:>18}" for each in row.figures)
+        lines.append(f"  {row.label:30}{values}   {table.mark(row) or row.thresholds}".rstrip())
+    return [*lines, f"  {figures.logprob_gap(reference)}", ""]
 
 
 def _policies(reference: dict[str, Any]) -> list[str]:

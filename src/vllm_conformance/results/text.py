@@ -95,14 +95,6 @@ def limits_used(clauses: Sequence[ClauseResult]) -> str:
     return ", ".join(f"{limit} {share:.0%} ({name})" for limit, (share, name) in ranked)
 
 
-def rounding(reference: dict[str, Any]) -> list[str]:
-    """One sentence, which older runs lack the figures for."""
-    if not (found := reference.get("rounding")):
-        return []
-    mean = f"{'an estimated' if found['estimated'] else 'a'} mean |d| of {found['mean_abs_diff']:.2g}"
-    return [f"Rounding in {found['precision']} and the server's noise explain {mean}."]
-
-
 def policy_gaps(reference: dict[str, Any]) -> list[tuple[str, int, str, str]]:
     """For each checkpoint or adapter: its name, its tokens, their mean |d| from it, and from the nearest other."""
     return [
