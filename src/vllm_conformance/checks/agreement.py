@@ -12,6 +12,8 @@ from vllm_conformance.wire.completion import MASKED, Completion, Position, Reply
 
 _PLAIN_DEPTH = 5.0
 _MOST_DISCOUNT = 3.0
+"""Below a logprob of -5, a difference is divided by a fifth of the depth: by 2 at -10, and never by more than 3.
+benchmarks/rounding_by_depth.py measures how rounding grows with depth."""
 
 
 def weighed_difference(one: float, other: float) -> float:
@@ -20,8 +22,8 @@ def weighed_difference(one: float, other: float) -> float:
 
 
 def mass_difference(one: Position, other: Position) -> list[float]:
-    """Between the logs of the mass that the best tokens hold. Noise only moves mass between tokens, and mostly between
-    these, so a small steady error shows here long before it does in one token's logprob."""
+    """The difference in the log of the best tokens' total probability. Noise mostly moves probability among these
+    tokens and leaves the total alone, so a steady error of 0.03 shows here within a few dozen tokens."""
     # The last place may hold a sampled token from anywhere in the vocabulary.
     count = min(len(one.alternatives), len(other.alternatives)) - 1
     if count < 2:
@@ -91,6 +93,7 @@ def expect_same_greedy(subject: str, pairs: Sequence[tuple[Completion, Completio
         if target.has("greedy") and scored.positions and len(scored.positions[0].alternatives) > 1 and other.token_ids:
             groups[other.request.route].append((scored, other, *_split(scored, other)))
     for group in groups.values():
+        # In an MoE any one output may part at a clear gap, so there it counts only if several do, and most.
         splits = sum(gap > tie for _, _, gap, _ in group)
         decided = target.tolerance.single_tokens_count or (splits > 1 and 2 * splits > len(group))
         for scored, other, gap, where in group:

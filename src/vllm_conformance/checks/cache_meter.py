@@ -18,7 +18,8 @@ class CacheMeter:
     _metrics: str | None = None
 
     def send(self, request: Request, salt: str) -> tuple[Reply, float | None]:
-        """The count is `None` if neither the reply nor `/metrics` shows it."""
+        """The count is the reply's `cached_tokens`, or else the rise in `/metrics` if the cache was asked about our
+        tokens alone meanwhile. It is `None` if neither shows it."""
         before = self._metrics or self.server.metrics()
         salted = request.with_extra(cache_salt=salt) if request.route == "other" else replace(request, cache_salt=salt)
         reply = self.server.send_alone(salted)

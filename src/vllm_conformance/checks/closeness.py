@@ -1,4 +1,13 @@
-"""The statistics that say whether differences between two computations of the same logprobs are only noise."""
+"""The statistics that say whether differences between two computations of the same logprobs are only noise.
+
+Each of the tolerance's four limits bounds something else:
+- `token`: one token's difference.
+- `sequence`: a sequence's mean absolute difference, with room for one token at its limit.
+- `mean` and `bias`: the absolute and the signed mean of a pool of tokens, with room for sampling error.
+
+All tokens form one pool. Each route, kind of request and stretch of the context is also a pool, so that the healthy
+majority cannot hide a fault in one of them.
+"""
 
 import math
 from collections import defaultdict
@@ -17,6 +26,7 @@ from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.own_lines import LINE_HEADER
 
 _STANDARD_ERRORS = 5
+"""A pool's room for sampling error. A run judges many pools, and none may fail by chance."""
 _FEWEST_TOKENS_FOR_BIAS = 10
 _FEWEST_SEQUENCES_FOR_SPREAD = 3
 _FEWEST_IN_A_POOL = 40
@@ -25,6 +35,8 @@ _LONG_PROMPT = 100
 _LONG_SEQUENCE = 512
 _POSITION_BANDS = (0, 16, 64, 256, 1024, 4096, 16384, 2**31)
 _TOKENS_AN_OUTLIER, _SPARE_OUTLIERS, _FEWEST_IN_BULK = 256, 2, 100
+"""Among thousands of tokens a healthy server has outliers. So in long outputs one token in 256, and two more, may
+exceed the `token` limit. The price is that a single wrong logprob in a long output is not found."""
 _SHORTEST_STRETCH = 32
 _OUTLIERS_IN_A_STRETCH = 4
 
@@ -99,7 +111,11 @@ class Ruling:
 def rule_on_sequence(
     differences: Sequence[float] | Floats, tolerance: Tolerance, outliers_above: float = math.inf
 ) -> Ruling | None:
-    """By its mean or its worst token, whichever is nearer its limit. `None` for two tokens of an MoE."""
+    """By its mean or its worst token, whichever is nearer its limit.
+
+    In an MoE, a near-tie in the router can move any one token far. So there only the mean counts, after the largest
+    differences are dropped: an eighth of the tokens, and one more. It returns `None` if that leaves no token.
+    """
     sizes, token = np.abs(differences), tolerance.widening * tolerance.token
     counted = sizes if tolerance.single_tokens_count else np.sort(sizes)[: -1 - math.ceil(len(sizes) / 8)]
     if not len(counted):
@@ -113,8 +129,8 @@ def rule_on_sequence(
 
 
 def rule_on_stretches(track: Track, tolerance: Tolerance) -> Ruling | None:
-    """By the worst run of 32, 128, 512... tokens, so that the rest of a long sequence dilutes no fault. Where
-    rounding does more than elsewhere, the limit rises with it."""
+    """Judges the worst run of 32, 128, 512... tokens, so that a fault in the last percent of a long output is not
+    averaged away. In a stretch where rounding makes larger differences, the limit rises with them."""
     token, sequence = tolerance.widening * tolerance.token, tolerance.widening * tolerance.sequence
     sums, healthy = (
         np.concatenate([[0.0], np.cumsum(np.fmin(each, token))])
@@ -151,7 +167,7 @@ def _rule_on_bias(signed: Floats, owners: Integers, tolerance: Tolerance) -> Rul
 
 
 def rule_on_mean(sizes: Sequence[float] | Floats, tolerance: Tolerance, distinct: int | None = None) -> Ruling | None:
-    """`distinct` counts the contexts, since one that recurs is rounded in the same way again."""
+    """`distinct` counts the different contexts. One that recurs is rounded the same way, and so is no new sample."""
     distinct = len(sizes) if distinct is None else distinct
     if distinct < _FEWEST_TOKENS_FOR_BIAS:
         return None

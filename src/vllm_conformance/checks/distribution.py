@@ -1,8 +1,12 @@
 """Tests whether sampled tokens follow the distribution that their own replies list.
 
-The test is a likelihood ratio against a fixed mixture of wrong samplers. Under a right one the ratio has a mean of 1,
-so it reaches 1/rate with a chance of at most `rate`, however many tokens are pooled and whenever the traffic stops.
-The wrong samplers are its minimum effect: one that is much nearer to right than to any of them never builds evidence.
+The test asks how much better a fixed mixture of wrong samplers explains the draws than the right sampler does. If the
+sampler is right, that likelihood ratio reaches 1/rate with a chance of at most `rate` (Ville's inequality), however
+many tokens are pooled and whenever the traffic stops. An error much smaller than those of the wrong samplers, such as
+a temperature off by well under a tenth, builds no evidence.
+
+Traffic on generate goes on until a temperature wrong by a fifth would show. In the quick profile the other pools are
+small, and show only gross errors. The listed logprobs are taken on trust here, since the reference checks them.
 """
 
 import math

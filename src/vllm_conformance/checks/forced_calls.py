@@ -1,7 +1,10 @@
 """Forces tool calls out of any model.
 
 A script is a chat whose last message is the answer that the model shall give. The chat template says how the model
-writes that answer, and a grammar then allows this one text.
+writes that answer, and a grammar then allows this one text. If the template shows no calls, the format of the parser
+`hermes` is tried. A grammar accepts any split of the text into tokens, so a bias favours the tokenizer's own.
+
+If the server's parser finds no call in the forced text, the clauses do not apply. If it crashes, they fail.
 """
 
 import json

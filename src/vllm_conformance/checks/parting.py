@@ -1,4 +1,8 @@
-"""Where along the context two computations of the same logprobs stop agreeing."""
+"""Where along the context two computations of the same logprobs stop agreeing.
+
+The position is where the differences begin to exceed their earlier level, counted from the start of the prompt. A fault
+that sets in gradually, as a wrong attention window does, is placed a little late.
+"""
 
 from dataclasses import dataclass
 

@@ -12,6 +12,7 @@ from vllm_conformance.wire.routing import Routing, decode_routing
 
 LEAST_LAYER_OVERLAP = 0.8
 LEAST_ROW_OVERLAP = 0.5
+"""The share of experts that two passes must have in common. Near-ties in a router keep it below 1 on a noisy server."""
 
 
 def decoded(completions: Iterable[Completion]) -> Iterator[tuple[Completion, Routing]]:

@@ -1,4 +1,9 @@
-"""How far two computations of one logprob may lie apart on a healthy server."""
+"""How far two computations of one logprob may lie apart on a healthy server.
+
+There are two sets of limits. A scenario compares two of the server's own answers before there is a reference, so its
+limits come from the server's measured noise (`from_noise`). The reference knows what rounding does to the very tokens
+that it compares, so its limits are tighter (`fitted`). An entry in models.yaml can replace any limit of either set.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,13 +19,16 @@ SLACK = 1e-3
 MOST_NOISE = 0.1
 """The reference excuses no more noise than this, so that a fault which looks like noise cannot excuse itself."""
 
-# Against itself: floor and ceiling in nats, for bfloat16. One step of a logit between 16 and 32 is already 0.125.
+# The floor and ceiling of each limit for a server against itself, in nats, for bfloat16. The floor is needed because
+# decoding and prefill can differ even where repeats do not: one step of a logit between 16 and 32 is already 0.125.
+# The ceiling keeps a fault that looks like noise from excusing itself. They rest on CPU figures, unverified on a GPU.
 _DENSE = {"token": (0.5, 1.5), "sequence": (0.12, 0.3), "mean": (0.06, 0.12), "bias": (0.02, 0.05)}
 _MOE = {"token": (0.5, 1.5), "sequence": (0.2, 0.45), "mean": (0.12, 0.2), "bias": (0.02, 0.08)}
 _FLOOR_SCALE = {"float16": 0.5, "float32": 0.25}
 
 _REFERENCE_FLOORS = {"token": 0.1, "sequence": 0.02, "mean": 0.005, "bias": 0.003}
 _FAR_TAIL = 10
+"""The limit for one token also follows the tenth largest healthy difference."""
 _TYPICAL_ROUNDING = {"float32": 0.06, "bfloat16": 0.09}
 
 
@@ -60,7 +68,7 @@ class Tolerance:
             float(ordered.mean()),
             float(np.interp(0.99 * (len(ordered) - 1), np.arange(len(ordered)), ordered)),
         )
-        # Among a night's tokens the worst lies further out than among a few thousand, and so does the tenth worst.
+        # The more tokens there are, the larger the worst difference gets. The tenth worst grows with it.
         far_tail = float(ordered[-_FAR_TAIL]) if len(ordered) > _FAR_TAIL else 0.0
         limits = {"token": max(5 * tail, 3 * far_tail), "sequence": 3 * mean, "mean": 1.5 * mean, "bias": mean / 4}
         return self._with({name: max(limit, _REFERENCE_FLOORS[name]) for name, limit in limits.items()})
@@ -74,7 +82,7 @@ class Tolerance:
     def from_noise(cls, noise: float, dtype: str | None, moe: bool | None, overrides: Mapping[str, float]) -> Self:
         """For a server against itself. An unknown dtype counts as bfloat16."""
         ranges, scale = _DENSE if moe is False else _MOE, _FLOOR_SCALE.get(dtype or "", 1.0)
-        # Noise has no sign. It biases a token's logprob only through the token's being picked, by about its square.
+        # Noise alone averages to zero. But a token that it lifts is picked more often, a bias of about its square.
         measured = {"token": 10 * noise, "sequence": 3 * noise, "mean": 1.5 * noise, "bias": 2 * noise**2}
         limits = {name: min(max(measured[name], scale * floor), ceiling) for name, (floor, ceiling) in ranges.items()}
         return cls._given(noise, moe, overrides, "")._with(limits)

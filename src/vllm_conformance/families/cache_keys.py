@@ -1,4 +1,12 @@
-"""`isolation.`: prompts that a prefix cache must tell apart, and how many of their tokens it served."""
+"""`isolation.`: prompts that a prefix cache must tell apart, and how many of their tokens it served.
+
+A prompt may get no more tokens from the cache than it shares with an earlier prompt of the same salt. Each near miss
+shows a cache key that leaves something out:
+- Another id at the very end, with the same low bits: later blocks, or an id's high bits.
+- Another id at the start or the end of the first block: a part of a block.
+- Two neighbours swapped: the order.
+- The same second block after another first one: the blocks before.
+"""
 
 import secrets
 from collections.abc import Sequence
@@ -89,7 +97,8 @@ def expect_only_shared_prefixes_hit(server: Server, target: Target, case: Sequen
 
 
 def expect_answers_as_if_cold(server: Server, target: Target, case: Sequence[Request]) -> None:
-    """One wrong token in the cache would be lost in the noise, so here half a block or a whole one differs."""
+    """For a server whose cache hits cannot be counted. One wrong token in the cache would be lost in the noise, so
+    half a block or a whole one differs here. It misses a key that leaves out only a few tokens."""
     if not target.has("alternatives"):
         not_applicable(target.absent["alternatives"])
         return

@@ -1,4 +1,9 @@
-"""`chat.`: short chats, and what a later turn's prompt keeps of the earlier ones."""
+"""`chat.`: short chats, and what a later turn's prompt keeps of the earlier ones.
+
+On vLLM the answers are forced to whole words, so a pass does not promise that freely sampled tokens survive being
+turned into text and back. On Megatron nothing can be forced: `chat.ignore-eos` asks for a one-word answer, and is
+`not-run` if no EOS comes.
+"""
 
 from dataclasses import replace
 

@@ -176,6 +176,7 @@ def _leaving_room(target: Target, route: Route, room: int, word: Word, max_token
 
 @st.composite
 def unlimited_outputs(draw: st.DrawFn, target: Target) -> list[Request]:
+    """There is room for 300 tokens at most, so only `rollout.long-outputs` finds a hidden cap above that."""
     (word,) = draw(words(target, 1))
     most = min(target.context_length // 2, target.output_cap or target.context_length)
     # Most of a KV block is computed anyway, so a long output on generate costs little more than a short one.

@@ -1,4 +1,7 @@
-"""Limits and optional features. One counts as absent only if the server refuses it and says why."""
+"""Limits and optional parameters that show in a refusal. A parameter that is accepted and then ignored is a fault.
+
+Other probes find a feature absent in other ways: from a missing route, the configuration, `/metrics` or the release.
+"""
 
 import re
 from dataclasses import dataclass

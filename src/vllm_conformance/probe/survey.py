@@ -23,7 +23,9 @@ from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
 SHORTEST_CONTEXT = 128
-_QUANTISED_WIDENING = 3.0  # A small change can tip a value to the next of a few levels, and scales follow the batch.
+_QUANTISED_WIDENING = 3.0
+"""A quantised server differs more from itself: a small change can tip a value to the next of its few levels, and the
+scales depend on the batch."""
 
 
 def survey(

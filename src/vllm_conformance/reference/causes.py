@@ -1,4 +1,7 @@
-"""Names the cause of a live finding: the explanation that covers its sequences, checked against the rest of the run."""
+"""Names the cause of a live finding: the explanation that covers its sequences, checked against the rest of the run.
+
+The explanations are those of an audit. A cause never changes an outcome, or the key that a waiver matches.
+"""
 
 import heapq
 import random

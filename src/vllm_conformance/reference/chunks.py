@@ -1,4 +1,8 @@
-"""Runs the decoder over a sequence of any length, a chunk at a time. Only the cache grows with the length."""
+"""Runs the decoder over a sequence of any length, a chunk at a time. Only the cache grows with the length.
+
+The result is that of one plain pass, also with sliding windows, recurrent layers and routing replay. A model that fails
+a small trial of this takes each sequence whole, with no bound on its memory. Chunks have not been run on a GPU.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -18,12 +18,14 @@ REPLAYABLE = ("qwen3_moe", "granitemoe")
 """The model types whose routers can be forced."""
 
 QUANTISED = {"8 bits": 0.04, "4 bits": 0.1}
-"""The relative error in each linear module's output that stands for a quantised server's."""
+"""The relative error in each linear module's output that stands for a quantised server's. Limits this wide still
+catch shifted logprobs or an unrelated model, but not weights that have drifted."""
 
 NEAR_TIE = 0.5
 """An expert is a fair pick if its router logit is this close to the k-th best, in standard deviations of its row."""
 GROSS_SHORTFALL = 3 * NEAR_TIE
 MOST_UNFAIR_SHARE = 0.05
+"""A sequence fails if a layer or a row has more unfair picks than one plus this share, or if any pick is grossly short."""
 
 LADDERS = {
     "top_k": (5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000),

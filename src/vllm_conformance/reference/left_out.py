@@ -22,7 +22,8 @@ GAPS = {
     "unknown_ids": "with ids that are missing or beyond the vocabulary",
     "bad_logprobs": "whose logprobs are missing or misaligned",
 }
-"""Reasons that leave logprobs unchecked. The others are `no_logprobs`, `repeat`, `private` and `unreadable`."""
+"""Reasons that leave logprobs unchecked. The report also counts those that leave no gap: `no_logprobs` (none were asked
+for), `repeat` (a copy was compared), `private` (only its own clause judges it) and `unreadable` (a finding already)."""
 
 
 def scored_length(source: Source) -> int:

@@ -25,6 +25,7 @@ _NOISE_OFFSETS = 2**18
 _WORTH_A_LOOK = 0.5
 _MEAN_WEIGHT = 4  # A sequence is judged by its mean too, against a lower limit.
 _SHORT, _LONG = 200, 1100
+"""In tokens. A short sequence is run again eight times and any other twice, a long one only if it is about to fail."""
 _SPARE_TOKENS, _SPARE_SHARE = 4000, 0.1
 """What may be spent on sequences that are in no danger of failing. On an MoE most have a token that disagrees."""
 _NEAR_THE_LIMIT = 0.8
@@ -81,7 +82,8 @@ def measure(suspects: Sequence[Suspect], shake: Callable[[Suspect], None]) -> It
         if spare >= 0 or suspects[index].share_of_limits > _NEAR_THE_LIMIT:
             shake(suspects[index])
             yield index
-    # A long one costs much, so it must be about to fail. If two stay so, the server is at fault: stop.
+    # A long sequence costs much, so only those near a limit are run again. Once two stay over it, the server is at
+    # fault and more passes would change nothing.
     long = {index: each.share_of_limits for index, each in enumerate(suspects) if len(each.job.tokens) > _LONG}
     unexplained = 0
     for index in sorted(long, key=lambda each: -long[each])[: 4 + len(long) // 4]:

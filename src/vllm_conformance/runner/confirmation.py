@@ -1,8 +1,9 @@
 """Keeps a long run's false alarms rare without widening its limits.
 
-A night compares thousands of cases, and by chance one will be over its limit by a little. So after a scenario's first
-cases such a difference is a suspect: it is a finding if two more cases show one before two cases show none, or if
-suspects come too often to be chance.
+A night compares thousands of cases, and by chance one will be a little over its limit. So after a scenario's first
+cases, such a difference is only a suspect, and the next cases decide. If two more go over a limit first, it is a
+finding. If two stay within their limits first, it is cleared. It is also a finding if no case is left to clear it, or
+if so many have been cleared already that chance cannot explain them.
 """
 
 from collections.abc import Iterator

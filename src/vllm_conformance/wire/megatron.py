@@ -1,4 +1,8 @@
-"""Megatron's chat route imitates vLLM's, but asks for token ids and returns them under names of its own."""
+"""Megatron's chat route imitates vLLM's, but asks for token ids and returns them under names of its own.
+
+It is written from Megatron's source, and has never met a live server. `prevent_retokenization` is turned off, so the
+way it splices an earlier turn's ids into the prompt is not checked.
+"""
 
 from collections.abc import Mapping
 from typing import Any

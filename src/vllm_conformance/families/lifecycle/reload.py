@@ -44,7 +44,8 @@ def expect_a_fresh_start(server: Server, target: Target, updater: Updater, reque
 
 
 def expect_it_to_act(server: Server, target: Target, updater: Updater) -> None:
-    """Other weights show that. Without any, a reload that cannot work must at least be refused."""
+    """The same answers do not show that anything was reloaded. So another checkpoint is loaded, which must change
+    them. If the run has none, a reload with an argument that does not exist must at least be refused."""
     if target.checkpoints and not target.updating.reload_harm:
         if not (expect_ok(server.send_alone(_PAUSE)) and _pushed(updater, next(iter(target.checkpoints)))):
             return

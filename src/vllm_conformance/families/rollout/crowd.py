@@ -22,7 +22,8 @@ _STRETCHES = (1, 4, 16)
 
 
 def send_together(server: Server, target: Target, case: Case) -> list[Reply]:
-    """A fast engine ends the first requests before the last arrive, so the outputs grow until it runs them all."""
+    """A fast engine ends the first requests before the last arrive. So the crowd is sent again with longer outputs,
+    until `/metrics` shows that they all ran together, or that the rest had to wait."""
     depth, peak, held = target.depth, 0, 0
     replies: list[Reply] = []
     due = min(len(case), depth.admitted, max(depth.room // target.block_size, 1))

@@ -1,4 +1,7 @@
-"""Whether the members of a group are independent draws, and whether seeded ones repeat."""
+"""Whether the members of a group are independent draws, and whether seeded ones repeat.
+
+Members that share their noise only after their tokens have parted are left to the `sampling.` clauses.
+"""
 
 import math
 from collections import defaultdict
@@ -49,8 +52,8 @@ def log_chances(output: Completion, target: Target) -> Floats:
 
 
 def expect_independent(members: Sequence[Completion], target: Target) -> bool:
-    """While a member retraces earlier ones it has their context, so their logprobs give the chance that it goes on
-    doing so. That bounds each member's luck, and a bet on every such draw bounds the whole group's."""
+    """As long as a member has the same tokens as earlier ones, their logprobs give the chance that its next token is
+    the same too. The group fails if one member, or all together, repeat more than a chance of 1e-9 allows."""
     taken: dict[tuple[int, ...], dict[int, tuple[float, Completion]]] = defaultdict(dict)
     winnings, retraced = 0.0, 0
     for nth, member in enumerate(members):

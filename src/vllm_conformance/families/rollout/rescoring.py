@@ -20,6 +20,8 @@ from vllm_conformance.wire.server import Server
 
 _ALWAYS_WHOLE = 1024
 _EVEN_SPOTS, _LAST_SPOTS, _UNCACHED_SPOTS, _SPOTS_AT_ONCE = 128, 32, 16, 16
+"""Where prompt logprobs for a whole long output could exhaust the server's memory, it is re-scored at these many
+positions instead, with one request each."""
 _PLAIN_DEPTH, _MOST_DISCOUNT = 5.0, 3.0
 _PLAIN_POSITIONS = 512
 _UNCAPPED = "a hidden limit on outputs. One in the model's generation_config.json is allowed for, if you give --model"

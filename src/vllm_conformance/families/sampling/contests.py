@@ -1,8 +1,14 @@
-"""Weighs a penalty or a bias by which of two lifted words the sampler picks. It works in every logprobs mode.
+"""Measures a penalty or a bias by which of two words the sampler picks. It works in every logprobs mode.
 
-Prompt logprobs give the model's own gap between the favourite and its rival. A bias then sets the favourite's lead
-just above the handicap that the penalty should impose, where it must win, and just below, where it must lose. Noise is
-as likely to help it as to harm it, so a healthy server gets a bout wrong less than half the time, however noisy it is.
+A large bias lifts two words above all others: the favourite, which the penalty hits, and its rival. Prompt logprobs
+give the model's own gap between them, so the favourite can be given any lead. With a `presence_penalty` of 2, it must
+win with a lead of 2.1 and lose with a lead of 1.9. Each of these two requests is a bout, and together they are a
+contest. Noise can tip one bout, but helps the favourite as often as it harms it. So a bout that goes wrong is tried
+again with other words, and only a long run of wrong picks is a finding.
+
+That pins the difference between two biases to within 0.1, `presence_penalty` to 5%, `frequency_penalty` to 2.5% (4%
+after 144 repeats) and `repetition_penalty` to 2%. On negative logits before vLLM 0.31, only the direction of the last
+is checked.
 """
 
 import random
@@ -84,9 +90,10 @@ def output_penalty_contests(name: str) -> Callable[[Target], st.SearchStrategy[l
 
 @st.composite
 def repetition_contests(draw: st.DrawFn, target: Target) -> list[Request]:
-    """Logprobs hide the logit that this penalty divides, so against an unpenalised rival only its direction shows.
+    """This penalty divides a logit, which logprobs do not show. Against an unpenalised rival, only its direction shows.
 
-    If both words have it, it divides their gap, and a frequency penalty, which comes after it, measures that.
+    So both words are penalised, which divides the gap between them. A frequency penalty is applied afterwards, and the
+    lead that just makes up for it tells by how much the gap was divided.
     """
     alone = {"repetition_penalty": draw(st.sampled_from([1.5, 1.25]))}
     measured = alone | {"frequency_penalty": 2.0}
@@ -117,7 +124,7 @@ def around(handicap: float, margin: float = MARGIN) -> list[Bout]:
 
 
 def due_bouts(request: Request) -> list[Bout]:
-    """Those that the request's penalties, at their right sizes, just decide."""
+    """The bouts whose leads lie just above and just below what the request's penalties should take away."""
     params, repeats = request.params, request.params.get("min_tokens", 0)
     handicap = params["frequency_penalty"] * repeats + params["presence_penalty"] * bool(repeats)
     if (penalty := params["repetition_penalty"]) != 1:
@@ -132,7 +139,7 @@ def due_bouts(request: Request) -> list[Bout]:
 def expect_handicap(
     server: Server, target: Target, case: Sequence[Request], subject: str, bouts: Callable[[Request], list[Bout]]
 ) -> None:
-    """Each contest gets one trial, and more while it looks lost. The first that is lost ends them all."""
+    """Each contest gets one trial, and more while its picks look wrong. The first proven fault ends the case."""
     threshold = case_threshold(server)
     contests = [
         _Contest(server, target, case[start : start + TRIALS], subject, bouts(case[start]), Doubts(threshold))

@@ -1,7 +1,11 @@
 """Whether the sampler cuts the distribution just where the request says.
 
-A token that should not be there shows at once. A missing one shows only by never being drawn, so the draws are compared
-with its chance, which the scores in the same reply give exactly. Processed scores show the cut itself.
+A token that a filter should have removed shows at once. One that was wrongly removed shows only by never being drawn.
+Say `top_k` is 3, and the reply's own scores give the third token a chance of a fifth. A healthy server soon draws it,
+and the check ends. Otherwise more batches follow, and the clause fails once about 17 such draws were due.
+
+Processed logprobs show the cut itself, as masked alternatives. A request without logprobs is judged by the scores that
+its output gets as a prompt, and since those come from another pass, only clear gaps count.
 """
 
 from collections import Counter
@@ -24,11 +28,12 @@ _A_LITTLE_NARROWER = {"top_p": 0.96, "min_p": 1.1}
 _HIDDEN: list[dict[str, Any]] = [{"top_k": 5}, {"top_p": 0.95}]
 _HIDDEN_AND_WIDE: list[dict[str, Any]] = [{"top_p": 0.99}, {"min_p": 0.01}]
 _MOST_FILTERED, _MOST_UNFILTERED = 40, 120
-"""Times the first batch."""
+"""The most tokens that a doubt may cost, as a multiple of the first batch's."""
 _MOST_RESCORED = 4
 """Of each setting in one batch."""
 _AGREEMENT, _ONE_FREE = -0.12, -0.7
-"""Giving up evidence never raises a false alarm. These let a quiet server clear a doubt, and a noisy one slip once."""
+"""Evidence taken off for each position that agrees, and once at the start. The first lets a server without noise clear
+a doubt, and the second lets a noisy one slip once. Taking evidence off cannot cause a false alarm."""
 _CLEARLY_OUT = 0.2
 """No more of the draws than this lie beyond a filter by half the tolerance for one token."""
 

@@ -1,8 +1,12 @@
 """Sequential tests, which send more requests only while the server looks wrong.
 
-Each doubt is a likelihood ratio of a faulty server against a healthy one. On a healthy one it has a mean of at most 1,
-so it reaches 1/rate with a chance of at most `rate`, whenever the sending stops. A healthy server clears it in a few
-trials, and only a faulty one gets the hundreds that a finding takes.
+A doubt is one suspicion, such as "the third token under top_k 3 is never drawn". Its evidence is a likelihood ratio:
+how much better a faulty server explains the trials than a healthy one. On a healthy server that reaches 1/rate with a
+chance of at most `rate`, whenever the sending stops. A healthy server clears a doubt in a few trials, and only a faulty
+one gets the hundreds that a finding takes.
+
+Where a trial compares two passes, the rate assumes that noise favours neither, and that it exceeds a clear margin in at
+most a fifth of the trials.
 """
 
 import math

@@ -9,6 +9,7 @@ from vllm_conformance.strategies.tokens import real_text, words
 from vllm_conformance.wire.request import NEUTRAL, Request, Route
 
 SEED_VOTES = 6
+"""Noise can change a seeded draw, so a seed counts as ignored only if five of these six repeats differ."""
 
 _LONGEST_CHAT = 128
 

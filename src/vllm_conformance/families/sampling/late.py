@@ -1,4 +1,8 @@
-"""Whether the penalties still count a token from long ago, and count a frequent one in full."""
+"""Whether the penalties still count a token from long ago, and count a frequent one in full.
+
+The outputs have 144 tokens, or up to 1,000 in the deep and nightly profiles, so a penalty whose window is longer is not
+found. Without `logit_bias`, as under speculative decoding, only free greedy outputs are checked.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,8 @@
-"""What a `sampling_mask` must hold: by the logprobs in its own reply, and by the model's scores from another pass."""
+"""What a `sampling_mask` must hold: by the logprobs in its own reply, and by the model's scores from another pass.
+
+A trainer normalises its own logprobs over the mask, so one id too many or too few skews its importance ratios. Prompt
+logprobs list 20 tokens, so of a larger mask only the best 20 ids and the least size are checked.
+"""
 
 import math
 from collections import defaultdict

@@ -2,6 +2,9 @@
 
 The engine picks its sampler by the whole batch: whether any request in it is greedy, has a seed, asks for logprobs, or
 sets a penalty or one of the filters, and whether it has more than 64 rows.
+
+On a GPU, for example, one seeded or greedy request takes the batch away from FlashInfer. So these clauses have the
+server to themselves. Other users' requests can still move a batch onto another sampler, but cause no false alarm.
 """
 
 import random

@@ -1,4 +1,9 @@
-"""Whether unfiltered draws reach as far into the tail as the reference says that they should."""
+"""Whether unfiltered draws reach as far into the tail as the reference says that they should.
+
+A reply does not show the probability beyond its 20 alternatives, so only the reference can find a hidden or capped
+`top_k` above that. The draws beyond each of `CUTS` are counted, and a finding names the cut that fits best. A cut for
+which the run has too few draws is not judged.
+"""
 
 import math
 from collections import defaultdict

@@ -1,5 +1,8 @@
 """`tools.grammar`: grammars that no model follows by chance, and whether an output keeps to one.
 
+Under a reasoning parser a grammar acts only once the reasoning has ended. So it is tried with thinking off, after a
+forced reasoning of one word, and after ids that are no chat.
+
 In a case, a request with `messages` on generate or completions stands for that chat's prompt ids, and one with the
 parameter `reasoning` for a chat that first reasons with that word.
 """
@@ -148,8 +151,8 @@ def _grammar_of(request: Request) -> dict[str, Any]:
 
 
 def _straining(steering: Steering, request: Request) -> Request:
-    """It wants to end, and to close every object and array, so only the grammar keeps it from doing that too soon. A
-    chat under `structured_outputs` wants one more member instead."""
+    """Biases the model to end, and to close every object and array, too soon. Only the grammar then stops it, so one
+    that is too lax shows. A chat under `structured_outputs` is biased to add one member too many instead."""
     if "logit_bias" in request.params:
         return request
     goes_on = request.route == "chat" and "structured_outputs" in request.params

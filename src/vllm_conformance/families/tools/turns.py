@@ -1,4 +1,9 @@
-"""`tools.next-turn`: what the prompt that holds a call and its result keeps of the turn that made the call."""
+"""`tools.next-turn`: what the prompt that holds a call and its result keeps of the turn that made the call.
+
+A multi-turn trainer joins the turns into one sequence, so the next prompt must begin with this turn's ids. Where the
+chat template itself rewrites the turn, as Qwen3's drops an empty <think> block, the server need keep only what the
+template keeps.
+"""
 
 from dataclasses import replace
 from typing import Any
