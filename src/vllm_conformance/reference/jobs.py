@@ -25,7 +25,7 @@ NEAR_TIE = 0.5
 """An expert is a fair pick if its router logit is this close to the k-th best, in standard deviations of its row."""
 GROSS_SHORTFALL = 3 * NEAR_TIE
 MOST_UNFAIR_SHARE = 0.05
-"""A sequence fails if a layer or a row has more unfair picks than one plus this share, or if any pick is grossly short."""
+"""A sequence fails if a layer or a row has more unfair picks than one plus this share, or one is grossly short."""
 
 LADDERS = {
     "top_k": (5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000),

@@ -12,7 +12,7 @@ _LARGEST_SCORED_CHUNK = 1024
 
 def greedy_probe(target: Target, prompt: list[int], max_tokens: int = 12) -> Request:
     params = GREEDY | scored(target, 5) | {"max_tokens": max_tokens}
-    # One split proves nothing on an MoE, yet ends the comparison. Forced outputs never split.
+    # On an MoE two greedy outputs may part without any fault, which ends the comparison. Forced outputs never part.
     if not target.tolerance.single_tokens_count and target.has("logit_bias"):
         params["logit_bias"] = {str(target.words[0].id): OVERWHELMING_BIAS}
     return Request("generate", prompt, params)
