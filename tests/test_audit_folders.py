@@ -15,6 +15,8 @@ from test_views import in_order
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.compare_audits import _has_spread
 from vllm_conformance.options import RunOptions
+from vllm_conformance.results.age import age
+from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import Finding
 from vllm_conformance.runner.inputs import Inputs
 
@@ -99,6 +101,8 @@ def test_a_baseline_excuses_only_what_it_had(folder, audit, name, status, answer
     done = audit(name, "--baseline", folder("shifted"))
     assert (done.status, answer in done.output) == (status, True), done.output
     assert (b"<failure" in (done.folder / "junit.xml").read_bytes()) == bool(status)
+    report = RunFolder(done.folder).load()
+    assert [each.cause for each in report.findings if age(report, [each])] == ["shifted"]
 
 
 def waivers_in(path, *entries):

@@ -78,6 +78,7 @@ def test_a_baseline_excuses_only_what_it_had(run, miniature):
         strict = run("--url", url, *only, "--baseline", worse.folder, "--strict")
     assert [each.status for each in (good, worse, same, strict)] == [0, 1, 0, 1], same.output
     assert (same.report["verdict"], same.outcomes) == ("pass", {"finish.stop-id": "fail"})
+    assert set(same.report["clauses"][0]["first_seen"].values()) == {worse.report["settings"]["started"]}
     assert "<failure" not in (same.folder / "junit.xml").read_text()
 
 

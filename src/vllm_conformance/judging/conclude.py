@@ -9,6 +9,7 @@ from vllm_conformance.judging.compare import compare, new_breaches, require_same
 from vllm_conformance.judging.compare_audits import excuse_findings
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import apply_waivers, waiver_for
+from vllm_conformance.results.age import hand_on
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import EDITION, ClientResult, Outcome, Report, client_id
 
@@ -30,9 +31,13 @@ def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
     if report.audit:
         report.changes = compare(baseline, run, []) if baseline else None
         excuse_findings(report, baseline.report if baseline else None)
+        if baseline:
+            hand_on(baseline.report, report)
     elif baseline:
         earlier = _assess(baseline, contracts.named, contracts.others, kept)
         report.changes = compare(baseline, run, list(zip(earlier, report.clients, strict=True)))
+        broken = {client_id(client.name): [each.assumption for each in client.breaches] for client in earlier}
+        hand_on(baseline.report, report, also_had=broken)
         if not report.strict:  # Whatever is new fails the changes, and so the run.
             _excuse_what_the_baseline_had(report, baseline, earlier)
 

@@ -14,6 +14,7 @@ from vllm_conformance.judging.judge import STOPPED_EARLY, Judgement
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import apply_waivers
 from vllm_conformance.options import RunOptions
+from vllm_conformance.results.age import hand_on
 from vllm_conformance.results.merge import merge_findings, point_to_findings
 from vllm_conformance.results.report import EDITION, ClauseResult, Report, Waiver
 from vllm_conformance.servers.catalog import ModelEntry
@@ -34,6 +35,7 @@ class Tally:
     notes: list[str] = field(default_factory=list)
     waivers: list[Waiver] = field(default_factory=list)
     judgements: dict[str, Judgement] = field(default_factory=dict)
+    baseline: Report | None = None
     started: float = field(default_factory=time.time)
     filtered_out: set[str] = field(default_factory=set)
     """The clauses that pytest's own filters left out."""
@@ -72,6 +74,8 @@ class Tally:
             edition=EDITION,
         )
         apply_waivers(report)
+        if self.baseline:  # A run that is killed can still be the next one's baseline.
+            hand_on(self.baseline, report)
         return report
 
     @property

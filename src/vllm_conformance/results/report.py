@@ -141,7 +141,8 @@ class ClauseResult:
     effect: str | None = None
     """What a user would meet if it broke. Older runs lack both, and a clause of your own may."""
     first_seen: dict[str, str] = field(default_factory=dict)
-    """For each of its `faults` that a baseline had too: when the first run that showed it started."""
+    """For each of its `faults` that a baseline had too: when the first run that showed it started. In an audit the
+    key is followed by its cause, in brackets."""
 
     @property
     def checked(self) -> bool:
@@ -228,6 +229,8 @@ class Report:
     """The largest sizes that were answered. It is empty in older runs."""
     audit: dict[str, Any] = field(default_factory=dict)
     """What an audit read and measured. It is empty in a run against a server."""
+    not_rechecked: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The `first_seen`, by clause, of the baseline's faults that this run neither lists nor rules out, for the next."""
 
     @property
     def outcomes(self) -> Counter[Outcome]:

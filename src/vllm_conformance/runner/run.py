@@ -135,6 +135,7 @@ class Run:
             self.tally.notes += recall_failures(failures_folder(options.failures, target), recall)
         if inputs.baseline:
             require_same_model(inputs.baseline, target, self.tally.model)
+            self.tally.baseline = inputs.baseline.report
             recall_baseline(recall, inputs.baseline, options.same_cases)
         self.tally.notes += recall.notes
         return sorted(recall.taken - recall.refused.keys()) if options.same_cases else []

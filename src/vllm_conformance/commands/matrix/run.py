@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -16,6 +17,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import Contract, contract_file, shipped_files
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import RunOptions
+from vllm_conformance.results.age import hand_on
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.folder import RunFolder
@@ -78,6 +80,8 @@ def run_matrix(
             matrix_folder.save(folder, state)
 
         def ended(job: Job, error: str) -> None:
+            if options.baseline and job.name in uncompared:
+                _keep_ages(job, options.baseline)
             cell = _ended(job, error)
             cells[job.name] = _without_baseline(cell) if job.name in uncompared else cell
             save()  # first, so that an interrupt cannot lose a verdict that was announced
@@ -108,6 +112,16 @@ def _baselines(jobs: Sequence[Job], folder: Path, say: Say) -> dict[str, Path]:
     for cell in (each for each in earlier if (each.model, each.variant) not in planned):
         say(f"Note: the baseline also has {cell.label}, which this matrix does not run.")
     return found
+
+
+def _keep_ages(job: Job, baseline: Path) -> None:
+    """A cell that was incomplete is no baseline, but it knows since when its faults have been seen."""
+    assert job.options.out
+    with suppress(ConformanceError, OSError):  # Either cell may have left no report.
+        folder = RunFolder(job.options.out)
+        earlier, report = RunFolder(baseline / job.name).load(), folder.load()
+        hand_on(earlier, report)
+        (folder.publish if folder.finished else folder.save)(report)
 
 
 def _require_recent(folder: Path) -> None:
