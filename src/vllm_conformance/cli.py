@@ -43,6 +43,7 @@ from vllm_conformance.runner.arguments import (
     add_clause_options,
     add_client_option,
     add_model_options,
+    add_out_option,
     add_own_traffic_options,
     add_policy_options,
     add_reference_options,
@@ -112,37 +113,68 @@ def _parser() -> argparse.ArgumentParser:
     _add_verdict_options(add)
 
     add = command(_score, "compare a stored run with transformers")
-    add("run", metavar="RUN", type=Path, help="a run folder")
+    add("run", metavar="RUN", type=Path, help="The folder of an earlier run.")
     add_model_options(add)
     add_suite_option(add)
 
     add_audit_options(command(_audit, "check a trainer's saved rollouts, and name the cause of a mismatch"))
 
     add = command(_upgrade, "check two servers, and say what changed", serves=True)
-    add("--from", dest="before", metavar="SPEC|URL", required=True, help="the vLLM that you have")
-    add("--to", dest="after", metavar="SPEC|URL", required=True, help="the one that you want")
+    add(
+        "--from",
+        dest="before",
+        metavar="SPEC|URL",
+        required=True,
+        help="The vLLM that you have: what --vllm or --url takes.",
+    )
+    add("--to", dest="after", metavar="SPEC|URL", required=True, help="The vLLM that you want, in either form.")
     add_check_options(add)
     _add_verdict_options(add)
 
     add = command(_diff, "say what changed between two stored runs")
-    add("before", metavar="RUN", type=Path, help="the earlier run folder")
-    add("after", metavar="RUN", type=Path, help="the later one")
+    add("before", metavar="RUN", type=Path, help="The folder of the earlier run.")
+    add("after", metavar="RUN", type=Path, help="The folder of the later run.")
     add_client_option(add)
     add_suite_option(add)
-    add("--out", metavar="DIR", type=Path, help="a new folder for the result as JSON, HTML and Markdown")
+    add(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        help="A new folder for the result as JSON, HTML and Markdown. By default it is only printed.",
+    )
 
     add = command(_replay, "rerun a finding's stored case")
-    add("run", metavar="RUN", type=Path, help="a run folder")
-    add("clause", metavar="CLAUSE", nargs="?", help="default: every one that has a finding")
+    add("run", metavar="RUN", type=Path, help="The folder of an earlier run.")
+    add(
+        "clause",
+        metavar="CLAUSE",
+        nargs="?",
+        help="The clauses to replay, separated by commas. The default is every one that has a finding.",
+    )
     add_server_options(add)
-    add("--disruptive", action="store_true", help="also rerun what can harm the server's other users")
+    add(
+        "--disruptive",
+        action="store_true",
+        help="With --url: also replay cases that pause, reset or may kill the server. A clause that reloads weights "
+        "must be named as well.",
+    )
     _add_rerun_options(add)
 
     add = command(_bisect, "find the first release on which a clause fails", serves=True)
-    add("run", metavar="RUN", type=Path, help="a run folder, for the clause's stored case and the model")
-    add("clause", metavar="CLAUSE")
-    add("--good", metavar="SPEC", required=True, help="a release on which it passes")
-    add("--bad", metavar="SPEC", required=True, help="a release of the same package on which it fails")
+    add(
+        "run",
+        metavar="RUN",
+        type=Path,
+        help="The folder of a run that holds the failing case. Its model, variant and server flags are used too.",
+    )
+    add("clause", metavar="CLAUSE", help="The id of one clause, or `client.NAME`.")
+    add(
+        "--good",
+        metavar="SPEC",
+        required=True,
+        help="A release on which the clause passes. If it is the newer one, you learn where the fault was fixed.",
+    )
+    add("--bad", metavar="SPEC", required=True, help="A release of the same package on which it fails.")
     _add_rerun_options(add)
 
     add = command(_matrix, "check several releases, models and variants", serves=True)
@@ -151,12 +183,35 @@ def _parser() -> argparse.ArgumentParser:
         dest="specs",
         metavar="SPEC",
         action="append",
-        help="a release; repeat it (default: the one installed here)",
+        help="A vLLM to install and start, as for `run`. It may be repeated. The default is the one installed here.",
     )
-    add("--model", dest="entries", metavar="NAME", action="append", help="an entry of models.yaml; repeat it")
-    add("--variant", dest="variants", metavar="NAME", action="append", help="a variant, default or all; repeat it")
-    add("--ray", metavar="ADDRESS", help="a running Ray cluster to submit the cells to")
-    add("--baseline", metavar="MATRIX", type=Path, help="an earlier matrix: fail only on what got worse since")
+    add(
+        "--model",
+        dest="entries",
+        metavar="NAME",
+        action="append",
+        help="A model to serve, with the same forms and default as for `run`. It may be repeated.",
+    )
+    add(
+        "--variant",
+        dest="variants",
+        metavar="NAME",
+        action="append",
+        help="A variant to serve each model in, if it has it. `default`, the default, adds no flags. `all` is every "
+        "variant but `sampling-mask` and `trace-replay`, which many releases cannot serve. It may be repeated.",
+    )
+    add(
+        "--ray",
+        metavar="ADDRESS",
+        help="A running Ray cluster, as `HOST:6379` or `auto`, to run the cells on in place of this machine.",
+    )
+    add(
+        "--baseline",
+        metavar="MATRIX",
+        type=Path,
+        help="The folder of an earlier matrix. Each cell fails only on what got worse since the same cell there or, "
+        "after a change of release, the only one with its model and variant. A cell with neither is incomplete.",
+    )
     add_reference_options(add)
     add_clause_options(add)
     _add_verdict_options(add)
@@ -166,8 +221,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_verdict_options(add: Callable[..., Any]) -> None:
-    add("--strict", action="store_true", help="also fail on catalogued upstream faults")
-    add("--workers", metavar="N", type=_count, default=DEFAULT_WORKERS, help="processes that send (4)")
+    add(
+        "--strict",
+        action="store_true",
+        help="Also fail on known faults of vLLM, and on failures that --baseline would excuse. Waivers still apply.",
+    )
+    add(
+        "--workers",
+        metavar="N",
+        type=_count,
+        default=DEFAULT_WORKERS,
+        help=f"How many processes send requests. The default is {DEFAULT_WORKERS}.",
+    )
 
 
 def _add_rerun_options(add: Callable[..., Any]) -> None:
@@ -175,7 +240,7 @@ def _add_rerun_options(add: Callable[..., Any]) -> None:
     add_suite_option(add)
     add_own_traffic_options(add)
     add_policy_options(add)
-    add("--out", metavar="DIR", type=Path, help="a new or empty folder for the results (default: under ./runs)")
+    add_out_option(add)
 
 
 def _count(text: str) -> int:
@@ -197,12 +262,14 @@ def _progress(line: str) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    """Check a running server (--url), or install and start one (--vllm)."""
+    """Check a running server (--url), or install and start one (--vllm). With neither, it starts the vLLM that is
+    installed beside this tool."""
     return run_suites(_options(arguments), arguments.workers)
 
 
 def _score(arguments: argparse.Namespace) -> int:
-    """Make a run's reference pass later, or on another machine, and update its report."""
+    """Compare a stored run's logprobs with transformers, later or on another machine, and update its reports. It needs
+    no server, and exits with the verdict of the whole run."""
     report = score_run(
         arguments.run,
         arguments.model,
@@ -235,15 +302,15 @@ def _audit(arguments: argparse.Namespace) -> int:
 
 
 def _upgrade(arguments: argparse.Namespace) -> int:
-    """Check two servers one after the other, on the same cases. A regression, lost coverage or a newly broken client
-    fails it."""
+    """Check two servers one after the other, with the same requests. It fails if the second has a new fault, breaks a
+    named client, or cannot be checked where the first could."""
     run = upgrade(arguments.before, arguments.after, _options(arguments), arguments.workers, _progress)
     print("\n".join(upgrade_screen(run.report, run.folder.path.parent)))
     return EXIT_STATUS[run.report.verdict]
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    """Compare two run folders. A regression, lost coverage or a newly broken client fails it."""
+    """Compare two stored runs, or two audits, as `upgrade` compares its two servers. It needs no server."""
     runs, own = [StoredRun.open(arguments.before), StoredRun.open(arguments.after)], load_suites(arguments.suites)
     stored = [clause.id for run in runs for clause in run.report.clauses]
     clients = (
@@ -259,7 +326,9 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 
 def _replay(arguments: argparse.Namespace) -> int:
-    """Send a finding's stored case to any server. It fails if the fault recurs, be it a known one."""
+    """Send the requests that showed a fault again, to any server with the same tokenizer. It fails if the fault recurs,
+    even a known one. With --vllm, the server gets the stored run's variant and flags. The stored run's checkpoints
+    and adapters are used, but weights are pushed to a --url only if you give --weights again."""
     run = StoredRun.open_live(arguments.run, "replay")
     if arguments.url is None and arguments.vllm is None:
         raise ConformanceError("Give --url for a running server, or --vllm for a release to install and start.")
@@ -267,7 +336,8 @@ def _replay(arguments: argparse.Namespace) -> int:
 
 
 def _bisect(arguments: argparse.Namespace) -> int:
-    """Install and start releases between two, to find the first on which a clause's stored case fails."""
+    """Replay one clause on the releases between two, to find the first on which it fails. It exits with 0 once it has
+    found that release."""
     run = StoredRun.open_live(arguments.run, "bisect")
     found = bisect(run, arguments.clause, arguments.good, arguments.bad, _options(arguments), _progress)
     lines = [f"First bad release: {found.bad}", f"Last good release: {found.good}", f"  {found.symptom}"]
@@ -278,7 +348,8 @@ def _bisect(arguments: argparse.Namespace) -> int:
 
 
 def _matrix(arguments: argparse.Namespace) -> int:
-    """Check each release with each model and variant, for one verdict. With the same --out, it resumes."""
+    """Check each release with each model and variant, and give one verdict. Each combination is a cell, and the other
+    options apply to every cell. Given the same --out again, it resumes."""
     if not arguments.specs and (arguments.ray or find_spec("vllm") is None):
         raise ConformanceError("Give --vllm for each release to check.")
     options = _options(arguments)
