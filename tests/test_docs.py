@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from generators import PAGES
+from generators import PAGES, options
 
 from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.resources import DATA_ROOT
@@ -17,6 +17,11 @@ DOCS = DATA_ROOT / "docs"
 @pytest.mark.parametrize("name", PAGES)
 def test_a_generated_reference_is_current(name):
     assert (DOCS / f"{name}.md").read_text() == PAGES[name](), "run: python docs/generate.py"
+
+
+def test_every_argument_is_explained_in_whole_sentences():
+    actions = [each for command in options.commands().values() for each in options.arguments(command)]
+    assert {each.dest for each in actions if not re.fullmatch(r"[A-Z`].*\.", each.help or "")} == set()
 
 
 def test_the_docs_import_from_the_package_alone():

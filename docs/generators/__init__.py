@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from generators import api, clauses
+from generators import api, clauses, options
 
 PAGES: dict[str, Callable[[], str]] = {
     "api": api.page,
     "clauses": clauses.page,
+    "options": options.page,
 }
 """The pages that are made from the code alone. The tests check that each is current."""

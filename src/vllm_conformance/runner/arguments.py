@@ -29,6 +29,7 @@ def add_run_options(add: Callable[..., Any]) -> None:
 def add_server_options(add: Callable[..., Any]) -> None:
     add(
         "--url",
+        metavar="URL",
         help="A server that is already running, as `URL`, `URL/v1` or `host:port`. From vLLM 0.30 on, it must have "
         "been started with --enable-scale-out. Its API key is read from VLLM_API_KEY.",
     )
