@@ -1,5 +1,5 @@
 # The models that `--model NAME` knows. Any other Hugging Face id or folder works with no entry.
-# `--models FILE` adds to this file and overrides it. docs/servers.md describes the keys.
+# `--models FILE` adds to this file and overrides it. docs/formats.md describes the keys.
 models:
   # The default with a GPU. The three Qwen entries have not yet been run against a live server.
   qwen3-0.6b:

@@ -103,6 +103,7 @@ def survey(
 
 
 def _unsafe_features(release: Version | None, may_disrupt: bool) -> dict[str, str]:
+    """A server whose version is no vLLM release counts as an old one."""
     unsafe = {}
     for feature, parameter, fixed in [
         ("chosen_ids", "logprob_token_ids", "0.34"),

@@ -21,7 +21,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 @dataclass(frozen=True)
 class ModelEntry:
-    """A model and how to serve it. `docs/servers.md` describes each field."""
+    """A model and how to serve it. `schemas/models.schema.json` describes each field."""
 
     name: str
     source: str  # a Hugging Face id, an absolute folder, or `miniature:ARCHITECTURE`

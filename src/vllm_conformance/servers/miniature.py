@@ -1,6 +1,7 @@
 """Miniature Qwen3 and Qwen3-MoE models, built offline from a seed.
 
-Their text is noise, but they run vLLM's real Qwen3 code in a few megabytes.
+Their text is noise, but they run vLLM's real Qwen3 code in a few megabytes. Like Qwen3, they have two EOS ids,
+sampling defaults, and a chat template with thinking and tools.
 """
 
 from __future__ import annotations

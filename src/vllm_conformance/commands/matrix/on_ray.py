@@ -1,4 +1,7 @@
-"""Hands cells to an existing Ray cluster, which schedules them, and brings their folders back."""
+"""Hands cells to an existing Ray cluster, which schedules them, and brings their folders back.
+
+A folder comes back through Ray's memory once its cell has ended, so that of an interrupted cell is lost.
+"""
 
 import io
 import logging
