@@ -20,7 +20,7 @@ from vllm_conformance.results.report import EDITION, Report
 from vllm_conformance.wire.exchange import read_exchanges
 from vllm_conformance.wire.request import PATHS
 
-EXAMPLE = re.findall(r"```yaml\n(.*?)```", (DATA_ROOT / "docs" / "clients.md").read_text(), re.DOTALL)[1]
+EXAMPLE = (DATA_ROOT / "examples" / "my-agent.yaml").read_text()
 REFERENCE = '"turn1.choices[0].token_ids"'
 CHAT = """
 name: chat

@@ -45,7 +45,7 @@ from vllm_conformance.wire.request import ROUTES
 CLAUSE_IDS = [clause.id for clause in all_clauses()]
 CONTRACTS = {contract.name: contract for contract in shipped()}
 OWN_CALLS = ("--only", "finish.stop-id", "--workers", 0)
-EXAMPLE = re.search(r"```yaml\n(.*?)```", (DATA_ROOT / "docs" / "clients.md").read_text(), re.DOTALL)[1]
+EXAMPLE = re.search(r"```yaml\n(.*?)```", (DATA_ROOT / "docs" / "own-clients.md").read_text(), re.DOTALL)[1]
 
 
 @pytest.fixture

@@ -21,6 +21,23 @@ DEFAULT_PARENT = Path("runs")
 DISK_FULL = "The run folder has no room left: the disk is full."
 
 REPORTS = ("report.json", "junit.xml", "report.html", "summary.md")
+CONTENTS = {
+    "report.html": "The result as one self-contained page.",
+    "summary.md": "The result in short, for a pull request or a CI summary.",
+    "report.json": "The result for programs. Until the run ends, its verdict is never `pass`.",
+    "junit.xml": "The clauses as test cases. It has a failure or an error unless the run passed.",
+    "exchanges": "The requests and their replies, one to a line. Reads of `/metrics` are not saved.",
+    "cases": "The cases that each clause sent, for `replay`, `upgrade` and `bisect`.",
+    "recalled": "Cases that came from earlier runs.",
+    "requests": "Request bodies that are too long for a finding's `curl` line.",
+    "target.json": "What the run learned about the server.",
+    "surface.json": "The fields, flags and scores that `diff` compares.",
+    "clients.json": "The client contracts that the run was judged by.",
+    "server.log": "vLLM's log, if the run started the server.",
+    "halted.txt": "Why the run stopped early, if it did.",
+    "crash.log": "The traceback, if this tool itself crashed.",
+}
+"""What each file or folder in a run folder is for."""
 _RESERVE_BYTES = 4 * 2**20
 
 

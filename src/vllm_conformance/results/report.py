@@ -80,18 +80,25 @@ class Finding:
     """One fault."""
 
     clause: str
+    """The id of the clause that it breaks."""
     rule: str
     subject: str
+    """What is wrong, in the words that waivers and baselines match on."""
     expected: str
+    """What the clause expected of the subject."""
     observed: str
+    """What came instead."""
     where: str
     exchanges: list[Evidence]
+    """The smallest requests that show it, each with a `curl` line."""
     seen_in: list[str]
     """The id of every exchange that shows it, out of the `judged` that the clause looked at."""
     judged: int
     known_fault: KnownFault | None = None
+    """The known vLLM fault that it matches, if any."""
     case: list[dict[str, Any]] | None = None
     likely_cause: str | None = None
+    """Why it happens, in words, if an explanation fits."""
     also_breaks: list[str] = field(default_factory=list)
     cause: Cause | None = None
     """`likely_cause` as one word, for programs."""
@@ -100,8 +107,9 @@ class Finding:
     excused: str | None = None
     """In an audit: why it does not count, though another finding of its clause may."""
     harm: Harm | None = None
+    """`silent` for silently wrong data, `loud` for an error, or `cosmetic`."""
     effect: str | None = None
-    """Both are its known fault's, or else its clause's. Older runs lack them."""
+    """What a user would meet. It and `harm` are its known fault's, or else its clause's. Older runs lack them."""
 
     @property
     def outcome(self) -> Outcome:
@@ -204,23 +212,32 @@ class Report:
     """What `report.json` holds. Its `verdict` is `pass`, `fail` or `incomplete`."""
 
     settings: dict[str, Any]
+    """What was asked for, such as the profile, the seed and the model."""
     strict: bool = False
     server: dict[str, Any] = field(default_factory=dict)
+    """What the run found, such as the server's version and logprobs mode."""
     requests: int = 0
     seconds: float = 0.0
     clauses: list[ClauseResult] = field(default_factory=list)
+    """Each clause's `id` and `outcome`, with a `reason` if it did not pass."""
     findings: list[Finding] = field(default_factory=list)
+    """One entry for each fault."""
     problems: list[str] = field(default_factory=list)
     """What kept the run from being whole."""
     coverage: dict[str, Any] = field(default_factory=dict)
+    """Counts of what was sent and answered. `own_traffic` says what became of the lines of `--prompts`."""
     drift: list[str] = field(default_factory=list)
+    """Fields in replies that no schema lists."""
     reference: dict[str, Any] = field(default_factory=dict)
+    """The comparison with transformers: the logprob gap, and what was left out."""
     notes: list[str] = field(default_factory=list)
     """What a user should know, though it does not bear on the verdict."""
     clients: list[ClientResult] = field(default_factory=list)
+    """Each client's `status`, which is `works`, `broken` or `unchecked`, and the assumptions that broke."""
     waivers: list[Waiver] = field(default_factory=list)
+    """Each waiver, and whether it was used."""
     changes: Changes | None = None
-    """Since the baseline, if there is one."""
+    """What changed since the baseline, if there is one."""
     interrupted: bool = False
     """It is still going, or was stopped by something other than the server."""
     edition: int = 1
@@ -263,6 +280,7 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
+        """`pass`, `fail` or `incomplete`."""
         since_baseline = self.changes.verdict if self.changes else "pass"
         if any(map(self.is_red, self.clauses)) or since_baseline == "fail":
             return "fail"

@@ -26,6 +26,9 @@ _NO_IDS = (
 
 
 class _Line(msgspec.Struct):
+    """A sample whose `sample_loss_mask` is 0 is not judged. That includes the worst ones, if
+    `seq_logprob_error_threshold` has dropped them."""
+
     token_ids: tuple[Ids]
     input_lengths: tuple[Annotated[int, msgspec.Meta(ge=0)]]
     token_loss_mask: tuple[Mask]

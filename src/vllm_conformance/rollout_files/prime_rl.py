@@ -38,6 +38,8 @@ _COUNTED_WITHIN_A_CALL = (
 
 
 class _Export(msgspec.Struct):
+    """Supervised data, whose `training_mode` is `sft`, is not judged."""
+
     token_ids: Ids
     loss_mask: Mask
     inference_logprobs: Logprobs
@@ -46,6 +48,10 @@ class _Export(msgspec.Struct):
 
 
 class _Node(msgspec.Struct):
+    """These are the keys of each message in `nodes`; settings and finish reasons come from `calls`. Turns along a
+    branch that have the same settings and ending count as one rollout. A finding names the trace's id, or `ID/NODE` if
+    the trace has several rollouts."""
+
     parent: int | None = None
     sampled: bool = False
     token_ids: Ids = []

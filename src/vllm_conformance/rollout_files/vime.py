@@ -27,6 +27,9 @@ _FINISH_REASONS = {"completed": "stop", "truncated": "length", "aborted": "abort
 
 
 class _Sample(msgspec.Struct):
+    """A finding names a sample by its `index` or, if samples share one, by its place in the file. An aborted sample's
+    tokens are judged, but not those of one with `remove_sample`."""
+
     tokens: Ids
     response_length: Annotated[int, msgspec.Meta(ge=0)]
     index: Label | None = None

@@ -14,11 +14,16 @@ from vllm_conformance.strategies.tokens import prose
 
 MOST_LINES = 1000
 MOST_BYTES = 256 * 2**20
+PROMPT_KEYS = {
+    "token_ids": "A list of ids, sent to `/inference/v1/generate`.",
+    "prompt": "Text or ids, sent to `/v1/completions`. A list of messages here counts as `messages`.",
+    "messages": "A conversation without images, sent to `/v1/chat/completions`.",
+}
+"""A line has exactly one of these."""
 CHAT_KEYS = ("tools", "chat_template_kwargs")
 """What a line with `messages` may have beside them."""
 HIDDEN_GRAMMAR = "masks the logits with a grammar, under which replies cannot be judged"
 
-_KEYS = ("token_ids", "prompt", "messages")
 _HIGHEST_ID = 2**31 - 1
 _MOST_EXPLAINED, _MOST_LISTED, _MOST_IGNORED = 10, 30, 20
 _TOO_LARGE = f"is larger than {MOST_BYTES // 2**20} MiB. Take a sample: shuf -n {MOST_LINES} FILE > sample.jsonl"
@@ -78,7 +83,7 @@ class Prompts:
         """Each prompt so far has the same chance of being among `lines`."""
         line = Line(number, _encoded(fields := _prompt_in(row)))
         if len(self.ignored_keys) < _MOST_IGNORED:
-            self.ignored_keys |= row.keys() - {*fields, *_KEYS}
+            self.ignored_keys |= row.keys() - {*fields, *PROMPT_KEYS}
         self.total += 1
         if len(self.lines) < MOST_LINES:
             self.lines.append(line)
@@ -130,10 +135,10 @@ def _object_in(text: str) -> dict[str, Any]:
 
 
 def _prompt_in(row: dict[str, Any]) -> dict[str, Any]:
-    given = [name for name in (*_KEYS, "prompt_token_ids") if name in row]
+    given = [name for name in (*PROMPT_KEYS, "prompt_token_ids") if name in row]
     if len(given) > 1:
         raise ValueError(f"it has {' and '.join(given)}; keep the one that is the prompt")
-    if not set(given) & set(_KEYS):
+    if not set(given) & set(PROMPT_KEYS):
         found = ", ".join(json.dumps(name[:40]) for name in list(row)[:8]) or "nothing"
         raise ValueError(f"it needs token_ids, prompt or messages, and has {found}")
     key, value = given[0], row[given[0]]

@@ -4,17 +4,25 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_conformance.contract.target import Target
 from vllm_conformance.judging.clients.references import JOIN, is_join, joined, reference_of
 from vllm_conformance.judging.clients.scalars import Kind, settle_scalar
 from vllm_conformance.yaml_document import Document, Location, dotted
 
-_PLACEHOLDERS: dict[str, Callable[[Target], Any]] = {
-    "$prompt": lambda target: target.text_ids[:4],
-    "$stop_id": lambda target: target.words[0].id,
-    "$overlong_text": lambda target: target.words[0].text * (target.context_length + 1),
+
+class Placeholder(NamedTuple):
+    meaning: str
+    value: Callable[[Target], Any]
+
+
+PLACEHOLDERS = {
+    "$prompt": Placeholder("Four token ids of ordinary text.", lambda target: target.text_ids[:4]),
+    "$stop_id": Placeholder("One token id.", lambda target: target.words[0].id),
+    "$overlong_text": Placeholder(
+        "A text that is longer than the context.", lambda target: target.words[0].text * (target.context_length + 1)
+    ),
 }
 _VARIABLE = re.compile(r"\$[{(]?\s*([A-Za-z_][\w-]*)\s*[})]?")
 
@@ -59,7 +67,7 @@ def filled(value: Any, target: Target, earlier: Mapping[str, Any] = {}, in_list:
         return {key: filled(member, target, earlier) for key, member in value.items()}
     if isinstance(value, list):
         return [filled(member, target, earlier, in_list=True) for member in value]
-    return _PLACEHOLDERS[value](target) if isinstance(value, str) and value in _PLACEHOLDERS else value
+    return PLACEHOLDERS[value].value(target) if isinstance(value, str) and value in PLACEHOLDERS else value
 
 
 def settle_body(document: Document, body: Location, is_refused: bool) -> Iterator[str]:
@@ -85,7 +93,7 @@ def check_placeholders(document: Document, call: Location) -> Iterator[str]:
         in_body = keys[0] == "body"
         if isinstance(key := keys[-1], str) and _resembled(key):
             raise document.error(location, "a placeholder is not filled in as a key.")
-        if not isinstance(value, str) or (in_body and value in _PLACEHOLDERS):
+        if not isinstance(value, str) or (in_body and value in PLACEHOLDERS):
             continue
         if meant := _resembled(value):
             raise document.error(
@@ -94,10 +102,10 @@ def check_placeholders(document: Document, call: Location) -> Iterator[str]:
         takes_ids = in_body and location[-1] != "prompt" and "number" in _kinds(keys[1:])
         if _VARIABLE.fullmatch(value) and (document.bare(location) or takes_ids):
             raise document.error(
-                location, f"{value} is no placeholder; there are {', '.join(_PLACEHOLDERS)}. Put text in quotes."
+                location, f"{value} is no placeholder; there are {', '.join(PLACEHOLDERS)}. Put text in quotes."
             )
         for word in _VARIABLE.finditer(value):
-            if f"${word[1].lower()}" in _PLACEHOLDERS:
+            if f"${word[1].lower()}" in PLACEHOLDERS:
                 yield f"{dotted(location)}: {word[0].strip()} stays as it is, since only a whole value is filled in."
 
 
@@ -105,5 +113,5 @@ def _resembled(text: str) -> str | None:
     """The placeholder that the text, as a whole, is or misspells."""
     whole = _VARIABLE.fullmatch(text.strip())
     return (
-        next(iter(get_close_matches(f"${whole[1].lower()}", _PLACEHOLDERS, n=1, cutoff=0.8)), None) if whole else None
+        next(iter(get_close_matches(f"${whole[1].lower()}", PLACEHOLDERS, n=1, cutoff=0.8)), None) if whole else None
     )
