@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from generators import api, clauses, options
+from generators import api, clauses, formats, options
 
 PAGES: dict[str, Callable[[], str]] = {
     "api": api.page,
     "clauses": clauses.page,
+    "formats": formats.page,
     "options": options.page,
 }
 """The pages that are made from the code alone. The tests check that each is current."""

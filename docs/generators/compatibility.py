@@ -37,7 +37,7 @@ def page(reports: list[Report]) -> str:
         *(f"{each.settings['vllm']} does not start: {each.problems[0]}" for each in reports if not each.server),
         table(["Family", *names], families),
         "n/a: no clause of the family applies to this model, build and profile. Routing needs an MoE, and on a\n"
-        "CPU 0.30. Rollouts need `--profile deep`, and [adapters](adapters.md) a server with LoRA.",
+        "CPU 0.30. Rollouts need `--profile deep`, and [adapters](weights.md) a server with LoRA.",
         table(["Client", *names], [[each[0].name, *map(client_cell, each)] for each in by_client]),
         "\n".join(f"- {cause} ({', '.join(releases)})." for cause, releases in causes.items()),
     ]

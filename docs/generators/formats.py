@@ -35,8 +35,8 @@ def schema(name: str) -> Schema:
     return document
 
 
-def code(words: Iterable[Any]) -> str:
-    return ", ".join(f"`{each}`" for each in words)
+def code(words: Iterable[Any], between: str = ", ") -> str:
+    return between.join(f"`{each}`" for each in words)
 
 
 def meanings(header: str, by_key: dict[str, str]) -> str:
@@ -75,14 +75,14 @@ def yaml_files() -> list[str]:
     models = schema("models")
     return [
         "## YAML files",
-        "Contracts, models and waivers are YAML. An unknown or repeated key is an error that names its line.\n"
-        "A value is read as its key needs it, so `revision: 0012345` keeps its zeros and `stop: [no, 010]` is two strings.\n"
+        "Contracts, models and waivers are YAML. An unknown or repeated key is an error that names its line. A value\n"
+        "is read as its key needs it, so `revision: 0012345` keeps its zeros and `stop: [no, 010]` is two strings.\n"
         f"A file may nest {limits.MOST_LEVELS} levels deep, and its aliases may repeat "
         f"{limits.MOST_REPEATED_VALUES:,} values.",
         "### Client contracts",
         "For `--client`. [Your own clients](own-clients.md) has an example.",
         keys(schema("client")),
-        "These may stand as a whole value in a `body`. Any other bare `$word` is refused, so quote it if you mean text.",
+        "These may stand as a whole value in a `body`. Any other `$word` is refused unless you quote it.",
         meanings(
             "Value",
             {name: each.meaning for name, each in PLACEHOLDERS.items()}
@@ -106,9 +106,9 @@ def prompts_file() -> list[str]:
         "## Prompts",
         "For `--prompts`. Each line is a JSON object with exactly one of these keys.",
         meanings("Key", prompts.PROMPT_KEYS),
-        f"`messages` may come with {code(prompts.CHAT_KEYS)}. Other keys are ignored. "
-        f"The file may have {prompts.MOST_BYTES >> 20} MiB,\n"
-        f"and a run draws {prompts.MOST_LINES:,} of its lines by `--seed` if there are more.",
+        f"`messages` may come with {code(prompts.CHAT_KEYS, ' and ')}. Other keys are ignored.\n"
+        f"The file may be up to {prompts.MOST_BYTES >> 20} MiB. Of more than {prompts.MOST_LINES:,} lines, a run "
+        "sends that many, drawn by `--seed`.",
     ]
 
 
@@ -119,15 +119,15 @@ def rollout_files() -> list[str]:
         "## Rollouts",
         f"For [`audit`](audit.md). {rollout['description']}",
         keys(rollout),
-        f"A file may have any size. A line may have {jsonl.LONGEST_LINE >> 20} MiB, and a rollout "
+        f"A file may be of any size, a line up to {jsonl.LONGEST_LINE >> 20} MiB, and a rollout up to "
         f"{fields.MOST_TOKENS:,} tokens with its prompt.",
         "### Trainers' files",
         table(
             ["File", "Keys that are read", "Notes"],
             [[name, code(record.attributes), docstring(record)] for name, record in records.items()],
         ),
-        f"A `.pt` file may have {torch_file.MOST_BYTES >> 30} GiB, of which {torch_file.MOST_PICKLED_BYTES >> 20} MiB "
-        "are lists and text. It is refused if it holds anything\nbut tensors, numpy arrays and plain Python values. "
+        f"A `.pt` file may be up to {torch_file.MOST_BYTES >> 30} GiB, with {torch_file.MOST_PICKLED_BYTES >> 20} MiB "
+        "of lists and text. It is refused if it holds anything\nbut tensors, numpy arrays and plain Python values. "
         "vime's `.straw.json` archives are not read.",
     ]
 
@@ -150,7 +150,7 @@ def results() -> list[str]:
 def wire_schemas() -> list[str]:
     return [
         "## vLLM's requests and replies",
-        "The other files in [`schemas/`](../schemas) describe vLLM's own requests, replies and stream chunks in JSON\n"
+        "Most files in [`schemas/`](../schemas) describe vLLM's own requests, replies and stream chunks in JSON\n"
         "Schema 2020-12. Each file's title names its releases. Any validator can use them, if it finds\n"
         "`common.schema.json` beside them:",
         "```python\n"
@@ -158,8 +158,8 @@ def wire_schemas() -> list[str]:
         'path = pathlib.Path("schemas/generate-response-0.32.schema.json").resolve()\n'
         "jsonschema_rs.validate(json.loads(path.read_text()), reply, base_uri=path.as_uri())\n"
         "```",
-        "The reply schemas require only what clients depend on, and allow unknown fields. A stock validator takes `1.0`\n"
-        "for a token id and may take NaN for a logprob, which this tool does not. Counts and order are left to the clauses.",
+        "The reply schemas require only what clients depend on, and allow unknown fields. They say nothing about\n"
+        "counts or order. Unlike this tool, a stock validator takes `1.0` for a token id, and may take NaN too.",
     ]
 
 

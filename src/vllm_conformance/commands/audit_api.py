@@ -37,9 +37,9 @@ def audit(
 ) -> Report:
     """Does what [`vllm-conformance audit`](audit.md) does, and takes its options.
 
-    `rollouts` is a file, a list of files, or dicts with the keys of a line of [our own format](rollout-files.md), whose
-    values may be lists, arrays or tensors. They are read once. `model` may be a list of checkpoints, of which the first
-    should have generated the rollouts.
+    `rollouts` is a file, a list of files, or dicts with the keys of a line of [our format](formats.md#rollouts),
+    whose values may be lists, arrays or tensors. They are read once. `model` may be a list of checkpoints, of which the
+    first should have generated the rollouts.
 
     The model loads in a process of its own, on an idle GPU or else on the CPU. Nothing is printed, and a run folder is
     kept only if `out` is given. A fault does not raise: look at the report's `verdict` and `findings`.

@@ -11,6 +11,7 @@ from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.report import Finding, Report
 
 _MUCH_MORE, _STANDARD_ERRORS = 1.5, 3.3
+"""An old fault counts again once its share of the rollouts has grown by half, and by more than chance."""
 
 
 def compare_audits(before: Report, after: Report, changes: Changes) -> None:

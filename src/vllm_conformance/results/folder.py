@@ -26,7 +26,7 @@ CONTENTS = {
     "summary.md": "The result in short, for a pull request or a CI summary.",
     "report.json": "The result for programs. Until the run ends, its verdict is never `pass`.",
     "junit.xml": "The clauses as test cases. It has a failure or an error unless the run passed.",
-    "exchanges": "The requests and their replies, one to a line. Reads of `/metrics` are not saved.",
+    "exchanges": "Each request with its reply. Status reads, such as `/metrics` and `/health`, are not saved.",
     "cases": "The cases that each clause sent, for `replay`, `upgrade` and `bisect`.",
     "recalled": "Cases that came from earlier runs.",
     "requests": "Request bodies that are too long for a finding's `curl` line.",

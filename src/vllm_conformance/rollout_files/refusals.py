@@ -12,7 +12,8 @@ _FIRST_BYTES = {
     rb"\x80[\x02-\x05]": f"it is a pickle, and loading one can run code, which an audit never does. {RECIPES}",
     rb"PAR1": (
         "it is a Parquet file. TRL's completions have no token ids, and TRL has no switch that saves them: "
-        "write prompt_ids, completion_ids and sampling_per_token_logps as JSONL (see docs/rollout-files.md)"
+        "write prompt_ids, completion_ids and sampling_per_token_logps as JSONL, under the keys prompt_token_ids, "
+        "token_ids and logprobs (see docs/formats.md)"
     ),
     rb"\x1f\x8b": _PACKED.format("gzip"),
     rb"\x28\xb5\x2f\xfd": _PACKED.format("zstd"),

@@ -19,6 +19,7 @@ from vllm_conformance.wire.exchange import BROKE_OFF, read_exchanges
 from vllm_conformance.wire.request import ROUTES
 
 _MOST_STAND_INS = 10
+"""For a contract that the run never sent, as in `diff --client`, so many replies to similar requests are read."""
 _OF_THE_ENGINE = ("weights.", "adapters.logprobs", "adapters.batch", "adapters.cache", "adapters.reload")
 """These ask on generate alone, but every route gets the weights that they find."""
 _SHAPING = (

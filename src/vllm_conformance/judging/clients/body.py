@@ -112,6 +112,4 @@ def check_placeholders(document: Document, call: Location) -> Iterator[str]:
 def _resembled(text: str) -> str | None:
     """The placeholder that the text, as a whole, is or misspells."""
     whole = _VARIABLE.fullmatch(text.strip())
-    return (
-        next(iter(get_close_matches(f"${whole[1].lower()}", PLACEHOLDERS, n=1, cutoff=0.8)), None) if whole else None
-    )
+    return next(iter(get_close_matches(f"${whole[1].lower()}", PLACEHOLDERS, n=1, cutoff=0.8)), None) if whole else None

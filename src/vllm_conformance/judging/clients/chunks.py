@@ -12,6 +12,7 @@ WHOLE_STREAM = "the stream runs to its end"
 
 _BY_INDEX = ("choices", "tool_calls")
 _TEXTS = ("text", "content", "reasoning", "reasoning_content", "refusal", "arguments")
+"""Across chunks, these texts are joined, as lists are. Any other field keeps its last value that is not null."""
 
 
 def is_stream(reply: Reply) -> bool:

@@ -7,6 +7,9 @@ So the adapter takes over the residual stream:
   inputs into random directions, so that every size follows from the weights.
 - Every later attention adds an equal share, which needs all four of its modules.
 - In an MLP, each module silences a few neurons that another amplifies. That adds nothing until one is left out.
+
+The outputs are nonsense, but round about as the base model's do. The shares shrink with depth, and no model with more
+than 30 layers has been measured; `benchmarks/stale_parts.py` does that.
 """
 
 import json

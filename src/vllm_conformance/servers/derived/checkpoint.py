@@ -3,6 +3,10 @@
 - The ordinary tokens swap their meanings, so the whole gives other logprobs and routing, yet is as tame as the model.
 - The channels between tensors are rescaled, so that no tensor fits its old neighbours.
 - Any tensor that the rescaling does not understand gets noise, and a bias that is too small to matter is enlarged.
+
+A seed decides all of it, so `score` and `replay` can derive the same checkpoint again. A stale tensor can still hide if
+the answers hardly depend on it: a rare expert, a key's bias without RoPE, attention sinks or learnt positions.
+`benchmarks/stale_parts.py` measures how clearly each one shows.
 """
 
 import math
