@@ -102,7 +102,8 @@ def apply_waivers(report: Report) -> None:
     """Excuses each clause of which every fault is accepted, and gives each waiver its status."""
     for clause in report.clauses:
         waivers = [waiver_for(clause, key, report) for key in clause.faults]
-        reasons = dict.fromkeys(waiver.reason for waiver in waivers if waiver)
+        clause.waived = {key: waiver.reason for key, waiver in zip(clause.faults, waivers, strict=True) if waiver}
+        reasons = dict.fromkeys(clause.waived.values())
         clause.excused = f"waived: {' '.join(reasons)}" if waivers and all(waivers) else None
     report.waivers = [_with_status(waiver, report) for waiver in report.waivers]
     report.notes = list(dict.fromkeys([*report.notes, *_notes_on_strangers(report)]))

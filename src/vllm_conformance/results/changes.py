@@ -13,6 +13,8 @@ class Change:
     how: str
     matters: bool = False
     """Of a field, flag or setting: a named client or a new fault depends on it."""
+    fault: str | None = None
+    """Of a fault or a broken client: its key in the clause's `faults`."""
 
 
 @dataclass(frozen=True)

@@ -151,6 +151,8 @@ class ClauseResult:
     first_seen: dict[str, str] = field(default_factory=dict)
     """For each of its `faults` that a baseline had too: when the first run that showed it started. In an audit the
     key is followed by its cause, in brackets."""
+    waived: dict[str, str] = field(default_factory=dict)
+    """For each of its `faults` that a waiver accepts: the waiver's reason."""
 
     @property
     def checked(self) -> bool:
@@ -169,14 +171,29 @@ class Breach:
     """The clause that shows it, unless the client's own call does."""
     because: str | None = None
     """What the server does, in words that can follow "because". Older runs lack it."""
+    field: str | None = None
+    """The field of the reply that it reads, as far as the reply has it and one step further."""
+    remedy: str | None = None
 
     @property
     def harm(self) -> Harm:
         return "loud" if self.breaks == "raises" else "silent"
 
+    @property
+    def fate(self) -> str:
+        return "crash" if self.breaks == "raises" else "silently get wrong data"
+
+    @property
+    def why(self) -> str:
+        if self.because:
+            return self.because
+        broken = f"the server breaks {self.clause}" if self.clause else f'the server does not meet "{self.assumption}"'
+        return f"{broken} ({self.observed})"
+
     def __str__(self) -> str:
-        harm = "It raises" if self.breaks == "raises" else "It goes on silently with wrong data"
-        return f"{self.assumption}: {self.observed}. {harm}: {self.effect}"
+        sentences = [f"It would {self.fate} ({self.effect}), because {self.why.removesuffix('.')}."]
+        sentences += [f"It reads {self.field}."] * bool(self.field) + [f"See {self.clause}."] * bool(self.clause)
+        return " ".join(filter(None, [*sentences, self.remedy]))
 
 
 @dataclass

@@ -9,7 +9,7 @@ from vllm_conformance.contract.target import Target
 from vllm_conformance.judging.clients.chunks import WHOLE_STREAM, flaw, is_stream, whole
 from vllm_conformance.judging.clients.contract import CALL_HEADER, Call, Contract, Reliance, shipped_files
 from vllm_conformance.judging.clients.mode import assess_mode
-from vllm_conformance.judging.clients.reading import assumption, is_declined, misreadings
+from vllm_conformance.judging.clients.reading import assumption, is_declined, read_values
 from vllm_conformance.judging.clients.references import UnusableError
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.results.folder import RunFolder
@@ -71,7 +71,7 @@ def _assess(
     may_leave_out = report.edition < EDITION or bool(report.settings.get("replay"))
     for reliance in contract.relies_on:
         if clause := clauses.get(reliance.clause):
-            judged.append(_assess_reliance(reliance, clause, contract, result))
+            judged.append(_assess_reliance(reliance, clause, contract, report, result))
         else:
             result.unchecked.append(f"{reliance.clause}: it was not selected")
             judged.append(may_leave_out or (reliance.optional and _came_later(reliance, contract, run)))
@@ -110,7 +110,7 @@ def _assess_calls(
             judged.append(call.optional)
             continue
         breaches = len(result.breaches)
-        judged.append(_assess_call(call, replies, result))
+        judged.append(_assess_call(call, replies, target, result))
         read += replies
         if len(result.breaches) == breaches:
             sound[call.name] = replies[0]
@@ -125,7 +125,9 @@ def _unusable(call: Call, sound: dict[str, Reply], target: Target) -> Breach | N
         try:
             call.request(target, {name: whole(sound[name]) for name in call.sources})
         except UnusableError as error:
-            return Breach(error.assumption, error.observed, "raises", "it cannot make its next call")
+            taken = f"`{error.reference.field}` of the reply to {error.reference.call}"
+            because = f"it sends {taken} on, but {error.observed}"
+            return Breach(error.assumption, error.observed, "raises", "it cannot make its next call", because=because)
     return None
 
 
@@ -152,31 +154,41 @@ def _answered(call: Call) -> str:
     return f"{call.path}{', streamed,' * call.streams} answers HTTP {call.status}"
 
 
-def _assess_call(call: Call, replies: list[Reply], result: ClientResult) -> bool:
+def _refusal(call: Call, reply: Reply, target: Target) -> Breach:
+    missing = reply.exchange.status == 404 and (lack := target.absent.get(ROUTES.get(call.path, "")))
+    expected = f" where it expects HTTP {call.status}" * (call.status != 200)
+    because = f"its {'streamed ' * call.streams}request to {call.path} gets {reply.answer.removesuffix('.')}{expected}"
+    remedy = f"The route is missing: {lack}." if missing else None
+    return Breach(_answered(call), reply.answer, "raises", "the request fails", because=because, remedy=remedy)
+
+
+def _assess_call(call: Call, replies: list[Reply], target: Target, result: ClientResult) -> bool:
     """Returns whether all of it could be judged."""
     answered, route = _answered(call), ROUTES.get(call.path, call.path) + ", streamed" * call.streams
     if call.streams and (cut := next(filter(None, map(flaw, replies)), None)):
         effect = "unless it looks for this, it takes a part of the output for the whole"
-        result.breaches.append(Breach(f"{route}: {WHOLE_STREAM}", cut, "silent", effect))
+        because = f"a stream from {call.path} is not whole: {cut}"
+        result.breaches.append(Breach(f"{route}: {WHOLE_STREAM}", cut, "silent", effect, because=because))
         return True
     if refused := next((reply for reply in replies if reply.exchange.status != call.status), None):
-        result.breaches.append(Breach(answered, refused.answer, "raises", "the request fails"))
+        result.breaches.append(_refusal(call, refused, target))
         return True
     result.held.append(answered)
     result.held += [f"{route}: {WHOLE_STREAM}"] * call.streams
     complete, seen = True, set()
     for read in call.reads:
         assumed = f"{route}: {assumption(read)}"
-        judged = [wrong for reply in replies for wrong in misreadings(read, reply)]
+        judged = [wrong for reply in replies for wrong in read_values(read, reply)]
         wrong = next(filter(None, judged), None)
         if not judged:
             complete = False
             result.unchecked.append(f"{assumed}: the list around it was empty")
         elif wrong is None:
             result.held.append(assumed)
-        elif (wrong, read.breaks) not in seen:  # One missing field breaks every read below it.
-            seen.add((wrong, read.breaks))
-            result.breaches.append(Breach(assumed, wrong, read.breaks, read.effect))
+        elif (wrong.observed, read.breaks) not in seen:  # One missing field breaks every read below it.
+            seen.add((wrong.observed, read.breaks))
+            breach = Breach(assumed, wrong.observed, read.breaks, read.effect, None, wrong.because, wrong.field or None)
+            result.breaches.append(breach)
     return complete
 
 
@@ -187,7 +199,8 @@ def _assess_lengths(replies: list[Reply], target: Target, result: ClientResult) 
     for outputs, count, due in lengths:
         if count < due:
             short = f"{'one has' if outputs == 1 else f'{outputs} together have'} {count} tokens of {due}"
-            result.breaches.append(Breach(assumed, short, "silent", "its outputs are shorter than it asks for"))
+            effect, because = "its outputs are shorter than it asks for", f"outputs end before `max_tokens` ({short})"
+            result.breaches.append(Breach(assumed, short, "silent", effect, because=because))
             return
     if lengths:
         result.held.append(assumed)
@@ -216,14 +229,18 @@ def _least_due(reply: Reply, target: Target) -> int | None:
     return min(asked, target.context_length - taken) if isinstance(asked, int) else None
 
 
-def _assess_reliance(reliance: Reliance, clause: ClauseResult, contract: Contract, result: ClientResult) -> bool:
+def _assess_reliance(
+    reliance: Reliance, clause: ClauseResult, contract: Contract, report: Report, result: ClientResult
+) -> bool:
     assumed = f"{reliance.clause} holds"
     if not clause.checked:
         result.unchecked.append(f"{reliance.clause}: {clause.reason}")
         return reliance.optional and clause.outcome == "not-applicable"
     if faults := harmful_faults(reliance, clause, contract):
         observed = clause.reason if len(clause.faults) == 1 and clause.reason else ", ".join(faults)
-        result.breaches.append(Breach(assumed, observed, reliance.breaks, reliance.effect, clause.id))
+        known = [each.known_fault for each in report.findings if each.known_fault and each.key in faults]
+        because = known[0].title if len({each.id for each in known}) == len(faults) else clause.effect
+        result.breaches.append(Breach(assumed, observed, reliance.breaks, reliance.effect, clause.id, because))
     else:
         result.held.append(assumed)
     return True

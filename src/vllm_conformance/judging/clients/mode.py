@@ -32,9 +32,9 @@ def assess_mode(contract: Contract, target: Target, result: ClientResult, bindin
     if mode == wanted:
         result.held.append(assumed)
     elif edits:
-        result.breaches.append(
-            Breach(assumed, f"it is {mode}", "silent", f"it sends {edits[0]} and {differs}. {advice}")
-        )
+        effect = f"it sends {edits[0]}, under which the two kinds differ"
+        breach = Breach(assumed, f"it is {mode}", "silent", effect, because=f"it {differs}", remedy=advice)
+        result.breaches.append(breach)
     else:
         result.notes.insert(0, f"It {differs} ({mode}). {advice}")
     return True

@@ -3,14 +3,18 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from vllm_conformance.judging.clients.chunks import is_stream, picked, whole
 from vllm_conformance.judging.clients.contract import Call, Read
 from vllm_conformance.judging.clients.fits import fits
+from vllm_conformance.results.words import counted
 from vllm_conformance.wire.completion import Reply
 
 _SHOWN_CHARACTERS = 80
+_ALIKE = 0.75
+"""`token` and `token_id` are, but not `token_ids` and `prompt_token_ids`."""
 _CHUNKS = {
     None: "",
     "every": " in every chunk",
@@ -21,13 +25,24 @@ _CHUNKS = {
 
 
 @dataclass(frozen=True)
+class Misreading:
+    field: str
+    observed: str
+    because: str
+
+
+@dataclass(frozen=True)
 class _Found:
     value: Any
     indexes: tuple[int, ...] = ()
-    missing: str | None = None
+    missing: Misreading | None = None
 
 
 def misreadings(read: Read, reply: Reply) -> list[str | None]:
+    return [each and each.observed for each in read_values(read, reply)]
+
+
+def read_values(read: Read, reply: Reply) -> list[Misreading | None]:
     """For each value of the field, what is wrong with it, if anything. An empty list holds no value."""
     steps = _steps(read.field)
     by_chunk = read.chunks if is_stream(reply) else None
@@ -63,17 +78,32 @@ def _walk(value: Any, steps: list[str], place: str, indexes: tuple[int, ...]) ->
         return
     step, *rest = steps
     if not isinstance(value, list if step == "[]" else dict):
-        yield _Found(None, missing=f"{place or 'the body'} is {_shown(value)}")
+        because = f"{named(place)} is {_shown(value)}"
+        yield _Found(None, missing=Misreading(place, f"{place or 'the body'} is {_shown(value)}", because))
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _walk(item, rest, f"{place}[]", (*indexes, index))
     elif step in value:
         yield from _walk(value[step], rest, f"{place}.{step}".lstrip("."), indexes)
     else:
-        yield _Found(None, missing=f"`{step}` is missing; {place or 'the body'} has {_clipped(', '.join(value))}")
+        field = f"{place}.{step}".lstrip(".")
+        observed = f"`{step}` is missing; {place or 'the body'} has {_clipped(', '.join(value))}"
+        alike = "".join(f", which has `{_clipped(each)}`" for each in get_close_matches(step, value, 1, _ALIKE))
+        yield _Found(None, missing=Misreading(field, observed, f"`{step}` is missing from {part_of(field)}{alike}"))
 
 
-def _wrong(read: Read, found: _Found, document: dict[str, Any], reply: Reply) -> str | None:
+def part_of(field: str) -> str:
+    """The part of a reply that holds the field, as people call it: `logprobs` for choices[].logprobs.content[].token."""
+    holders = [step for step in _steps(field) if step != "[]"][:-1]
+    return next((step for step in holders if step != "choices"), "each choice" if holders else "the reply")
+
+
+def named(field: str) -> str:
+    names = [step for step in _steps(field) if step not in ("[]", "")]
+    return f"{'an item of ' * field.endswith('[]')}`{names[-1]}` in {part_of(field)}" if names else "the reply"
+
+
+def _wrong(read: Read, found: _Found, document: dict[str, Any], reply: Reply) -> Misreading | None:
     value = found.value
     holds = fits(read.fits, value) if read.fits else value is not None
     if (
@@ -82,7 +112,8 @@ def _wrong(read: Read, found: _Found, document: dict[str, Any], reply: Reply) ->
         and isinstance(value, list)
         and len(value) != (due := _count(read, found, document, reply))
     ):
-        return f"it has {len(value)} for {due}"
+        items = f"{counted(len(value), 'item')} for {counted(due, read.one_per.replace('_', ' '))}"
+        return Misreading(read.field, f"it has {len(value)} for {due}", f"{named(read.field)} has {items}")
     if read.one_per:
         holds &= isinstance(value, list)
     if read.names_token:
@@ -91,7 +122,14 @@ def _wrong(read: Read, found: _Found, document: dict[str, Any], reply: Reply) ->
         holds &= [value] == [
             each if read.names_token == "{}" else read.names_token.replace("{}", str(each)) for each in ids
         ]
-    return None if holds else f"it is {_shown(value)}"
+    if holds:
+        return None
+    because = f"{named(read.field)} is {_shown(value)}"
+    if read.names_token and value is not None:
+        because += f", not {read.names_token.replace('{}', 'N')} for the sampled token N"
+    elif read.fits and value is not None:
+        because += f", which does not fit {_shown(read.fits)}"
+    return Misreading(read.field, f"it is {_shown(value)}", because)
 
 
 def _count(read: Read, found: _Found, document: dict[str, Any], reply: Reply) -> int:

@@ -3,6 +3,7 @@
 import re
 
 from vllm_conformance.results.report import Finding, Report
+from vllm_conformance.results.words import counted as counted
 
 LOGPROBS = "audit.logprobs"
 _FIGURES = r" \(((that takes )?the mean gap|[\d,]+ of [\d,]+ draws) [^()]*\)"
@@ -46,10 +47,6 @@ def _within_a_sentence(words: str) -> str:
 
 def share(finding: Finding) -> str:
     return f"{len(finding.rollouts):,} of {counted(max(finding.judged, len(finding.rollouts)), 'rollout')}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def what_it_lacks(report: Report) -> list[str]:
