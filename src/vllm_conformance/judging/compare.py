@@ -8,6 +8,7 @@ from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging import shapes
 from vllm_conformance.judging.compare_audits import compare_audits
+from vllm_conformance.judging.field_changes import tie_to_clients
 from vllm_conformance.judging.known_faults import affects, faults
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import waiver_for
@@ -47,7 +48,7 @@ class _Fault:
             said = f"{self.key}: {self.finding.known_fault.title}"
         elif self.finding and self.finding.subject == self.key:
             said = difference(self.finding)
-        return Change(", ".join(clause.id for clause in self.clauses), how + said)
+        return Change(", ".join(clause.id for clause in self.clauses), how + said, fault=self.key)
 
 
 def require_same_model(run: StoredRun, target: Target, model: dict[str, str | None]) -> None:
@@ -86,11 +87,12 @@ def compare(before: StoredRun, after: StoredRun, clients: Sequence[tuple[ClientR
     if not after.report.interrupted:  # What an interruption kept from being checked, the server has not lost.
         _compare_coverage(before, after, changes)
     _compare_faults(before, after, changes)
-    for old, new in clients:
-        _compare_client(old, new, before.target, after.report, changes)
     changes.fields = list(shapes.reply_changes(before.surface.replies, after.surface.replies))
     changes.fields += shapes.listed_changes(before.surface.request_fields, after.surface.request_fields)
     changes.fields.sort(key=lambda change: change.how.startswith("added"))  # What can break a caller comes first.
+    changes.fields = tie_to_clients(changes.fields, [new for _, new in clients])
+    for old, new in clients:
+        _compare_client(old, new, before.target, after.report, changes)
     changes.flags = shapes.listed_changes(before.surface.flags, after.surface.flags)
     changes.settings, changes.drift = shapes.setting_changes(before, after), shapes.drift(before, after)
     changes.regressed += shapes.moved_logprobs(before, after)
@@ -237,7 +239,7 @@ def _compare_client(old: ClientResult, new: ClientResult, old_target: Target, re
     for breach in fresh:
         waived = clause and waiver_for(clause, breach.assumption, report)
         section = changes.other_clients if not new.named else changes.waived if waived else changes.broken_clients
-        section.append(Change(what, str(breach)))
+        section.append(Change(what, str(breach), fault=breach.assumption))
     if not new.named:
         return
     earlier = {breach.assumption for breach in old.breaches}

@@ -1,6 +1,8 @@
 """The last steps to a verdict: clients, then waivers, then the baseline."""
 
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.assess import assess
@@ -10,8 +12,9 @@ from vllm_conformance.judging.compare_audits import excuse_findings
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import apply_waivers, waiver_for
 from vllm_conformance.results.age import hand_on
+from vllm_conformance.results.answer import answer_of
 from vllm_conformance.results.changes import Changes
-from vllm_conformance.results.report import EDITION, ClientResult, Outcome, Report, client_id
+from vllm_conformance.results.report import AS_IN_THE_BASELINE, EDITION, ClauseResult, ClientResult, Outcome, Report, client_id
 
 _OUTCOMES: dict[str, Outcome] = {"works": "pass", "broken": "fail", "unchecked": "not-run"}
 _KL_NOT_MEASURED = (
@@ -36,10 +39,11 @@ def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
     elif baseline:
         earlier = _assess(baseline, contracts.named, contracts.others, kept)
         report.changes = compare(baseline, run, list(zip(earlier, report.clients, strict=True)))
-        broken = {client_id(client.name): [each.assumption for each in client.breaches] for client in earlier}
-        hand_on(baseline.report, report, also_had=broken)
+        hand_on(baseline.report, report, also_had=_broken(earlier))
         if not report.strict:  # Whatever is new fails the changes, and so the run.
             _excuse_what_the_baseline_had(report, baseline, earlier)
+    if report.changes:
+        _tell(report.changes, report)
 
 
 def diff(before: StoredRun, after: StoredRun, clients: Sequence[Contract]) -> Changes:
@@ -53,7 +57,40 @@ def diff(before: StoredRun, after: StoredRun, clients: Sequence[Contract]) -> Ch
     apply_waivers(after.report)
     kept = _judged_as_stored(after)
     old, new = (_assess(run, named, others, kept) for run in (before, after))
-    return compare(before, after, list(zip(old, new, strict=True)))
+    changes = compare(before, after, list(zip(old, new, strict=True)))
+    _tell(changes, _as_if_on_a_baseline(after, before, changes, old, new))
+    return changes
+
+
+def _as_if_on_a_baseline(
+    run: StoredRun, baseline: StoredRun, changes: Changes, old: Sequence[ClientResult], new: Sequence[ClientResult]
+) -> Report:
+    """The report that the run would have had. Only the changes decide a diff, so it is not strict."""
+    report = replace(deepcopy(run.report), strict=False, clients=list(new), changes=changes)
+    job = "upgrade" if run.target.version != baseline.target.version and not report.audit else "diff"
+    report.settings |= {"upgrade": False, "replay": None, "folder": str(run.folder.path), job: True}
+    if report.audit:
+        excuse_findings(report, baseline.report)
+        hand_on(baseline.report, report)
+        return report
+    listed = {clause.id for clause in report.clauses}
+    named = [client_id(client.name) for client in new if client.named]
+    report.clauses += [ClauseResult(name, "", "pass") for name in named if name not in listed]
+    for client in new:
+        _settle_clause(client, report)
+    apply_waivers(report)
+    hand_on(baseline.report, report, also_had=_broken(old))
+    _excuse_what_the_baseline_had(report, baseline, old)
+    return report
+
+
+def _broken(clients: Sequence[ClientResult]) -> dict[str, list[str]]:
+    return {client_id(client.name): [each.assumption for each in client.breaches] for client in clients}
+
+
+def _tell(changes: Changes, report: Report) -> None:
+    answer = answer_of(report)
+    changes.answer, changes.next_steps = answer.sentence, answer.next_steps
 
 
 def _require_the_kl(report: Report) -> None:
@@ -97,4 +134,4 @@ def _excuse_what_the_baseline_had(report: Report, baseline: StoredRun, clients: 
             and not clause.excused
             and all(waiver_for(clause, key, report) for key in unexplained)
         ):
-            clause.excused = "as in the baseline"
+            clause.excused = AS_IN_THE_BASELINE

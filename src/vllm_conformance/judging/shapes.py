@@ -59,7 +59,7 @@ def _retyped(before: str, after: str) -> str:
 def setting_changes(before: StoredRun, after: StoredRun) -> list[Change]:
     old, new = before.report.server, after.report.server
     differing = (name for name in _SETTINGS if name in old and name in new and old[name] != new[name])
-    return [Change(name, f"was {old[name]}, is {new[name]}") for name in differing]
+    return [Change(name, f"was {old[name]}, is {new[name]}", name == "logprobs_mode") for name in differing]
 
 
 def drift(before: StoredRun, after: StoredRun) -> Drift | None:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from vllm_conformance.contract.clause import Clause, names_in
@@ -36,6 +37,7 @@ class Tally:
     waivers: list[Waiver] = field(default_factory=list)
     judgements: dict[str, Judgement] = field(default_factory=dict)
     baseline: Report | None = None
+    folder: Path | None = None
     started: float = field(default_factory=time.time)
     filtered_out: set[str] = field(default_factory=set)
     """The clauses that pytest's own filters left out."""
@@ -125,6 +127,8 @@ class Tally:
             "extra_flags": masked(options.server_flags),
             "baseline": options.baseline and str(options.baseline.resolve()),
             "replay": options.replay and str(options.replay),
+            "upgrade": options.same_cases,
+            "folder": self.folder and str(self.folder),
             "command": options.command,
             "hardware": hardware(),
         }

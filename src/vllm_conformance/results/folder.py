@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.files import replace_file
+from vllm_conformance.results.answer import answer_of
 from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.html import changes_html, report_html
 from vllm_conformance.results.junit import junit_xml
@@ -94,7 +95,9 @@ class RunFolder:
         return folder
 
     def save(self, report: Report) -> None:
-        self.write_json(self.path / "report.json", report.to_json())
+        answer = answer_of(report)
+        told = {"answer": answer.sentence, "next_steps": answer.next_steps}
+        self.write_json(self.path / "report.json", report.to_json() | told)
         replace_file(self.path / "junit.xml", junit_xml(report))
 
     def publish(self, report: Report) -> None:

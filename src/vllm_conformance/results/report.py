@@ -45,6 +45,9 @@ KILLED_SERVER = "server after this request"
 """The subject of a finding that names the request that killed the server."""
 
 
+AS_IN_THE_BASELINE = "as in the baseline"
+
+
 def client_id(name: str) -> str:
     return f"client.{name}"
 
@@ -174,6 +177,8 @@ class Breach:
     field: str | None = None
     """The field of the reply that it reads, as far as the reply has it and one step further."""
     remedy: str | None = None
+    like: str | None = None
+    """Where its own call shows it: the clause that checks the same on the suite's requests."""
 
     @property
     def harm(self) -> Harm:

@@ -1,5 +1,6 @@
 """Small pieces of English."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -17,3 +18,13 @@ def listed(names: Iterable[str], most: int = 3) -> str:
 
 def as_a_sentence(words: str) -> str:
     return f"{words[:1].upper()}{words[1:].removesuffix('.')}."
+
+
+def first_sentence(text: str) -> str:
+    """Fit to stand inside another: with no full stop, and no capital unless it begins with a name."""
+    first = re.split(r"(?<=\.)\s+(?=[A-Z])", text.strip())[0].removesuffix(".")
+    return re.sub(r"^[A-Z](?=[a-z]*[ ,:]|[a-z]*$)", lambda letter: letter[0].lower(), first)
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1].rstrip()}…"

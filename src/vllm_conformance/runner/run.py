@@ -146,6 +146,7 @@ class Run:
     def _open_folder(self) -> RunFolder:
         if self.folder is None:
             self.folder = RunFolder.create(self.options.out)
+            self.tally.folder = self.options.out or self.folder.path
             self.folder.hold_reserve()
             self.folder.save(self.tally.report([_UNFINISHED]))
         return self.folder

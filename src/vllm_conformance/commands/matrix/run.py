@@ -18,10 +18,9 @@ from vllm_conformance.judging.clients.contract import Contract, contract_file, s
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.age import hand_on
-from vllm_conformance.results.caveats import caveats
+from vllm_conformance.results.answer import answer_of
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.text import reasons
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.servers.cache import cache_key
 from vllm_conformance.servers.process import Say
@@ -204,8 +203,7 @@ def _ended(job: Job, error: str) -> Cell:
     if not folder.finished:
         return _cell(job, "not-run", error)
     report = folder.load()
-    reason = " ".join([*report.problems[:1], *reasons(report), *(f"Note: {text}." for text in caveats(report))])
-    return _cell(job, report.verdict, reason)
+    return _cell(job, report.verdict, answer_of(report).sentence)
 
 
 def _cell(job: Job, outcome: Literal["pass", "fail", "incomplete", "not-run"], reason: str) -> Cell:

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm_conformance.contract.target import Target
@@ -14,6 +15,7 @@ from vllm_conformance.judging.clients.references import UnusableError
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import EDITION, Breach, ClauseResult, ClientResult, Report
+from vllm_conformance.results.words import as_a_sentence
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.exchange import BROKE_OFF, read_exchanges
 from vllm_conformance.wire.request import ROUTES
@@ -155,11 +157,11 @@ def _answered(call: Call) -> str:
 
 
 def _refusal(call: Call, reply: Reply, target: Target) -> Breach:
-    missing = reply.exchange.status == 404 and (lack := target.absent.get(ROUTES.get(call.path, "")))
+    lack = reply.exchange.status == 404 and target.absent.get(ROUTES.get(call.path, ""))
     expected = f" where it expects HTTP {call.status}" * (call.status != 200)
     because = f"its {'streamed ' * call.streams}request to {call.path} gets {reply.answer.removesuffix('.')}{expected}"
-    remedy = f"The route is missing: {lack}." if missing else None
-    return Breach(_answered(call), reply.answer, "raises", "the request fails", because=because, remedy=remedy)
+    remedy = as_a_sentence(lack) if lack else None
+    return Breach(_answered(call), reply.answer, "raises", "the request fails", because=because, remedy=remedy, like="shape.accepted")
 
 
 def _assess_call(call: Call, replies: list[Reply], target: Target, result: ClientResult) -> bool:
@@ -168,7 +170,7 @@ def _assess_call(call: Call, replies: list[Reply], target: Target, result: Clien
     if call.streams and (cut := next(filter(None, map(flaw, replies)), None)):
         effect = "unless it looks for this, it takes a part of the output for the whole"
         because = f"a stream from {call.path} is not whole: {cut}"
-        result.breaches.append(Breach(f"{route}: {WHOLE_STREAM}", cut, "silent", effect, because=because))
+        result.breaches.append(Breach(f"{route}: {WHOLE_STREAM}", cut, "silent", effect, because=because, like="stream.unbroken"))
         return True
     if refused := next((reply for reply in replies if reply.exchange.status != call.status), None):
         result.breaches.append(_refusal(call, refused, target))
@@ -187,8 +189,9 @@ def _assess_call(call: Call, replies: list[Reply], target: Target, result: Clien
             result.held.append(assumed)
         elif (wrong.observed, read.breaks) not in seen:  # One missing field breaks every read below it.
             seen.add((wrong.observed, read.breaks))
-            breach = Breach(assumed, wrong.observed, read.breaks, read.effect, None, wrong.because, wrong.field or None)
-            result.breaches.append(breach)
+            breach = Breach(assumed, wrong.observed, read.breaks, read.effect, because=wrong.because)
+            like = "logprobs.one-per-token" if read.one_per == "token" and "logprobs" in read.field else None
+            result.breaches.append(replace(breach, field=wrong.field or None, like=like))
     return complete
 
 
@@ -200,7 +203,7 @@ def _assess_lengths(replies: list[Reply], target: Target, result: ClientResult) 
         if count < due:
             short = f"{'one has' if outputs == 1 else f'{outputs} together have'} {count} tokens of {due}"
             effect, because = "its outputs are shorter than it asks for", f"outputs end before `max_tokens` ({short})"
-            result.breaches.append(Breach(assumed, short, "silent", effect, because=because))
+            result.breaches.append(Breach(assumed, short, "silent", effect, because=because, like="finish.length"))
             return
     if lengths:
         result.held.append(assumed)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vllm_conformance.results.answer.advice import next_steps
+from vllm_conformance.results.answer import matrix
 from vllm_conformance.results.answer.faults import Fault, faults
 from vllm_conformance.results.answer.sentence import sentence
+from vllm_conformance.results.answer.steps import next_steps
 from vllm_conformance.results.answer.unchecked import Unchecked, could_not_check, does_not_concern
 from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.changes import Changes, Verdict
@@ -27,12 +28,12 @@ class Answer:
 
 
 def answer_of(report: Report) -> Answer:
-    found = faults(report)
+    found, open_questions = faults(report), could_not_check(report)
     return Answer(
         report.verdict,
-        sentence(report, found),
-        next_steps(report, found),
-        could_not_check(report),
+        sentence(report, found, open_questions),
+        next_steps(report, found, open_questions),
+        open_questions,
         does_not_concern(report),
         found,
     )
@@ -43,4 +44,4 @@ def answer_of_changes(changes: Changes) -> Answer:
 
 
 def answer_of_matrix(cells: Sequence[Cell]) -> Answer:
-    return Answer(combined_verdict(cells), next((each.reason for each in cells if each.outcome != "pass"), "All pass."))
+    return Answer(combined_verdict(cells), matrix.sentence(cells), matrix.next_steps(cells))

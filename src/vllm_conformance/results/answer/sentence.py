@@ -1,12 +1,135 @@
-"""The one sentence."""
+"""The one sentence: what to do, and the gravest reason for it."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from vllm_conformance.results.answer.faults import Fault
+from vllm_conformance.results.answer.unchecked import Unchecked
 from vllm_conformance.results.audit.answer import answer as of_an_audit
+from vllm_conformance.results.audit.answer import why
+from vllm_conformance.results.caveats import caveats
+from vllm_conformance.results.changes import Changes
 from vllm_conformance.results.report import Report
-from vllm_conformance.results.text import reasons
+from vllm_conformance.results.words import as_a_sentence, clipped, counted, first_sentence, listed
+
+_LONGEST_PART = 220
+"""A server's own words may be of any length."""
+_DETAILS = r" \([^()]*\d[^()]*\)"
 
 
-def sentence(report: Report, faults: Sequence[Fault]) -> str:
-    return of_an_audit(report) if report.audit else reasons(report)[0]
+def sentence(report: Report, faults: Sequence[Fault], open_questions: Sequence[Unchecked]) -> str:
+    if report.audit:
+        return of_an_audit(report)
+    real = [each for each in faults if not each.is_a_loss]
+    if report.verdict == "fail":
+        parts = [*_failure(report, [each for each in real if each.standing == "counts"])]
+        parts += [f"also, the run is incomplete: {_problem(report)}"] if report.problems else []
+    elif report.verdict == "incomplete":
+        job = "do not upgrade yet" if report.settings.get("upgrade") else "there is no answer"
+        parts = [f"{job}, because the run is incomplete: {_what_is_missing(report, open_questions)}"]
+    else:
+        parts = [_success(report, real), *(f"but {each.partition(': ')[0]}" for each in caveats(report)[:1])]
+        parts += [each.partition(": ")[0] for each in caveats(report)[1:]]
+    return as_a_sentence("; ".join(parts))
+
+
+def _failure(report: Report, counting: Sequence[Fault]) -> Iterator[str]:
+    losses = list(_other_changes(report.changes, told=bool(counting))) if report.changes else []
+    if not counting:
+        red = [each.id for each in report.clauses if report.is_red(each)]
+        yield f"{_order(report, None)}: {losses[0] if losses else f'the server breaks {listed(red)}'}"
+        return
+    first, *others = counting
+    yield f"{_order(report, None if losses else first)}: {_story(first)}"
+    if others:
+        kinds = " cosmetic" * all(each.harm == "cosmetic" for each in others)
+        yield f"there {'is' if len(others) == 1 else 'are'} {counted(len(others), f'more{kinds} fault')}"
+    yield from (f"also, {each}" for each in losses[:1])
+
+
+def _order(report: Report, worst: Fault | None) -> str:
+    settings, cosmetic = report.settings, bool(worst and worst.harm == "cosmetic")
+    if settings.get("replay"):
+        return "the fault is still there"
+    if settings.get("upgrade"):
+        return "the upgrade brings only cosmetic harm" if cosmetic else "do not upgrade"
+    if report.changes and not report.strict:
+        return f"this run is worse than {'the first' if settings.get('diff') else 'its baseline'}" + ", though only cosmetically" * cosmetic
+    if report.strict:
+        return "do not sign off yet" + ", though the harm is only cosmetic" * cosmetic
+    if cosmetic:
+        return "this server fails, but only cosmetically"
+    return "do not train on this server" if worst and worst.harm == "silent" else "do not rely on this server"
+
+
+def _story(fault: Fault, still: str = "") -> str:
+    """The named clients that it breaks, and then what the server does."""
+    what = clipped(fault.headline, _LONGEST_PART)
+    finding = next(iter(fault.findings), None)
+    if finding and finding.likely_cause and not finding.known_fault and not finding.likely_cause.startswith("nothing fits"):
+        what += f" (most likely, {clipped(re.sub(_DETAILS, '', why(finding)), _LONGEST_PART)})"
+    if not fault.breaches:
+        return f"{what}{', as before' * bool(still)}"
+    fate = fault.breaches[0][1].fate
+    return f"{listed(name for name, each in fault.breaches if each.fate == fate)} would {still}{fate}, because {what}"
+
+
+def _other_changes(changes: Changes, told: bool) -> Iterator[str]:
+    """What fails a comparison and is no fault of the second run. Runs of 0.1.0 do not tie a change to its fault."""
+    for change in (each for each in changes.regressed if not (told and (each.fault or " -> " in each.how))):
+        yield clipped(f"{change.what} got worse ({change.how})", _LONGEST_PART)
+    for change in () if told else changes.broken_clients:
+        yield clipped(f"{change.what} breaks ({change.how})", _LONGEST_PART)
+    if lost := [name for change in changes.lost for name in change.what.split(", ")]:
+        reason = changes.lost[0].how.split(": ", 1)[-1]
+        what = listed(lost) if len(lost) < 3 else f"{len(lost)} clauses, such as {lost[0]},"
+        yield f"{what} can no longer be checked ({clipped(reason, _LONGEST_PART)})"
+
+
+def _problem(report: Report) -> str:
+    problems = report.problems or (report.changes.problems if report.changes else [])
+    return clipped(first_sentence(problems[0]), _LONGEST_PART)
+
+
+def _what_is_missing(report: Report, open_questions: Sequence[Unchecked]) -> str:
+    needed = [each.topic for each in open_questions if each.needed]
+    if report.problems or (not needed and report.changes and report.changes.problems):
+        return _problem(report)
+    if needed:
+        return f"{listed(needed, 2)} could not be checked"
+    return "none of the clauses that were asked for applies to this server"
+
+
+def _success(report: Report, faults: Sequence[Fault]) -> str:
+    settings, changes = report.settings, report.changes
+    lasting = [each for each in faults if each.standing == "excused" and (each.breaches or not each.is_waived)]
+    if lasting:
+        first, more = lasting[0], len(lasting) - 1
+        start = "every fault is waived" if first.is_waived and not changes else "nothing got worse"
+        since = "; ".join(filter(None, ["waived" * first.is_waived, first.age]))
+        others = f"; {counted(more, 'other fault')} also remain{'s' * (more == 1)}" * bool(more)
+        return f"{start}, but {_story(first, 'still ')}{f' ({since})' * bool(since)}{others}"
+    held = counted(report.outcomes["pass"], "check")
+    if settings.get("replay"):
+        start = "the replayed requests show no fault on this server"
+    elif changes and settings.get("upgrade"):
+        start = f"you can upgrade{_between(changes)}: nothing got worse"
+    elif changes:
+        start = f"nothing got worse since {'the first run' if settings.get('diff') else 'the baseline'}"
+    elif settings.get("only"):
+        start = f"this server passes {held} out of those that --only chose"
+    else:
+        start = f"{'you can sign off: ' * report.strict}this server passes {held}"
+    clients = [each.name for each in report.clients if each.named and each.status == "works"]
+    works = f", and {listed(clients)} work{'s' * (len(clients) == 1)} with it" if clients else ""
+    return f"{start}{works}{_remaining(faults)}"
+
+
+def _between(changes: Changes) -> str:
+    return f" from {changes.before} to {changes.after}" * (changes.before != changes.after)
+
+
+def _remaining(faults: Sequence[Fault]) -> str:
+    known, waived = (sum(each.standing == standing for each in faults) for standing in ("known", "excused"))
+    parts = [f"{counted(known, 'known fault')} of vLLM"] * bool(known) + [counted(waived, "waived fault")] * bool(waived)
+    return f"; {listed(parts)} remain{'s' * (known + waived == 1)}" if parts else ""
