@@ -14,7 +14,15 @@ from vllm_conformance.judging.waivers import apply_waivers, waiver_for
 from vllm_conformance.results.age import hand_on
 from vllm_conformance.results.answer import answer_of
 from vllm_conformance.results.changes import Changes
-from vllm_conformance.results.report import AS_IN_THE_BASELINE, EDITION, ClauseResult, ClientResult, Outcome, Report, client_id
+from vllm_conformance.results.report import (
+    AS_IN_THE_BASELINE,
+    EDITION,
+    ClauseResult,
+    ClientResult,
+    Outcome,
+    Report,
+    client_id,
+)
 
 _OUTCOMES: dict[str, Outcome] = {"works": "pass", "broken": "fail", "unchecked": "not-run"}
 _KL_NOT_MEASURED = (

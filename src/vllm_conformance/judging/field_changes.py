@@ -29,8 +29,8 @@ def tie_to_clients(fields: Sequence[Change], clients: Sequence[ClientResult]) ->
 
 def _change_behind(breach: Breach, fields: Sequence[Change]) -> Change | None:
     """An assumption begins with its route, as in "generate, streamed: ...", and so does a change."""
-    route = breach.assumption.partition(": ")[0]
-    kind = "stream" if route.endswith(", streamed") else "reply"
+    route, streamed, _ = breach.assumption.partition(": ")[0].partition(", streamed")
+    kind = "stream" if streamed else "reply"
     return next((each for each in fields if each.what == f"{route} {kind}: {breach.field}"), None)
 
 

@@ -161,7 +161,15 @@ def _refusal(call: Call, reply: Reply, target: Target) -> Breach:
     expected = f" where it expects HTTP {call.status}" * (call.status != 200)
     because = f"its {'streamed ' * call.streams}request to {call.path} gets {reply.answer.removesuffix('.')}{expected}"
     remedy = as_a_sentence(lack) if lack else None
-    return Breach(_answered(call), reply.answer, "raises", "the request fails", because=because, remedy=remedy, like="shape.accepted")
+    return Breach(
+        _answered(call),
+        reply.answer,
+        "raises",
+        "the request fails",
+        because=because,
+        remedy=remedy,
+        like="shape.accepted",
+    )
 
 
 def _assess_call(call: Call, replies: list[Reply], target: Target, result: ClientResult) -> bool:
@@ -170,7 +178,9 @@ def _assess_call(call: Call, replies: list[Reply], target: Target, result: Clien
     if call.streams and (cut := next(filter(None, map(flaw, replies)), None)):
         effect = "unless it looks for this, it takes a part of the output for the whole"
         because = f"a stream from {call.path} is not whole: {cut}"
-        result.breaches.append(Breach(f"{route}: {WHOLE_STREAM}", cut, "silent", effect, because=because, like="stream.unbroken"))
+        result.breaches.append(
+            Breach(f"{route}: {WHOLE_STREAM}", cut, "silent", effect, because=because, like="stream.unbroken")
+        )
         return True
     if refused := next((reply for reply in replies if reply.exchange.status != call.status), None):
         result.breaches.append(_refusal(call, refused, target))

@@ -93,7 +93,7 @@ def _walk(value: Any, steps: list[str], place: str, indexes: tuple[int, ...]) ->
 
 
 def part_of(field: str) -> str:
-    """The part of a reply that holds the field, as people call it: `logprobs` for choices[].logprobs.content[].token."""
+    """What people call the part of a reply that holds it: `logprobs` for choices[].logprobs.content[].token."""
     holders = [step for step in _steps(field) if step != "[]"][:-1]
     return next((step for step in holders if step != "choices"), "each choice" if holders else "the reply")
 

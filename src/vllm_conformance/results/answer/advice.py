@@ -10,7 +10,8 @@ _DEFAULTS = (
     "--generation-config vllm, and check that no proxy or plugin adds one."
 )
 _BY_CAUSE = {
-    "logprobs-mode": "Check vLLM's --logprobs-mode, and any plugin or proxy that changes the temperature or the logprobs.",
+    "logprobs-mode": "Check vLLM's --logprobs-mode, and any plugin or proxy that changes the temperature or the "
+    "logprobs.",
     "shifted": "Check the code between the engine and the reply that slices or joins logprobs: a proxy, a router, a "
     "plugin or a patch.",
     "other-weights": "Check that --model names the checkpoint that the server has loaded, that the last weight update "

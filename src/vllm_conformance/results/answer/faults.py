@@ -114,7 +114,9 @@ def _add_evidence(finding: Finding, found: list[Fault], report: Report) -> None:
         found.append(fault := _of_a_finding(finding, weight_of_finding(finding, report)))
         fault.clauses.append(finding.clause)
         return
-    fault, _ = max(own_calls, key=lambda pair: (finding.subject in pair[1].assumption, finding.observed == pair[1].observed))
+    fault, _ = max(
+        own_calls, key=lambda pair: (finding.subject in pair[1].assumption, finding.observed == pair[1].observed)
+    )
     fault.findings.append(finding)
 
 
@@ -137,4 +139,7 @@ def _headline(finding: Finding, report: Report) -> str:
         return audit_headline(finding)
     if finding.known_fault:
         return finding.known_fault.title
-    return finding.effect or f"{finding.clause} fails ({finding.subject} should be {finding.expected}, but is {finding.observed})"
+    return (
+        finding.effect
+        or f"{finding.clause} fails ({finding.subject} should be {finding.expected}, but is {finding.observed})"
+    )

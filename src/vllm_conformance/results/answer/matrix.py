@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from vllm_conformance.results.cells import Cell, combined_verdict
-from vllm_conformance.results.words import counted
 
 _LASTING = ("Nothing got worse, but", "Every fault is waived, but")
 """How the sentence of a pass begins if a fault or a broken client is only excused."""
@@ -21,9 +20,14 @@ def sentence(cells: Sequence[Cell]) -> str:
     count = sum(each.outcome in (("fail",) if worst.outcome == "fail" else _OPEN) for each in cells)
     if combined_verdict(cells) == "pass":
         start = f"All {len(cells)} runs pass"
-        return f"{start}, though not cleanly in {worst.label}: {worst.reason}" if worst.reason.startswith(_LASTING) else f"{start}."
+        return (
+            f"{start}, though not cleanly in {worst.label}: {worst.reason}"
+            if worst.reason.startswith(_LASTING)
+            else f"{start}."
+        )
     verb = ("fails", "fail") if worst.outcome == "fail" else ("has no answer", "have no answer")
-    return f"{count} of {counted(len(cells), 'run')} {verb[count > 1]}{', such as' * (count > 1) or ','} {worst.label}: {worst.reason}"
+    which = f"{'such as' if count > 1 else 'namely'} {worst.label}"
+    return f"{count} of {len(cells)} runs {verb[count > 1]}, {which}: {worst.reason}"
 
 
 def next_steps(cells: Sequence[Cell]) -> list[str]:

@@ -54,7 +54,10 @@ def _order(report: Report, worst: Fault | None) -> str:
     if settings.get("upgrade"):
         return "the upgrade brings only cosmetic harm" if cosmetic else "do not upgrade"
     if report.changes and not report.strict:
-        return f"this run is worse than {'the first' if settings.get('diff') else 'its baseline'}" + ", though only cosmetically" * cosmetic
+        return (
+            f"this run is worse than {'the first' if settings.get('diff') else 'its baseline'}"
+            + ", though only cosmetically" * cosmetic
+        )
     if report.strict:
         return "do not sign off yet" + ", though the harm is only cosmetic" * cosmetic
     if cosmetic:
@@ -66,7 +69,12 @@ def _story(fault: Fault, still: str = "") -> str:
     """The named clients that it breaks, and then what the server does."""
     what = clipped(fault.headline, _LONGEST_PART)
     finding = next(iter(fault.findings), None)
-    if finding and finding.likely_cause and not finding.known_fault and not finding.likely_cause.startswith("nothing fits"):
+    if (
+        finding
+        and finding.likely_cause
+        and not finding.known_fault
+        and not finding.likely_cause.startswith("nothing fits")
+    ):
         what += f" (most likely, {clipped(re.sub(_DETAILS, '', why(finding)), _LONGEST_PART)})"
     if not fault.breaches:
         return f"{what}{', as before' * bool(still)}"
@@ -131,5 +139,7 @@ def _between(changes: Changes) -> str:
 
 def _remaining(faults: Sequence[Fault]) -> str:
     known, waived = (sum(each.standing == standing for each in faults) for standing in ("known", "excused"))
-    parts = [f"{counted(known, 'known fault')} of vLLM"] * bool(known) + [counted(waived, "waived fault")] * bool(waived)
+    parts = [f"{counted(known, 'known fault')} of vLLM"] * bool(known) + [counted(waived, "waived fault")] * bool(
+        waived
+    )
     return f"; {listed(parts)} remain{'s' * (known + waived == 1)}" if parts else ""
