@@ -76,6 +76,9 @@ class KnownFault:
     workaround: str | None = None
     fixed_in: str | None = None
     """The first release that is free of it, if there is one."""
+    harm: Harm | None = None
+    outlook: str | None = None
+    """A whole sentence on which releases are free of it. It is also right where there is no `fixed_in`."""
 
 
 @dataclass

@@ -1,14 +1,15 @@
 """What to do next."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from vllm_conformance.results.answer.faults import Fault
 from vllm_conformance.results.answer.unchecked import Unchecked
 from vllm_conformance.results.report import Report, is_client
-from vllm_conformance.results.words import as_a_sentence, counted
+from vllm_conformance.results.words import as_a_sentence, counted, listed
 
-_MOST_FAULTS = 2
+_MOST_ADVICE = 2
 
 
 def next_steps(report: Report, faults: Sequence[Fault], open_questions: Sequence[Unchecked]) -> list[str]:
@@ -24,11 +25,12 @@ def next_steps(report: Report, faults: Sequence[Fault], open_questions: Sequence
 
 
 def _advice(faults: Sequence[Fault]) -> list[str]:
-    """With several faults, each step says which it is about."""
-    if len(faults) == 1:
-        return [faults[0].advice]
-    ordinals = ("first", "second")
-    return [f"For the {nth} fault: {each.advice}" for nth, each in zip(ordinals, faults[:_MOST_FAULTS], strict=False)]
+    """With several faults, each step names the clauses that it is about."""
+    about: dict[str, list[str]] = defaultdict(list)
+    for fault in faults:
+        about[fault.advice].append(fault.clauses[0])
+    steps = [f"For {listed(names)}: " * (len(faults) > 1) + advice for advice, names in about.items()]
+    return steps[:_MOST_ADVICE]
 
 
 def _stay(report: Report) -> Iterator[str]:
