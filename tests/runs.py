@@ -47,8 +47,9 @@ class Finished:
             assert word in self.output
 
 
-def start(folder, *arguments, command=(*COMMAND, "run"), env=None, **options):
-    words = [*command, f"--out={folder}", *map(str, arguments)]
+def start(folder, *arguments, command=(*COMMAND, "run"), env=None, verbose=True, **options):
+    """With -v unless told otherwise, since a summary wraps its lines and leaves out details."""
+    words = [*command, f"--out={folder}", *["-v"] * verbose, *map(str, arguments)]
     # A test's own pytest must not reach into the run's.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "VLLM_API_KEY"))}
     return subprocess.Popen(
@@ -64,8 +65,9 @@ def finish(process, folder):
     return Finished(process.returncode, output, folder)
 
 
-def call(*arguments):
+def call(command, *arguments, verbose=True):
     """Any other command than `run`, in this process. It has no folder."""
+    flags = ["-v"] * (verbose and command in ("score", "audit", "upgrade", "diff", "replay", "bisect", "matrix"))
     with redirect_stdout(output := io.StringIO()), redirect_stderr(output):
-        status = main(list(map(str, arguments)))
+        status = main([command, *flags, *map(str, arguments)])
     return Finished(status, output.getvalue(), None)

@@ -82,7 +82,7 @@ def test_a_file_counts_once_and_a_shared_id_gets_its_place(tmp_path, monkeypatch
     (tmp_path / "b").write_bytes(as_jsonl([lines[2], edits.shifted(1)(lines[3])]))
 
     with in_this_process():
-        main(["audit", "a", "b", str(tmp_path / "a"), "--model", "mini-qwen3", "--out", "run"])
+        main(["audit", "a", "b", str(tmp_path / "a"), "--model", "mini-qwen3", "--out", "run", "-v"])
 
     figures, screen = json.loads((tmp_path / "run" / "report.json").read_bytes())["audit"], capsys.readouterr().out
     assert [(each["rollouts"], each["unstarted"]) for each in figures["files"]] == [(2, 1), (2, 0)]

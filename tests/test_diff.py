@@ -89,7 +89,8 @@ def test_its_recording_gives_the_coverage_that_the_released_code_counted():
 
 def test_a_run_differs_in_nothing_from_itself(tmp_path):
     result = call("diff", RELEASED_RUN, RELEASED_RUN, "--out", tmp_path)
-    assert (result.status, result.output.splitlines()[0]) == (0, "vLLM 0.32.0 -> vLLM 0.32.0: PASS (no changes)")
+    assert (result.status, result.output[:6]) == (0, "PASS: ")
+    assert "vLLM 0.32.0 -> vLLM 0.32.0: PASS (no changes)" in result.output.splitlines()
     assert {path.name for path in tmp_path.iterdir()} == {"changes.json", "report.html", "summary.md"}
 
 
@@ -296,7 +297,7 @@ def test_fields_are_reported_and_fail_nothing(edited):
 def test_a_client_that_the_runs_did_not_name_is_judged_on_similar_replies(edited):
     result = call("diff", RELEASED_RUN, edited(in_replies('"logprob":', '"score":')), "--client", "VIME")
     assert result.status == 1
-    assert "`logprob` is missing" in result.output.splitlines()[3]
+    assert "`logprob` is missing" in result.output.partition("NEWLY BROKEN CLIENTS\n")[2].splitlines()[0]
 
 
 @pytest.mark.parametrize(

@@ -166,9 +166,10 @@ def test_releases_are_listed_in_either_order():
 @pytest.mark.extended
 def test_0_32_breaks_prime_rl_and_bisect_finds_where(run):
     few = ("--model", "mini-qwen3", "--client", "prime-rl", "--only", "finish.stop-id")
-    result = run("--from", VLLM_WITH_ROUTING, "--to", VLLM, *few, **UPGRADE)
-    first_screen = "\n".join(result.output.splitlines()[:12])
-    assert (result.status, "content[].token" in first_screen, "It raises" in first_screen) == (1, True, True)
+    result = run("--from", VLLM_WITH_ROUTING, "--to", VLLM, *few, verbose=False, **UPGRADE)
+    screen = result.output[result.output.index("FAIL: ") :]
+    assert (result.status, "`token`" in screen, "prime-rl would crash" in screen) == (1, True, True), screen
+    assert len(screen.splitlines()) <= 32
     assert changes_of(result)["flags"]
     found = run(result.folder, "client.prime-rl", "--good", VLLM_WITH_ROUTING, "--bad", VLLM, **BISECT)
     assert (found.status, f"First bad release: {VLLM}" in found.output) == (0, True), found.output

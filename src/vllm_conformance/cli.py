@@ -31,10 +31,10 @@ from vllm_conformance.judging.clients.contract import client_clause, resolve_cli
 from vllm_conformance.judging.conclude import diff
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import RunOptions, command_line, read_sampling
+from vllm_conformance.results import terminal
 from vllm_conformance.results.cells import combined_verdict
 from vllm_conformance.results.folder import RunFolder, new_folder
-from vllm_conformance.results.report import EXIT_STATUS
-from vllm_conformance.results.terminal import changes_screen, last_screen, matrix_screen, upgrade_screen
+from vllm_conformance.results.report import EXIT_STATUS, Report
 from vllm_conformance.results.text import for_a_log
 from vllm_conformance.rollout_files.reading import read_files
 from vllm_conformance.runner.arguments import (
@@ -55,6 +55,8 @@ from vllm_conformance.runner.session import DEFAULT_WORKERS, run_suites
 from vllm_conformance.runner.suites import all_clauses, load_suites
 from vllm_conformance.servers.gpus import free_gpus, gpu_count
 from vllm_conformance.wire.address import without_passwords
+
+_VERBOSE_HELP = "Print every step, clause and finding, with its `curl` lines. Without it, the result fits one screen."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -106,6 +108,8 @@ def _parser() -> argparse.ArgumentParser:
             handler.__name__.lstrip("_"), help=summary, description=handler.__doc__, epilog=epilog, allow_abbrev=False
         )
         own.set_defaults(command=handler)
+        if handler in (_run, _score, _audit, _upgrade, _diff, _replay, _bisect, _matrix):
+            own.add_argument("-v", "--verbose", action="store_true", help=_VERBOSE_HELP)
         return own.add_argument
 
     add = command(_run, "check a server", serves=True)
@@ -261,6 +265,18 @@ def _progress(line: str) -> None:
     print(for_a_log(line), file=sys.stderr, flush=True)
 
 
+def _conclude(
+    arguments: argparse.Namespace,
+    report: Report,
+    folder: Path,
+    details: Callable[[Report, Path], list[str]] = terminal.last_screen,
+) -> int:
+    room = terminal.room_on(sys.stdout)
+    screen = details(report, folder) if arguments.verbose else terminal.report_summary(report, folder, room)
+    terminal.show(screen, sys.stdout)
+    return EXIT_STATUS[report.verdict]
+
+
 def _run(arguments: argparse.Namespace) -> int:
     """Check a running server (--url), or install and start one (--vllm). With neither, it starts the vLLM that is
     installed beside this tool."""
@@ -280,8 +296,7 @@ def _score(arguments: argparse.Namespace) -> int:
         arguments.suites,
         arguments.max_kl,
     )
-    print("\n".join(last_screen(report, arguments.run)))
-    return EXIT_STATUS[report.verdict]
+    return _conclude(arguments, report, arguments.run)
 
 
 def _audit(arguments: argparse.Namespace) -> int:
@@ -297,16 +312,14 @@ def _audit(arguments: argparse.Namespace) -> int:
         command=command_line(),
     )
     run = audit_sources(read_files(arguments.files), options, _progress)
-    print("\n".join(last_screen(run.report, run.folder.path)))
-    return EXIT_STATUS[run.report.verdict]
+    return _conclude(arguments, run.report, run.folder.path)
 
 
 def _upgrade(arguments: argparse.Namespace) -> int:
     """Check two servers one after the other, with the same requests. It fails if the second has a new fault, breaks a
     named client, or cannot be checked where the first could."""
     run = upgrade(arguments.before, arguments.after, _options(arguments), arguments.workers, _progress)
-    print("\n".join(upgrade_screen(run.report, run.folder.path.parent)))
-    return EXIT_STATUS[run.report.verdict]
+    return _conclude(arguments, run.report, run.folder.path.parent, terminal.upgrade_screen)
 
 
 def _diff(arguments: argparse.Namespace) -> int:
@@ -321,7 +334,9 @@ def _diff(arguments: argparse.Namespace) -> int:
     changes = diff(runs[0], runs[1], clients)
     if arguments.out:
         RunFolder(new_folder(arguments.out)).write_changes(changes)
-    print("\n".join(changes_screen(changes)))
+    room = terminal.room_on(sys.stdout)
+    screen = terminal.changes_screen(changes) if arguments.verbose else terminal.changes_summary(changes, room)
+    terminal.show(screen, sys.stdout)
     return EXIT_STATUS[changes.verdict]
 
 
@@ -372,8 +387,10 @@ def _matrix(arguments: argparse.Namespace) -> int:
             runner.most_gpus,
         )
         result = run_matrix(jobs, runner, options, arguments.workers, arguments.seed is not None, _progress)
-    print("\n".join(matrix_screen(result.cells, result.folder)))
-    return EXIT_STATUS[combined_verdict(result.cells)]
+    cells, folder, room = result.cells, result.folder, terminal.room_on(sys.stdout)
+    screen = terminal.matrix_screen(cells, folder) if options.verbose else terminal.matrix_summary(cells, folder, room)
+    terminal.show(screen, sys.stdout)
+    return EXIT_STATUS[combined_verdict(cells)]
 
 
 def _clauses(arguments: argparse.Namespace) -> int:

@@ -59,6 +59,7 @@ class RunOptions:
     """Each is `auto` or an absolute folder."""
     adapters: list[str] = field(default_factory=list)
     """Each is `auto` or `NAME=FOLDER`."""
+    verbose: bool = False
 
     def __post_init__(self) -> None:
         if self.vllm is not None:
@@ -119,6 +120,7 @@ class RunOptions:
             sampling=read_sampling(getattr(arguments, "sampling", None)),
             weights=_weights(getattr(arguments, "weights", None) or []),
             adapters=getattr(arguments, "adapters", None) or [],
+            verbose=getattr(arguments, "verbose", 0) > 0,  # pytest's own counts, and its -q counts down.
         )
 
 

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -16,7 +17,7 @@ from vllm_conformance.judging.judge import Judgement
 from vllm_conformance.judging.watch import Harvest
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.report import EXIT_STATUS, Report
-from vllm_conformance.results.terminal import last_screen
+from vllm_conformance.results.terminal import last_screen, report_summary, room_on, show
 from vllm_conformance.results.text import printable
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.inputs import Inputs
@@ -155,8 +156,7 @@ class Controller:
     def pytest_unconfigure(self) -> None:
         """pytest gets here even when it skips `pytest_sessionfinish`."""
         self._end()
-        for line in self._screen:
-            print(line, file=sys.stdout if self._briefing else sys.stderr, flush=True)
+        show(self._screen, sys.stdout if self._briefing else sys.stderr)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
@@ -177,7 +177,8 @@ class Controller:
         try:
             report = self._run.finish(judge)
             if report and self._briefing and self._run.folder:
-                self._status, self._screen = EXIT_STATUS[report.verdict], last_screen(report, self._run.folder.path)
+                self._screen = self._last_screen(report, self._run.folder.path)
+                self._status = EXIT_STATUS[report.verdict]
                 return
         except Exception as error:
             self._run.crashed(error)
@@ -187,6 +188,11 @@ class Controller:
             if judge:
                 judge.close()
         self._screen = self._no_start_screen(report)
+
+    def _last_screen(self, report: Report, folder: Path) -> list[str]:
+        if self._run.options.verbose:
+            return last_screen(report, folder)
+        return report_summary(report, folder, room_on(sys.stdout))
 
     def _no_start_screen(self, report: Report | None) -> list[str]:
         """The error comes last, where a parent command reads it."""

@@ -1,17 +1,18 @@
-"""A report as the last screen of a run."""
+"""The screens with -v. Nothing is wrapped, so that they can be searched."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_conformance.results import figures
+from vllm_conformance.results.answer import Answer, answer_of, answer_of_changes, answer_of_matrix
 from vllm_conformance.results.audit import facts
-from vllm_conformance.results.audit.answer import answer
 from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.changes import Changes
-from vllm_conformance.results.report import ClientResult, Report
+from vllm_conformance.results.harm import HARMS
+from vllm_conformance.results.report import ClientResult, Finding, Report
+from vllm_conformance.results.terminal import wording
 from vllm_conformance.results.text import (
     depth,
     explanation,
@@ -29,13 +30,16 @@ _MOST_FLAGS = 8
 def last_screen(report: Report, folder: Path) -> list[str]:
     if report.audit:
         return _audit_screen(report, folder)
-    lines = [""]
-    for finding in report.findings:
-        lines.append(f"{finding.outcome.upper()} {finding.clause}")
-        lines += [f"  {line}" for line in (*explanation(finding), *(shown.curl for shown in finding.exchanges))]
-        lines.append("")
+    answer = answer_of(report)
+    lines = _head(answer)
+    for fault in answer.faults:
+        lines += [line for finding in fault.findings for line in _finding(finding)]
+        told = [fault.harm and f"Harm: {HARMS[fault.harm]}.", fault.excuse and f"Excused: {fault.excuse}", fault.advice]
+        lines += [*(f"  {text}" for text in told if text), ""] if fault.findings else []
+    among_faults = [finding for fault in answer.faults for finding in fault.findings]
+    lines += [line for each in report.findings if each not in among_faults for line in (*_finding(each), "")]
     lines += [line for client in report.clients if client.named for line in _client(client)]
-    lines += _unchecked(report)
+    lines += _unchecked(report, answer)
     if report.reference:
         lines += _mismatch(report.reference) + _policies(report.reference)
     if report.server:
@@ -53,16 +57,15 @@ def last_screen(report: Report, folder: Path) -> list[str]:
     lines += _waivers(report)
     lines += [f"Note:     {text}" for text in report.notes]
     if report.changes:
-        lines += ["", *changes_screen(report.changes), ""]
+        lines += ["", *_changes(report.changes), ""]
     lines.append(f"Results:  {folder}")
     lines += [f"Problem:  {problem}" for problem in report.problems]
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in report.outcomes.most_common())
     note = "".join(f"; {text.lower().removesuffix('.')}" for text in nothing_checked(report))
     if report.outcomes["known"]:
         note += "; --strict counts known faults" if report.strict else "; --strict would fail on known faults"
     if excused := sum(bool(clause.excused) for clause in report.clauses):
         note += f"; {excused} waived or as in the baseline"
-    verdict = f"Verdict:  {report.verdict.upper()} ({counts}{note}) in {report.seconds:.0f} s"
+    verdict = f"Verdict:  {report.verdict.upper()} ({wording.counts(report)}{note}) in {report.seconds:.0f} s"
     lines.append("; ".join([verdict, *caveats(report)]))
     return [for_a_log(line) for line in lines]
 
@@ -71,12 +74,12 @@ def _audit_screen(report: Report, folder: Path) -> list[str]:
     def labelled(label: str, text: object) -> str:
         return f"{label + ':':9} {text}"
 
-    lines = [f"{report.verdict.upper()}: {answer(report)}", ""]
+    lines = [f"{report.verdict.upper()}: {answer_of(report).sentence}", ""]
     for finding in facts.weighed(report):
         lines.append(f"{'EXCUSED' if finding.excused else finding.outcome.upper()} {facts.title(finding)}")
         lines += [*(f"  {labelled(*each)}" for each in facts.of_finding(finding)), ""]
     if report.changes:
-        lines += [*changes_screen(report.changes), ""]
+        lines += [*_changes(report.changes), ""]
     lines += [labelled("Problem", each) for each in report.problems]
     lines += [labelled(*each) for each in facts.of_the_audit(report)]
     for metrics in report.audit["metrics"]:
@@ -86,13 +89,16 @@ def _audit_screen(report: Report, folder: Path) -> list[str]:
         if groups := [f"{', '.join(ids)} ({reason})" for gap, reason, ids in not_checked(report) if gap == needed]:
             lines.append(labelled("Not checked, though needed" if needed else "Not checked", "; ".join(groups)))
     lines += [*_waivers(report), *(labelled("Note", each) for each in report.notes), labelled("Results", folder)]
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in report.outcomes.most_common())
-    lines.append(labelled("Verdict", f"{report.verdict.upper()} (clauses: {counts}) in {report.seconds:.0f} s"))
+    counts = f"clauses: {wording.counts(report)}"
+    lines.append(labelled("Verdict", f"{report.verdict.upper()} ({counts}) in {report.seconds:.0f} s"))
     return [for_a_log(line) for line in lines]
 
 
 def changes_screen(changes: Changes) -> list[str]:
-    """The answer comes first, since that is what a reader of a long CI log looks for."""
+    return [*map(for_a_log, _head(answer_of_changes(changes))), *_changes(changes)]
+
+
+def _changes(changes: Changes) -> list[str]:
     lines = [f"{changes.before} -> {changes.after}: {changes.verdict.upper()} ({changes.headline})"]
     lines += [f"Problem:  {problem}" for problem in changes.problems]
     for section in changes.sections:
@@ -112,12 +118,22 @@ def upgrade_screen(report: Report, folder: Path) -> list[str]:
     if report.strict and (red := [clause.id for clause in report.clauses if report.is_red(clause)]):
         lines.append(f"Strict:   not waived, new or not: {', '.join(red)}")
     lines.append("; ".join([f"Verdict:  {report.verdict.upper()}", *caveats(report)]))
-    return [*changes_screen(report.changes), *map(for_a_log, lines)]
+    return [*map(for_a_log, _head(answer_of(report))), *_changes(report.changes), *map(for_a_log, lines)]
 
 
 def matrix_screen(cells: Sequence[Cell], folder: Path) -> list[str]:
     lines = [f"{cell.outcome.upper():11}{cell.label}: {cell.reason}" for cell in cells]
-    return [*map(for_a_log, ["", *lines, f"Results:  {folder}"]), f"Verdict:  {combined_verdict(cells).upper()}"]
+    ending = [f"Results:  {folder}", f"Verdict:  {combined_verdict(cells).upper()}"]
+    return [for_a_log(line) for line in (*_head(answer_of_matrix(cells)), *lines, *ending)]
+
+
+def _head(answer: Answer) -> list[str]:
+    return [f"{answer.verdict.upper()}: {answer.sentence}", *(f"Next:     {step}" for step in answer.next_steps), ""]
+
+
+def _finding(finding: Finding) -> list[str]:
+    details = (*explanation(finding), *(shown.curl for shown in finding.exchanges))
+    return [f"{finding.outcome.upper()} {finding.clause}", *(f"  {line}" for line in details)]
 
 
 def _client(client: ClientResult) -> list[str]:
@@ -132,31 +148,26 @@ def _client(client: ClientResult) -> list[str]:
 
 
 def _waivers(report: Report) -> list[str]:
-    wording = {
-        "applied": "holds until {}",
-        "expired": "EXPIRED after {}, so its finding counts",
-        "unneeded": "is no longer needed: this run did not find it",
-    }
-    shown = (waiver for waiver in report.waivers if waiver.status in wording)
-    return [f"Waiver:   {each.accepts} {wording[each.status].format(each.expires)} ({each.reason})" for each in shown]
+    return [f"Waiver:   {wording.waiver(each)}" for each in report.waivers if each.status in wording.WAIVERS]
 
 
-def _unchecked(report: Report) -> list[str]:
-    groups: dict[str, list[str]] = defaultdict(list)
-    for clause in report.clauses:
-        if clause.outcome in ("not-applicable", "not-run"):
-            required = " but required" if clause.outcome == "not-applicable" and clause.required else ""
-            groups[f"{clause.outcome.upper()}{required}: {clause.reason}"].append(clause.id)
-    return [line for heading, ids in groups.items() for line in (heading, f"  {', '.join(ids)}", "")]
+def _unchecked(report: Report, answer: Answer) -> list[str]:
+    recorded = {clause.id: clause.reason for clause in report.clauses}
+    lines = []
+    for heading, groups in (wording.OPEN, answer.could_not_check), (wording.ASIDE, answer.does_not_concern):
+        lines += [f"{heading}:"] * bool(groups)
+        for each in groups:
+            reasons = dict.fromkeys(filter(None, map(recorded.get, each.clauses)))
+            lines.append(f"  {wording.unchecked(each)}")
+            lines += [f"    {reason}" for reason in reasons if reason not in each.reason]
+            lines += [f"    {', '.join(each.clauses)}"] * bool(each.clauses)
+        lines += [""] * bool(groups)
+    return lines
 
 
 def _server(server: dict[str, Any]) -> list[str]:
-    if server.get("frontend") == "megatron":
-        return [f"Server:   Megatron at {server['url']}, with replies of the shape {server['dialect']['flavour']}"]
-    return [
-        f"Server:   vLLM {server['version'] or '(no version)'} at {server['url']}, serving {server['served_name']}",
-        f"Logprobs: {figures.logprobs_mode(server)}",
-    ]
+    mode = figures.logprobs_mode(server)
+    return [f"Server:   {wording.server(server)}", *([f"Logprobs: {mode}"] if mode else [])]
 
 
 def _mismatch(reference: dict[str, Any]) -> list[str]:

@@ -1,0 +1,209 @@
+"""The screens without -v: the answer first, and then as much as fits. What is left out is counted."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_conformance.results import figures
+from vllm_conformance.results.answer import Answer, answer_of, answer_of_changes, answer_of_matrix
+from vllm_conformance.results.audit import facts
+from vllm_conformance.results.cells import Cell
+from vllm_conformance.results.changes import Changes
+from vllm_conformance.results.report import Report
+from vllm_conformance.results.terminal import faults, wording
+from vllm_conformance.results.terminal.layout import INDENT, Room, paragraphs
+from vllm_conformance.results.text import for_a_log
+
+_MORE = "; -v shows more"
+_STATUS = {"works": "works", "broken": "breaks", "unchecked": "could not be checked"}
+
+
+class Extent(NamedTuple):
+    """How much of each part a screen has."""
+
+    in_full: int
+    """Faults that count."""
+    in_a_line: int
+    """Further faults that count or are excused, changes, problems and gaps."""
+    known: int
+    depth: int
+    """Lines for one fact."""
+    spaced: bool = True
+
+
+_EXTENTS = [
+    Extent(3, 8, 6, 4),
+    Extent(3, 6, 4, 3),
+    Extent(3, 5, 2, 2),
+    Extent(2, 5, 0, 2),
+    Extent(1, 5, 0, 2),
+    Extent(1, 3, 0, 2),
+    Extent(1, 3, 0, 2, spaced=False),
+    Extent(1, 2, 0, 1, spaced=False),
+    Extent(1, 1, 0, 1, spaced=False),
+]
+
+
+def report_summary(report: Report, folder: Path, room: Room) -> list[str]:
+    """For a run, a score, a replay, an audit or an upgrade."""
+    answer = answer_of(report)
+    counting, excused, known = (
+        [each for each in answer.faults if each.standing == standing] for standing in ("counts", "excused", "known")
+    )
+
+    def blocks(extent: Extent) -> list[list[str]]:
+        # Beside a fault that counts, those that do not are a distraction.
+        aside = 0 if counting else extent.known
+        return [
+            _head(answer, room),
+            [*_problems(report.problems, answer, room, extent), *_next_steps(answer, room)],
+            _unchecked(answer, room, extent),
+            faults.counting(counting, room, extent.in_full, extent.in_a_line, extent.depth),
+            _changes(report.changes, answer, room, extent, told=bool(counting)) if report.changes else [],
+            [*faults.excused(excused, room, extent.in_a_line), *faults.known(known, room, aside)],
+            [
+                *(_of_the_audit if report.audit else _of_the_server)(report, room, extent),
+                *_waivers_and_notes(report, room, extent),
+                for_a_log(f"Results:  {folder}"),
+                f"Verdict:  {report.verdict.upper()} ({wording.counts(report)}) in {report.seconds:.0f} s{_MORE}",
+            ],
+        ]
+
+    return _fitted(blocks, room)
+
+
+def changes_summary(changes: Changes, room: Room) -> list[str]:
+    answer = answer_of_changes(changes)
+    return _fitted(
+        lambda extent: [
+            _head(answer, room),
+            _next_steps(answer, room),
+            _changes(changes, answer, room, extent, told=False),
+            [*_some("Note", changes.notes, room, extent), f"Verdict:  {changes.verdict.upper()}{_MORE}"],
+        ],
+        room,
+    )
+
+
+def matrix_summary(cells: Sequence[Cell], folder: Path, room: Room) -> list[str]:
+    answer = answer_of_matrix(cells)
+    order = ["fail", "incomplete", "not-run", "pass"]
+    worst_first = sorted(cells, key=lambda cell: order.index(cell.outcome))
+
+    def blocks(extent: Extent) -> list[list[str]]:
+        shown, rest = worst_first[: 3 * extent.in_a_line], worst_first[3 * extent.in_a_line :]
+        told = [room.wrap(f"{each.outcome.upper():11}", f"{each.label}: {each.reason}", extent.depth) for each in shown]
+        return [
+            _head(answer, room),
+            _next_steps(answer, room),
+            [*chain(*told), *([f"More cells: {_tally(rest)}"] if rest else [])],
+            [for_a_log(f"Results:  {folder}"), f"Verdict:  {answer.verdict.upper()} (cells: {_tally(worst_first)})"],
+        ]
+
+    return _fitted(blocks, room)
+
+
+def _tally(cells: Sequence[Cell]) -> str:
+    return ", ".join(f"{count} {outcome}" for outcome, count in Counter(cell.outcome for cell in cells).items())
+
+
+def _fitted(blocks: Callable[[Extent], list[list[str]]], room: Room) -> list[str]:
+    """The fullest screen that fits, or else the shortest."""
+    for extent in _EXTENTS:
+        parts = blocks(extent)
+        screen = paragraphs(*parts) if extent.spaced else [line for part in parts for line in part]
+        if len(screen) <= room.height:
+            break
+    return screen
+
+
+def _head(answer: Answer, room: Room) -> list[str]:
+    return room.headed(answer.verdict.upper(), answer.sentence)
+
+
+def _next_steps(answer: Answer, room: Room) -> list[str]:
+    steps = [line for step in answer.next_steps for line in room.step(step)]
+    return ["What to do next:", *steps] if steps else []
+
+
+def _problems(problems: Sequence[str], answer: Answer, room: Room, extent: Extent) -> list[str]:
+    """The first is whole, since its end may say how to mend it."""
+    said = " ".join([answer.sentence, *answer.next_steps, *(each.reason for each in answer.could_not_check)]).lower()
+    untold = [each for each in problems if each.lower().removesuffix(".") not in said]
+    first = room.labelled("Problem", untold[0]) if untold else []
+    return [*first, *_some("Problem", untold[1:], room, extent)]
+
+
+def _some(label: str, texts: Sequence[str], room: Room, extent: Extent, others: int = 0) -> list[str]:
+    shown = texts[: extent.in_a_line // 2]
+    found = [line for text in shown for line in room.labelled(label, text, extent.depth)]
+    if rest := len(texts) - len(shown) + others:
+        found += room.labelled(f"{label}s", f"{rest}{' more' * bool(shown)}, which -v and the report show")
+    return found
+
+
+def _unchecked(answer: Answer, room: Room, extent: Extent) -> list[str]:
+    """What leaves the run incomplete or qualifies its verdict comes with its reason."""
+    weighty = [each for each in answer.could_not_check if each.needed or not each.clauses]
+    explained = weighty[: max(extent.in_a_line, 2)]
+    topics = list(dict.fromkeys(each.topic for each in answer.could_not_check if each not in explained))
+    found = [f"{wording.OPEN}:"] * bool(explained)
+    found += [line for each in explained for line in room.item(wording.unchecked(each), max(extent.depth, 2) + 1)]
+    found += room.listing(f"{INDENT}- Also" if explained else wording.OPEN, topics, extent.depth)
+    aside = list(dict.fromkeys(each.topic for each in answer.does_not_concern))
+    return [*found, *room.listing(wording.ASIDE, aside, min(extent.depth, 2))]
+
+
+def _changes(changes: Changes, answer: Answer, room: Room, extent: Extent, told: bool) -> list[str]:
+    """`told` says that the faults behind its regressions and broken clients are on the screen already."""
+    found = _problems(changes.problems, answer, room, extent)
+    found += room.headed("Changes", f"{changes.before} -> {changes.after}", 1)
+    others = []
+    for section in changes.sections:
+        weighty = [each for each in section.changes if section.fails or each.matters]
+        if told and (section.changes is changes.regressed or section.changes is changes.broken_clients):
+            names = list(dict.fromkeys(each.what for each in weighty))
+            found += room.listing(f"{INDENT}- {section.title}", names, 1)
+            continue
+        shown = weighty[: extent.in_a_line]
+        for each in shown:
+            found += room.item(f"{section.title}: {each.what}: {each.how}", extent.depth)
+        if rest := len(section.changes) - len(shown):
+            others.append(f"{section.title.lower()} {rest}{' more' * bool(shown)}")
+    if others:
+        found += room.item(f"Not shown: {'; '.join(others)}")
+    if changes.drift and (extent.spaced or changes.drift.mean > changes.drift.noise):
+        found += room.item(f"Logprobs of the same tokens moved by {changes.drift}")
+    return found if changes.sections or changes.drift else [*found, *room.item("None was found.")]
+
+
+def _of_the_server(report: Report, room: Room, extent: Extent) -> list[str]:
+    told = {
+        "Server": wording.server(report.server) if report.server else "",
+        "Logprobs": figures.logprobs_mode(report.server),
+        "Gap": f"{figures.logprob_gap(report.reference)} {figures.past_thresholds(report.reference)}".strip(),
+        "Clients": ", ".join(f"{each.name} {_STATUS[each.status]}" for each in report.clients if each.named),
+    }
+    if others := [each.name for each in report.clients if each.status == "broken" and not each.named]:
+        unnamed = f"{', '.join(others)} would break, which counts only with --client"
+        told["Clients"] = "; ".join(filter(None, [told["Clients"], unnamed]))
+    return [line for label, text in told.items() if text for line in room.labelled(label, text, extent.depth + 1)]
+
+
+def _of_the_audit(report: Report, room: Room, extent: Extent) -> list[str]:
+    told = [*facts.of_the_audit(report), ("Metrics", figures.audit_past_thresholds(report.audit))]
+    return [line for label, text in told if text for line in room.labelled(label, text, extent.depth + 1)]
+
+
+def _waivers_and_notes(report: Report, room: Room, extent: Extent) -> list[str]:
+    """A waiver that holds is told with its fault. A clause's note explains a detail, so it is only counted."""
+    stale = sorted((each for each in report.waivers if each.status in ("expired", "unneeded")), key=lambda w: w.status)
+    ids = {clause.id for clause in report.clauses}
+    notes = [*report.notes, *(report.changes.notes if report.changes else ())]
+    of_the_run = [note for note in notes if note.partition(": ")[0].split(", ")[0] not in ids]
+    return [
+        *_some("Waiver", list(map(wording.waiver, stale)), room, extent),
+        *_some("Note", of_the_run, room, extent, len(notes) - len(of_the_run)),
+    ]

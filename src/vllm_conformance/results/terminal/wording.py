@@ -1,0 +1,35 @@
+"""Wording that the summary and the details share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_conformance.results.answer.unchecked import Unchecked
+from vllm_conformance.results.report import Report, Waiver
+
+OPEN = "Could not be checked"
+ASIDE = "Does not concern this server"
+WAIVERS = {
+    "applied": "holds until {}",
+    "expired": "EXPIRED after {}, so its finding counts",
+    "unneeded": "is no longer needed: this run did not find it",
+}
+
+
+def counts(report: Report) -> str:
+    return ", ".join(f"{count} {outcome}" for outcome, count in report.outcomes.most_common())
+
+
+def waiver(each: Waiver) -> str:
+    return f"{each.accepts} {WAIVERS[each.status].format(each.expires)} ({each.reason})"
+
+
+def unchecked(each: Unchecked) -> str:
+    if each.needed:
+        return f"{each.topic} (needed for a pass): {each.reason}"
+    return each.reason if each.topic.lower() in each.reason.lower() else f"{each.topic}: {each.reason}"
+
+
+def server(facts: Mapping[str, Any]) -> str:
+    if facts.get("frontend") == "megatron":
+        return f"Megatron at {facts['url']}, with replies of the shape {facts['dialect']['flavour']}"
+    return f"vLLM {facts['version'] or '(no version)'} at {facts['url']}, serving {facts['served_name']}"
