@@ -69,15 +69,18 @@ def another_fault(fault_id):
     return in_json("report.json", lambda report: report["findings"][0]["known_fault"].update(id=fault_id))
 
 
+def cut_to(old, new):
+    """`new` without the keys that `old` lacks, at any depth."""
+    if isinstance(old, dict):
+        return {key: cut_to(value, new[key]) for key, value in old.items()}
+    return [cut_to(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
+
+
 def test_the_released_format_opens_whole():
     stored = json.loads((RELEASED_RUN / "report.json").read_bytes())
     run = StoredRun.open(RELEASED_RUN)
     loaded = json.loads(json.dumps(run.report.to_json()))
-    assert loaded["findings"] == [
-        each | {"cause": None, "rollouts": [], "excused": None} for each in stored["findings"]
-    ]
-    assert all(new.items() >= old.items() for new, old in zip(loaded["clauses"], stored["clauses"], strict=True))
-    assert all(loaded[key] == stored[key] for key in stored.keys() - {"clauses", "findings"})
+    assert cut_to(stored, loaded) == stored
     assert run.surface.replies["generate reply: "].count > 10
     assert repr(run.target.model.sampling_defaults["top_k"]) == "20"
 

@@ -36,13 +36,13 @@ class Tally:
     notes: list[str] = field(default_factory=list)
     waivers: list[Waiver] = field(default_factory=list)
     judgements: dict[str, Judgement] = field(default_factory=dict)
-    baseline: Report | None = None
-    folder: Path | None = None
     started: float = field(default_factory=time.time)
     filtered_out: set[str] = field(default_factory=set)
     """The clauses that pytest's own filters left out."""
     failed_before: dict[str, StoredRun] = field(default_factory=dict)
     """In a replay: the clauses whose failing cases are sent again, with the run that they come from."""
+    baseline: Report | None = None
+    folder: Path | None = None
 
     def add(self, clause: Clause, judgement: Judgement) -> bool:
         """Whether it goes into the report: traffic does not, nor a guard that was not selected and found nothing."""
