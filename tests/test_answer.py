@@ -1,0 +1,197 @@
+"""The one sentence, the next steps and the faults of made-up reports, which claim nothing about vLLM."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import pytest
+from runs import RELEASED_RUN
+
+from vllm_conformance.judging.field_changes import tie_to_clients
+from vllm_conformance.judging.waivers import apply_waivers
+from vllm_conformance.results.answer import answer_of, answer_of_matrix
+from vllm_conformance.results.cells import Cell
+from vllm_conformance.results.changes import Change, Changes
+from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.report import (
+    AS_IN_THE_BASELINE,
+    Breach,
+    ClauseResult,
+    ClientResult,
+    Finding,
+    KnownFault,
+    Report,
+    Waiver,
+)
+
+TOKEN = "choices[].logprobs.content[].token"
+NO_TOKEN = Breach(f"generate: {TOKEN} is there", "-", "raises", "KeyError", because="`token` is missing", field=TOKEN)
+CUT = KnownFault("cut", "ids are cut off", "<0.33", None, "Ask for one more.", "0.33", "silent", "0.33 is free of it.")
+
+
+def found(clause, harm="silent", seen=range(10), **more):
+    ids = [str(each) for each in seen]
+    return Finding(
+        clause, "", f"{clause}'s subject", "1", "2", "", [], ids, 100, harm=harm, effect=f"{clause} is off", **more
+    )
+
+
+def report_of(*findings, breaches=(), settings=(), **more):
+    clauses = [ClauseResult("shape.schema", "", "pass")]
+    clauses += [ClauseResult(each.clause, "", each.outcome, faults={each.key: []}) for each in findings]
+    clients = [ClientResult("my-grpo", "1", True, "broken", breaches=list(breaches))] * bool(breaches)
+    clauses += [ClauseResult("client.my-grpo", "", "fail", faults={b.assumption: [] for b in breaches})] * bool(
+        breaches
+    )
+    given = {"model": {"name": "m", "source": "m"}, "started": "2026-12-31T02:00:00+00:00"} | dict(settings)
+    return Report(given, server={"url": "-"}, clauses=clauses, findings=list(findings), clients=clients, **more)
+
+
+def test_an_upgrade_names_the_client_and_the_renamed_field():
+    client = ClientResult("my-grpo", "1", True, "broken", breaches=[NO_TOKEN])
+    place = "generate reply: choices[].logprobs.content[]."
+    changed = {"bytes": "removed", "token": "removed", "rank": "added (integer)", "token_id": "added (integer)"}
+    fields = tie_to_clients([Change(place + name, how) for name, how in changed.items()], [client])
+    assert [each.what.removeprefix(place) for each in fields if each.matters] == ["token", "token_id"]
+
+    changes = Changes("vLLM 0.30.0", "vLLM 0.32.0", [Change("my-grpo", "-", fault=NO_TOKEN.assumption)])
+    answer = answer_of(report_of(breaches=client.breaches, settings={"upgrade": True}, changes=changes))
+    assert answer.sentence == "Do not upgrade: my-grpo would crash, because `token` became `token_id` in logprobs."
+    assert answer.next_steps[0] == "Stay on vLLM 0.30.0 for now."
+    assert "read `token_id`" in answer.next_steps[1]
+
+
+def test_an_unrelated_new_field_is_not_taken_for_a_new_name():
+    client = ClientResult("my-grpo", "1", True, "broken", breaches=[NO_TOKEN])
+    fields = [Change(f"generate reply: {TOKEN}", "removed"), Change("generate reply: choices[].token_id", "added (x)")]
+    assert [each.matters for each in tie_to_clients(fields, [client])] == [True, False]
+    assert client.breaches == [NO_TOKEN]
+
+
+@pytest.mark.parametrize(
+    ("harms", "start"),
+    [
+        (["cosmetic", "loud", "silent"], "Do not train on this server: c.silent is off; there are 2 more faults."),
+        (["cosmetic", "loud"], "Do not rely on this server: b.loud is off; there is 1 more cosmetic fault."),
+        (["cosmetic"], "This server fails, but only cosmetically: a.cosmetic is off."),
+        (["cosmetic", None], "Do not rely on this server: b.None is off;"),
+    ],
+)
+def test_the_gravest_fault_makes_the_sentence(harms, start):
+    answer = answer_of(
+        report_of(*(found(f"{family}.{harm}", harm) for family, harm in zip("abc", harms, strict=False)))
+    )
+    assert (answer.verdict, [each.harm for each in answer.faults]) == ("fail", harms[::-1])
+    assert answer.sentence.startswith(start)
+
+
+def test_one_fault_is_told_once_with_its_clauses_and_clients():
+    late = found("reference.sampled", seen=range(80), cause="shifted", likely_cause="they are late (1.5 to 0.02)")
+    signs = [found("logprobs.greedy"), found("sampling.top-k", seen=[200]), found("logprobs.rescoring", seen=range(5))]
+    apart = [found("shape.usage", "cosmetic"), found("logprobs.range", seen=range(300, 310))]
+    breach = Breach("logprobs.rescoring holds", "-", "silent", "its ratios are wrong", "logprobs.rescoring")
+    answer = answer_of(report_of(*signs, *apart, late, breaches=[breach]))
+    assert [set(each.clauses) for each in answer.faults] == [
+        {"reference.sampled", "logprobs.greedy", "sampling.top-k", "logprobs.rescoring", "client.my-grpo"},
+        {"logprobs.range"},
+        {"shape.usage"},
+    ]
+    assert "my-grpo would silently get wrong data, because reference.sampled is off" in answer.sentence
+    assert "they are late" in answer.sentence
+
+
+def test_other_weights_do_not_explain_a_wrong_sampler():
+    weights = found("reference.sampled", seen=range(90), cause="other-weights")
+    answer = answer_of(report_of(weights, found("reference.prompt"), found("sampling.top-k")))
+    assert [each.clauses for each in answer.faults] == [["reference.sampled", "reference.prompt"], ["sampling.top-k"]]
+
+
+def test_a_known_fault_counts_once_it_breaks_a_named_client():
+    known = found("logprobs.chosen-ids", known_fault=CUT)
+    assert answer_of(report_of(known)).sentence == "This server passes 1 check; 1 known fault of vLLM remains."
+    breach = Breach("logprobs.chosen-ids holds", "-", "raises", "IndexError", known.clause, CUT.title)
+    answer = answer_of(report_of(known, breaches=[breach]))
+    assert answer.sentence == "Do not train on this server: my-grpo would crash, because ids are cut off."
+    assert answer.next_steps == ["Ask for one more. 0.33 is free of it."]
+
+
+def test_a_known_fault_counts_if_an_upgrade_brings_it():
+    changes = Changes("a", "b", regressed=[Change("logprobs.chosen-ids", "pass -> known; ", fault="cut")])
+    report = report_of(found("logprobs.chosen-ids", known_fault=CUT), settings={"upgrade": True}, changes=changes)
+    assert answer_of(report).sentence == "Do not upgrade: ids are cut off."
+
+
+def test_a_client_that_the_baseline_excuses_stays_in_the_sentence_with_its_age():
+    report = report_of(breaches=[NO_TOKEN], changes=Changes("a", "a"))
+    report.clauses[-1].excused = AS_IN_THE_BASELINE
+    report.clauses[-1].first_seen = {NO_TOKEN.assumption: "2026-12-29T02:00:00+00:00"}
+    answer = answer_of(report)
+    assert (answer.verdict, answer.sentence) == (
+        "pass",
+        "Nothing got worse, but my-grpo would still crash, because `token` is missing "
+        "(first seen on 2026-12-29, 2 days ago).",
+    )
+    cells = [
+        Cell("v", "m", None, "a", "pass", "This server passes."),
+        Cell("v", "n", None, "b", "pass", answer.sentence),
+    ]
+    assert "my-grpo would still crash" in answer_of_matrix(cells).sentence
+
+
+def test_the_new_fault_leads_though_an_older_one_in_its_clause_is_graver():
+    old = replace(NO_TOKEN, assumption="old", breaks="silent", because="it was so before")
+    changes = Changes("a", "a", [Change("my-grpo", "-", fault=NO_TOKEN.assumption)])
+    report = report_of(breaches=[old, NO_TOKEN], changes=changes)
+    report.clauses[-1].first_seen = {"old": "2026-12-30T02:00:00+00:00"}
+    answer = answer_of(report)
+    assert answer.sentence == "This run is worse than its baseline: my-grpo would crash, because `token` is missing."
+    assert [each.standing for each in answer.faults] == ["counts", "excused"]
+
+
+def test_a_sign_off_tells_waived_faults_from_the_rest():
+    waivers = [Waiver("accepted", "2999-01-01", fault="cut")]
+    report = report_of(known := found("logprobs.chosen-ids", known_fault=CUT), strict=True, waivers=waivers)
+    apply_waivers(report)
+    assert answer_of(report).sentence == "You can sign off: this server passes 1 check; 1 waived fault remains."
+    report = report_of(known, found("finish.length"), strict=True, waivers=waivers)
+    apply_waivers(report)
+    assert answer_of(report).sentence == "Do not sign off yet: finish.length is off."
+
+
+@pytest.mark.parametrize(
+    ("report", "words"),
+    [
+        (report_of(problems=["The server died. Its log is x."]), "the run is incomplete: the server died."),
+        (report_of(found("a.b"), problems=["The disk is full."]), "also, the run is incomplete: the disk is full."),
+        (replace(report_of(), clauses=[ClauseResult("a.b", "", "not-run", "why")]), "a.b could not be checked."),
+        (replace(report_of(), clauses=[ClauseResult("a.b", "", "not-applicable", "why")]), "none of the clauses"),
+        (report_of(settings={"model": None}), "but the weights, EOS ids and chat template were not checked."),
+        (report_of(settings={"only": ["shape"]}), "--only"),
+        (report_of(changes=Changes("a", "b", lost=[Change("a.b", "not-applicable: why")])), "a.b can no longer be"),
+        (report_of(changes=Changes("a", "b", regressed=[Change("logprobs", "0.4 off")])), "logprobs got worse"),
+        (report_of(changes=Changes("a", "b", problems=["The first run is not whole."])), "first run is not whole"),
+    ],
+)
+def test_what_qualifies_a_verdict_is_in_its_sentence(report, words):
+    assert words in answer_of(report).sentence
+
+
+def test_the_command_to_paste_keeps_a_users_words_apart():
+    settings = {"folder": "my runs/$(x)", "url": "http://h:1", "suites": ["a b.py"]}
+    step = answer_of(report_of(found("finish.length"), settings=settings)).next_steps[-1]
+    assert shlex.split(step.split("`")[1]) == [
+        *("vllm-conformance", "replay", "my runs/$(x)", "finish.length", "--url", "http://h:1", "--suite", "a b.py")
+    ]
+
+
+def test_a_matrix_answers_with_its_worst_run():
+    outcomes = {"a": "pass", "b": "not-run", "c": "fail"}
+    cells = [Cell("0.35.0", name, None, name, outcome, f"About {name}.") for name, outcome in outcomes.items()]
+    assert answer_of_matrix(cells).sentence == "1 of 3 runs fails, namely 0.35.0 c: About c."
+    assert answer_of_matrix(cells[:2]).sentence == "1 of 2 runs has no answer, namely 0.35.0 b: About b."
+
+
+def test_a_run_of_the_first_release_has_an_answer_and_report_json_carries_it(tmp_path):
+    RunFolder(tmp_path).save(report := RunFolder(RELEASED_RUN).load())
+    assert json.loads((tmp_path / "report.json").read_bytes())["answer"] == answer_of(report).sentence
+    assert "1 known fault" in answer_of(report).sentence
