@@ -4,22 +4,21 @@ import base64
 import hashlib
 import json
 import shlex
-from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from vllm_conformance.results import figures, text
+from vllm_conformance.results import figures, outline, text
+from vllm_conformance.results.answer import answer_of, answer_of_changes, answer_of_matrix
 from vllm_conformance.results.audit import facts
-from vllm_conformance.results.audit.answer import answer
 from vllm_conformance.results.audit.plots import audit_plots
 from vllm_conformance.results.audit.tokens import coloured, steps
-from vllm_conformance.results.caveats import caveats
 from vllm_conformance.results.cells import Cell
-from vllm_conformance.results.changes import Changes
+from vllm_conformance.results.changes import Changes, Verdict
 from vllm_conformance.results.plots import plots
 from vllm_conformance.results.report import Report
 
@@ -34,28 +33,19 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.globals.update(text=text, figures=figures, outline=outline, facts=facts, dumps=json.dumps)
 
 
 def report_html(report: Report) -> str:
-    if report.audit:
-        return _audit_html(report)
-    values = {"report": report, "plots": plots(report), "provenance": _provenance(report), "dumps": json.dumps}
-    return _page("report.html", caveats(report), **values)
-
-
-def _audit_html(report: Report) -> str:
-    values: dict[str, Any] = {
-        "report": report,
-        "plots": audit_plots(report),
-        "provenance": _audit_provenance(report),
-        "facts": facts,
-    }
-    values |= {"answer": answer(report), "steps": steps(report), "coloured": coloured, "most_rows": _MOST_ROWS}
-    return _page("audit.html", **values)
+    shared: dict[str, Any] = {"report": report, "answer": answer_of(report)}
+    if not report.audit:
+        return _page("report.html", **shared, plots=plots(report), provenance=_provenance(report))
+    shared |= {"plots": audit_plots(report), "provenance": _audit_provenance(report)}
+    return _page("audit.html", **shared, steps=steps(report), coloured=coloured, most_rows=_MOST_ROWS)
 
 
 def changes_html(changes: Changes) -> str:
-    return _page("changes.html", changes=changes)
+    return _page("changes.html", changes=changes, answer=answer_of_changes(changes))
 
 
 def matrix_html(verdict: str, cells: list[Cell]) -> str:
@@ -63,14 +53,15 @@ def matrix_html(verdict: str, cells: list[Cell]) -> str:
     rows: dict[tuple[str, str | None], list[Cell]] = {}
     for cell in cells:
         rows.setdefault((cell.model, cell.variant), []).append(cell)
-    return _page("matrix.html", verdict=verdict, cells=cells, releases=releases, rows=rows, link=_link)
+    answer = replace(answer_of_matrix(cells), verdict=cast(Verdict, verdict))
+    return _page("matrix.html", answer=answer, cells=cells, releases=releases, rows=rows, link=_link)
 
 
-def _page(template: str, left_out: Sequence[str] = (), **values: Any) -> str:
+def _page(template: str, **values: Any) -> str:
     style = (files(_PACKAGE) / "templates" / "style.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     page = _TEMPLATES.get_template(template)
-    return page.render(values, caveats=left_out, text=text, figures=figures, style=Markup(style), style_digest=digest)
+    return page.render(values, style=Markup(style), style_digest=digest)
 
 
 def _link(cell: Cell) -> str:

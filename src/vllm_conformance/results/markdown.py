@@ -1,126 +1,200 @@
-"""A report or a comparison as a comment on a pull request."""
+"""A report, a comparison or a matrix as a comment on a pull request."""
 
-import re
 from collections.abc import Sequence
 
-from vllm_conformance.results import text
+from vllm_conformance.results import figures, outline, text
+from vllm_conformance.results.answer import Answer, answer_of, answer_of_changes, answer_of_matrix
+from vllm_conformance.results.answer.faults import Fault
+from vllm_conformance.results.answer.unchecked import Unchecked
 from vllm_conformance.results.audit import facts
-from vllm_conformance.results.audit.answer import answer
-from vllm_conformance.results.caveats import caveats
-from vllm_conformance.results.changes import Changes
-from vllm_conformance.results.report import ClientResult, Finding, Report
+from vllm_conformance.results.cells import Cell
+from vllm_conformance.results.changes import Change, Changes
+from vllm_conformance.results.comment import Block, Bullets, code, comment, prose
+from vllm_conformance.results.report import ClientResult, Report
 
-# GitHub takes 65,536 characters. A comment has at most 19 lists, which keeps it under 60,000.
-_LONGEST_LIST = 2500
-_LONGEST_TEXT = 400
-_LONGEST_ANSWER = 1000
-_MOST_AUDIT_FINDINGS = 5
+_MOST_IN_FULL = 5
+_LONGEST_SENTENCE = 2000
 
 
 def report_markdown(report: Report) -> str:
-    blocks = _of_an_audit(report) if report.audit else _of_a_run(report)
+    answer, changes = answer_of(report), report.changes
+    about = prose(facts.subject(report) if report.audit else text.subject(report))
+    about += f", against {prose(changes.before)}" if changes else ""
+    problems = [*report.problems, *(changes.problems if changes else ())]
+    blocks = _answer(answer, about, problems, "this audit" if report.audit else "this server")
+    blocks += [_of_the_audit(report) if report.audit else _of_the_run(report), *_faults(answer, report)]
+    if changes:
+        blocks += [f"### What changed from {prose(changes.before)} to {prose(changes.after)}"]
+        blocks += _changes(changes, answer.faults)
     waivers = [
-        f"**{waiver.status}** {_code(waiver.accepts)}, until {_code(waiver.expires)}: {_code(waiver.reason)}"
+        f"**{waiver.status}** {code(waiver.accepts)}, until {prose(waiver.expires)}: {prose(waiver.reason)}"
         for waiver in text.weighed_waivers(report)
     ]
-    unchecked = [
-        f"{'**needed**' if gap else 'not applicable'} ({len(ids)}): {_code(reason)}"
-        for gap, reason, ids in text.not_checked(report)
+    blocks += [
+        Bullets("### Known faults of vLLM", [_in_short(each) for each in outline.standing(answer, "known")]),
+        Bullets("### Clients", [line for each in text.weighed_clients(report) for line in _client(each, answer)]),
+        Bullets("### Waivers", waivers),
+        _metrics(report) if report.audit else _figures(report),
+        *_reasons(answer),
+        Bullets("### Notes", list(map(prose, report.notes))),
     ]
-    if only := report.settings.get("only"):
-        also = " that no named client relies on" if report.clients and report.edition > 1 else ""
-        unchecked.insert(0, f"every clause outside {_code(', '.join(only), 150)}{also}")
-    blocks += _list("### Waivers", waivers) + _list("### Not checked", unchecked)
     names = {"suite": "suite_version", "seed": "seed", "command": "command"}
-    known = [f"{name} {_code(report.settings[key])}" for name, key in names.items() if key in report.settings]
+    known = [f"{name} {code(report.settings[key])}" for name, key in names.items() if key in report.settings]
     requests = [] if report.audit else [f"{report.requests} requests"]
-    return "\n\n".join([*blocks, " · ".join([*requests, *known])]) + "\n"
-
-
-def _of_a_run(report: Report) -> list[str]:
-    blocks = [f"## {report.verdict.upper()}: {_code(text.subject(report))}"]
-    blocks[0] += "".join(f"; {_code(caveat)}" for caveat in caveats(report))
-    blocks += _list("", [*text.reasons(report), *(f"Problem: {_code(problem)}" for problem in report.problems)])
-    if reached := text.depth(report):
-        blocks.append(f"Depth: up to {reached}.")
-    blocks += _since_the_baseline(report)
-    blocks += _list("### Clients", [line for client in text.weighed_clients(report) for line in _client(client)])
-    return blocks + _list("### Findings", [_finding(*each) for each in text.weighed_findings(report)])
-
-
-def _of_an_audit(report: Report) -> list[str]:
-    def labelled(lines: Sequence[facts.Fact]) -> list[str]:
-        return [f"{label}: {_code(words, 700)}" for label, words in lines]
-
-    blocks = [f"## {report.verdict.upper()}: {_code(answer(report), _LONGEST_ANSWER)}"]
-    blocks += _list("", labelled([*(("Problem", each) for each in report.problems), *facts.of_the_audit(report)]))
-    for finding in (findings := facts.weighed(report))[:_MOST_AUDIT_FINDINGS]:
-        heading = f"### {'Excused' if finding.excused else 'Finding'}: {_code(facts.title(finding), 150)}"
-        blocks += _list(heading, labelled(facts.of_finding(finding)))
-    rest = [f"{_code(facts.title(each), 150)}: {_code(each.cause)}" for each in findings[_MOST_AUDIT_FINDINGS:]]
-    metrics = []
-    for each in report.audit["metrics"]:
-        metrics.append(f"**{_code(facts.metrics_heading(each))}**")
-        metrics += [f"{_code(trainer)}: {_code(values)}" for trainer, values in facts.metrics_lines(each)]
-    blocks += _list("### Other findings", rest) + _since_the_baseline(report) + _list("### Metrics", metrics)
-    return blocks + _list("### Notes", list(map(_code, report.notes)))
-
-
-def _since_the_baseline(report: Report) -> list[str]:
-    if not (changes := report.changes):
-        return []
-    return [f"### Changes from {_code(changes.before)} to {_code(changes.after)}", *_changes(changes)]
+    return comment([*blocks, " · ".join([*requests, *known])])
 
 
 def changes_markdown(changes: Changes) -> str:
-    heading = f"## {changes.verdict.upper()}: from {_code(changes.before)} to {_code(changes.after)}"
-    return "\n\n".join([heading, *_changes(changes)]) + "\n"
+    answer = answer_of_changes(changes)
+    about = f"From {prose(changes.before)} to {prose(changes.after)}"
+    return comment([*_answer(answer, about, changes.problems), *_changes(changes), *_reasons(answer)])
 
 
-def _changes(changes: Changes) -> list[str]:
-    blocks = [f"{changes.headline.capitalize()}.", *_list("#### Problems", list(map(_code, changes.problems)))]
-    for section in changes.sections:
-        blocks += _list(f"#### {section.title}", [f"{_code(each.what)}: {_code(each.how)}" for each in section.changes])
-    if changes.drift:
-        blocks.append(f"Logprob drift: {changes.drift}.")
-    return blocks + _list("#### Notes", list(map(_code, changes.notes)))
-
-
-def _client(client: ClientResult) -> list[str]:
-    name = _code(f"{client.name} {client.version}")
-    if not client.named:
-        return [f"{client.status} (not named): {name}"]
-    breaches = [
-        f"{name} **{'raises' if each.breaks == 'raises' else 'goes on silently with wrong data'}**: "
-        f"{_code(each.effect)}. It assumes {_code(each.assumption)}; observed {_code(each.observed)}"
-        for each in client.breaches
+def matrix_markdown(cells: Sequence[Cell]) -> str:
+    answer, order = answer_of_matrix(cells), ["fail", "incomplete", "not-run", "pass"]
+    lines = [
+        f"**{cell.outcome.upper()}** {code(cell.label)}: {prose(cell.reason, 400)}"
+        for cell in sorted(cells, key=lambda cell: order.index(cell.outcome))
     ]
+    return comment([*_answer(answer, "", []), Bullets("### Cells", lines), *_reasons(answer)])
+
+
+def _answer(answer: Answer, about: str, problems: Sequence[str], concern: str = "this server") -> list[Block]:
+    excused = [f"{prose(each.headline)} ({prose(each.excuse or '')})" for each in outline.standing(answer, "excused")]
+    gaps = [*map(_gap, outline.spelled_out(answer)), *filter(None, [prose(outline.topics(outline.only_named(answer)))])]
+    beside = prose(outline.topics(answer.does_not_concern))
+    return [
+        f"## {answer.verdict.upper()}: {prose(answer.sentence, _LONGEST_SENTENCE)}",
+        about,
+        Bullets("**What went wrong**", list(map(prose, outline.untold_problems(problems, answer)))),
+        Bullets("**What to do next**", [prose(each, _LONGEST_SENTENCE) for each in answer.next_steps]),
+        f"**Excused, but still there:** {excused[0]}" + ", and more below" * (len(excused) > 1) if excused else "",
+        Bullets("**Could not be checked**", gaps),
+        beside and f"**Does not concern {concern}:** {beside}",
+    ]
+
+
+def _gap(gap: Unchecked) -> str:
+    topic = f"{prose(gap.topic)}: " if gap.topic != gap.reason else ""
+    return f"{'**needed** ' * gap.needed}{topic}{prose(gap.reason)}"
+
+
+def _reasons(answer: Answer) -> list[Block]:
+    lists = {
+        "Why each could not be checked": outline.only_named(answer),
+        "What does not apply": answer.does_not_concern,
+    }
+    return [Bullets(heading, list(map(_gap, groups)), folded=True) for heading, groups in lists.items()]
+
+
+def _of_the_run(report: Report) -> Block:
+    mode, reached, only = figures.logprobs_mode(report.server), text.depth(report), report.settings.get("only")
+    past = figures.past_thresholds(report.reference)
+    lines = [
+        text.tally(report) + (f" Depth: up to {reached}." if reached else ""),
+        only and f"No clause outside {code(', '.join(only), 150)} was checked, unless a named client relies on it.",
+        mode and f"The server returns {prose(mode)}.",
+        prose(figures.logprob_gap(report.reference)),
+        past and f"▲ {prose(past)}",
+    ]
+    return Bullets("**What was measured**", list(filter(None, lines)))
+
+
+def _of_the_audit(report: Report) -> Block:
+    past = figures.audit_past_thresholds(report.audit)
+    lines = [*_labelled(facts.of_the_audit(report)), *([f"▲ {prose(past)}"] if past else [])]
+    return Bullets("**What was measured**", lines)
+
+
+def _labelled(lines: Sequence[facts.Fact]) -> list[str]:
+    return [f"{label}: {prose(words)}" for label, words in lines]
+
+
+def _faults(answer: Answer, report: Report) -> list[Block]:
+    faults = [each for each in answer.faults if each.standing != "known"]
+    blocks = [Bullets(f"### {_title(each)}", _in_full(each, report)) for each in faults[:_MOST_IN_FULL]]
+    return [*blocks, Bullets("### Further faults", list(map(_in_short, faults[_MOST_IN_FULL:])))]
+
+
+def _title(fault: Fault) -> str:
+    return f"{outline.harm_label(fault.harm)}: {prose(fault.headline, 400)}"
+
+
+def _in_full(fault: Fault, report: Report) -> list[str]:
+    lines = [f"**Excused:** {prose(fault.excuse)}"] if fault.excuse else []
+    lines += dict.fromkeys(
+        f"{prose(name)} **{outline.fate(breach)}**: {prose(breach.effect)}" for name, breach in fault.breaches
+    )
+    for finding in fault.findings[:1]:
+        if report.audit:
+            lines += _labelled(facts.of_finding(finding))
+        else:
+            lines.append(
+                f"Seen in {len(finding.seen_in)} of {finding.judged} replies: {code(text.difference(finding))}"
+            )
+            lines += [f"Likely cause: {prose(finding.likely_cause)}"] if finding.likely_cause else []
+    for _, breach in [] if fault.findings else fault.breaches[:1]:
+        lines += [f"It assumes: {code(breach.assumption)}", f"Observed: {prose(breach.observed)}"]
+    if fault.advice and not report.audit:
+        lines.append(f"**What to do:** {prose(fault.advice)}")
+    return [*lines, f"Clauses: {_names(fault)}"]
+
+
+def _in_short(fault: Fault) -> str:
+    excuse = f" **Excused:** {prose(fault.excuse)}." if fault.excuse else ""
+    broken = "".join(f" It breaks {prose(name)}." for name in dict(fault.breaches))
+    return f"{_title(fault)} ({_names(fault)}).{broken}{excuse} {prose(fault.advice)}".rstrip()
+
+
+def _names(fault: Fault) -> str:
+    """What a waiver or `replay` would name."""
+    known = dict.fromkeys(each.known_fault.id for each in fault.findings if each.known_fault)
+    return "; ".join([code(", ".join(outline.clauses_of(fault))), *(f"fault {code(each)}" for each in known)])
+
+
+def _changes(changes: Changes, faults: Sequence[Fault] = ()) -> list[Block]:
+    def rows(listed: Sequence[Change]) -> list[str]:
+        return [f"{code(each.what)}: {prose(each.how, 400)}" for each in listed]
+
+    blocks: list[Block] = [f"{changes.headline.capitalize()}."] if not changes.sections else []
+    for each in outline.change_lists(changes, faults):
+        told = [f"{code(each.told_names)}: see the faults above"] if each.told else []
+        blocks.append(Bullets(f"#### {each.title}", [*rows(each.shown), *told]))
+        count = f"{len(each.folded)} more" if each.shown else len(each.folded)
+        blocks.append(Bullets(f"{each.title}: {count}", rows(each.folded), folded=True))
+    if changes.drift:
+        blocks.append(f"The logprobs of the same tokens moved by {changes.drift}.")
+    return [*blocks, Bullets("#### Notes", list(map(prose, changes.notes)))]
+
+
+def _client(client: ClientResult, answer: Answer) -> list[str]:
+    name = code(f"{client.name} {client.version}")
+    if not client.named:
+        return [f"{client.status} (not named, so it does not count): {name}"]
+    breaches = [
+        f"{name} **{outline.fate(each)}**: {prose(each.effect)}. Observed: {prose(each.observed)}"
+        for each in outline.untold_breaches(client, answer)
+    ]
+    told = ", see the faults above" if outline.faults_of(client, answer) else ""
     gaps = f" (assumptions not checked: {len(client.unchecked)})" if client.unchecked else ""
-    return [f"**{client.status}**: {name}{gaps}", *breaches, *(f"{name}: {_code(each)}" for each in client.notes)]
+    notes = [f"{name}: {prose(each)}" for each in client.notes]
+    return [f"**{client.status}**: {name}{told}{gaps}", *breaches, *notes]
 
 
-def _finding(finding: Finding, excuse: str | None) -> str:
-    fault = f" (fault {_code(finding.known_fault.id)})" if finding.known_fault else ""
-    excused = f", excused: {_code(excuse)}" if excuse else ""
-    return f"**{finding.outcome}** {_code(finding.clause)}{fault}: {_code(text.difference(finding), 200)}{excused}"
+def _figures(report: Report) -> Block:
+    if not (table := figures.mismatch_table(report.reference)):
+        return ""
+    lines = []
+    for row in table.rows:
+        values = " and ".join(map(str, row.figures))
+        lines.append(f"{row.label}: " + (f"**{values} ▲ {table.mark(row)}**" if row.past else values))
+    columns = f", with {' and with '.join(table.columns)}" if len(table.columns) > 1 else ""
+    return Bullets(f"Logprobs against transformers{columns}", lines, folded=True)
 
 
-def _list(heading: str, items: Sequence[str]) -> list[str]:
-    lines: list[str] = []
-    for item in items:
-        if sum(map(len, lines)) + len(item) > _LONGEST_LIST:
-            lines.append(f"- and {len(items) - len(lines)} more in the HTML report\n")
-            break
-        lines.append(f"- {item}\n")
-    return [block for block in (heading, "".join(lines).rstrip()) if block] if lines else []
-
-
-def _code(value: object, longest: int = _LONGEST_TEXT) -> str:
-    """A code span is the one place where GitHub makes no mention, link or emoji: backslashes do not stop those."""
-    # Renderers limit the length of a fence, so long runs of backticks are spelled out.
-    shown = re.sub("`{8,}", lambda run: r"\x60" * len(run[0]), text.printable(str(value)[: longest + 1]))
-    shown = shown if len(shown) <= longest else f"{shown[: longest - 1]}…"
-    if "`" not in shown:
-        return f"`{shown or ' '}`"
-    fence = "`" * (1 + max(map(len, re.findall("`+", shown))))
-    return f"{fence} {shown} {fence}"
+def _metrics(report: Report) -> Block:
+    lines = []
+    for each in report.audit["metrics"]:
+        lines.append(f"These set {prose(facts.metrics_heading(each))}.")
+        lines += [f"{prose(trainer)}: {prose(values)}" for trainer, values in facts.metrics_lines(each)]
+    return Bullets("### Trainers' metrics", lines)

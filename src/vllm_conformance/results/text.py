@@ -58,10 +58,15 @@ def reasons(report: Report) -> list[str]:
         return ["The run has not reached a server, so no clause was checked."]
     lines = [f"Since the baseline: {report.changes.headline}."] if report.changes else []
     lines += [f"{label}: {count}." for label, count in counts.items() if count]
+    return [*lines, tally(report)]
+
+
+def tally(report: Report) -> str:
+    """How much was checked. Only our own words and counts."""
     if report.checked_nothing:
-        return [*lines, *nothing_checked(report)]
+        return nothing_checked(report)[0]
     checked = sum(clause.checked for clause in report.clauses)
-    return [*lines, f"Clauses that hold: {report.outcomes['pass']} of the {checked} checked."]
+    return f"Clauses that hold: {report.outcomes['pass']} of the {checked} checked."
 
 
 def nothing_checked(report: Report) -> list[str]:

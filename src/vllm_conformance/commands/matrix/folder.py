@@ -18,6 +18,7 @@ from vllm_conformance.results.cells import Cell, combined_verdict
 from vllm_conformance.results.folder import REPORTS, new_folder
 from vllm_conformance.results.html import matrix_html
 from vllm_conformance.results.junit import matrix_junit_xml
+from vllm_conformance.results.markdown import matrix_markdown
 from vllm_conformance.results.report import FORMAT
 from vllm_conformance.wire.address import without_passwords
 
@@ -99,3 +100,4 @@ def save(folder: Path, state: State) -> None:
     replace_file(folder / "matrix.json", json.dumps({"verdict": verdict} | asdict(state), indent=1).encode() + b"\n")
     replace_file(folder / "junit.xml", matrix_junit_xml(state.cells, folder))
     replace_file(folder / "report.html", matrix_html(verdict, state.cells).encode())
+    replace_file(folder / "summary.md", matrix_markdown(state.cells).encode())

@@ -1,0 +1,112 @@
+"""What the page, summary.md and JUnit show at once, and what they fold or only point to."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vllm_conformance.results.answer import Answer
+from vllm_conformance.results.answer.faults import Fault
+from vllm_conformance.results.answer.unchecked import Unchecked
+from vllm_conformance.results.changes import Change, Changes
+from vllm_conformance.results.harm import HARMS, Harm
+from vllm_conformance.results.report import Breach, ClientResult, client_id
+
+CODE = re.compile("`([^`]+)`")
+"""How an answer's texts mark code."""
+
+_MOST_SPELLED_OUT = 3
+_DOTS: dict[Harm | None, str] = {"silent": "●●●", "loud": "●●○", "cosmetic": "●○○"}
+
+
+def harm_label(harm: Harm | None) -> str:
+    """The dots show how grave it is without colour."""
+    return f"{_DOTS[harm]} {HARMS[harm]}" if harm else "harm not stated"
+
+
+def fate(breach: Breach) -> str:
+    """It follows the client's name."""
+    return "would crash" if breach.breaks == "raises" else "would go on with wrong data"
+
+
+def standing(answer: Answer, wanted: str) -> list[Fault]:
+    return [each for each in answer.faults if each.standing == wanted]
+
+
+def clauses_of(fault: Fault) -> list[str]:
+    """Its clients' too. The one that shows it best comes first."""
+    found = [name for each in fault.findings for name in (each.clause, *each.also_breaks)]
+    return list(dict.fromkeys([*found, *fault.clauses, *(client_id(name) for name, _ in fault.breaches)]))
+
+
+def faults_of(client: ClientResult, answer: Answer) -> list[Fault]:
+    return [each for each in answer.faults if client.named and client.name in dict(each.breaches)]
+
+
+def untold_breaches(client: ClientResult, answer: Answer) -> list[Breach]:
+    told = [pair for fault in faults_of(client, answer) for pair in fault.breaches]
+    return [each for each in client.breaches if (client.name, each) not in told]
+
+
+def untold_problems(problems: Sequence[str], answer: Answer) -> list[str]:
+    """The sentence may quote a problem, and in lower case."""
+    said = " ".join([answer.sentence, *answer.next_steps]).lower()
+    return [each for each in problems if each.lower().removesuffix(".") not in said]
+
+
+def spelled_out(answer: Answer) -> list[Unchecked]:
+    """The gaps whose reason the first screen has room for: those that make the verdict, or qualify the whole run."""
+    return [each for each in answer.could_not_check if each.needed or not each.clauses][:_MOST_SPELLED_OUT]
+
+
+def only_named(answer: Answer) -> list[Unchecked]:
+    """The other gaps."""
+    spelled = spelled_out(answer)
+    return [each for each in answer.could_not_check if each not in spelled]
+
+
+def topics(groups: Sequence[Unchecked], most: int = 12) -> str:
+    names = list(dict.fromkeys(each.topic for each in groups))
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+@dataclass(frozen=True)
+class ChangeList:
+    title: str
+    tone: str
+    shown: list[Change]
+    told: list[Change]
+    """A fault tells each of these, so their names are enough."""
+    folded: list[Change]
+
+    @property
+    def count(self) -> int:
+        return len(self.shown) + len(self.told) + len(self.folded)
+
+    @property
+    def told_names(self) -> str:
+        return ", ".join(dict.fromkeys(each.what for each in self.told))
+
+
+def change_lists(changes: Changes, faults: Sequence[Fault] = ()) -> list[ChangeList]:
+    """Those with something to show at once come first."""
+    lists = []
+    for section in changes.sections:
+        shown, told, folded = [], [], []
+        for change in section.changes:
+            if section.fails and section.changes is not changes.lost and _is_told(change, faults):
+                told.append(change)
+            elif section.fails or change.matters or section.changes is changes.fixed:
+                shown.append(change)
+            else:
+                folded.append(change)
+        tone = "fail" if section.fails else "pass" if section.changes is changes.fixed else ""
+        lists.append(ChangeList(section.title, tone, shown, told, folded))
+    return sorted(lists, key=lambda each: (each.tone != "fail", not each.shown or each.tone == "pass"))
+
+
+def _is_told(change: Change, faults: Sequence[Fault]) -> bool:
+    """A change names a client and its version, or else clauses."""
+    counted = [each for each in faults if each.standing == "counts"]
+    if any(change.what.startswith(f"{name} (") for each in counted for name, _ in each.breaches):
+        return True
+    return set(change.what.split(", ")) <= {name for each in counted for name in clauses_of(each)}
