@@ -10,7 +10,7 @@ from vllm_conformance.results.text import printable
 _LONGEST_COMMENT = 60_000  # GitHub takes 65,536 characters.
 _LONGEST_TEXT = 400
 
-_WORD = re.compile(r"(?:`[^`]+`|[^ ])+")
+_WORD = re.compile(r"(?:`[^`]+`|\[[^][`]*\]|\{[^{}`]*\}|[^ ])+")
 _PUNCTUATED = re.compile(r"""([("']*)(.*?)((?:'s)?[)"',.:;?!]*)""")
 _PLAIN = re.compile(r"[a-z\d]+(?:[-'/][a-z\d]+)*|-?\d+(?:[.,]\d+)*(?:e-?\d+|%)?|[·→]|", re.IGNORECASE | re.ASCII)
 _LINKED = re.compile(r"[a-z]-\d|\b[\da-f]{7,}\b|^GHSA-|^www$", re.IGNORECASE)
