@@ -16,8 +16,8 @@ from audits import audit_of, in_this_process
 from corpus import edits
 from corpus.checkpoints import checkpoint
 from corpus.store import recorded
-from markdown_it import MarkdownIt
-from test_views import HOSTILE, Page, in_order
+from summaries import as_read
+from test_views import HOSTILE, MARKUP, Page, in_order
 
 from vllm_conformance.auditing.excerpts import WINDOW, excerpt
 from vllm_conformance.auditing.figures import _by_rollout
@@ -102,9 +102,11 @@ def test_a_trainer_that_replays_the_filters_is_not_shown_as_off():
 
 def test_a_failure_says_who_is_off_why_and_in_how_many():
     assert_answers(faulty(), "FAIL", "engine is off in 2 of 16 rollouts", "shifted by one", "1 more finding (trainer)")
-    for view in ("\n".join(screen(faulty())), Page(report_html(faulty())).text, report_markdown(faulty())):
+    for view in ("\n".join(screen(faulty())), Page(report_html(faulty())).text, as_read(report_markdown(faulty()))):
         assert in_order(view, "Cause", "shifted", "Evidence", "r3, r9", "Next", "Cause", "trainer", "r5", "Next")
-        assert not re.search(r"\b(server|repl(y|ies)|curl|requests)\b", view.partition("Not checked")[0], re.IGNORECASE)
+        assert not re.search(
+            r"\b(server|repl(y|ies)|curl|requests)\b", re.split("Not checked|Each is one", view)[0], re.I
+        )
     messages = [each.get("message") for each in ElementTree.fromstring(junit_xml(faulty())).iter("failure")]
     assert in_order(" ".join(messages), "engine is off in 2 of 16", "in 1 of 16 rollouts the trainer is off")
 
@@ -269,10 +271,7 @@ def test_text_from_a_file_stays_text_in_every_view(tmp_path):
     assert len(lines) == len(screen(plain))
     assert all(line.isprintable() and not re.search(r"^\s*::|##\w*\[", line) for line in lines)
 
-    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(report_markdown(report))
-    inline = [child for token in tokens for child in token.children or []]
-    assert {token.type for token in inline} <= {"text", "code_inline", "strong_open", "strong_close"}
-    assert re.fullmatch(r"[\w ,.:;()·-]*", "".join(token.content for token in inline if token.type == "text"))
+    assert printable(MARKUP).split()[0] in as_read(report_markdown(report))
 
     assert printable(words) in ElementTree.parse(tmp_path / "a" / "junit.xml").find(".//failure").text
     assert json.loads((tmp_path / "a" / "report.json").read_bytes())["findings"][0]["rollouts"] == [words]

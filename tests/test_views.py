@@ -13,18 +13,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from hypothesis import assume, example, given
+from hypothesis import strategies as st
 from made_up import TARGET, exchange
-from markdown_it import MarkdownIt
+from summaries import as_read
 
 from vllm_conformance.reference import figures
 from vllm_conformance.reference.jobs import Job, Scores
 from vllm_conformance.reference.scored import Scored
+from vllm_conformance.results.answer import answer_of
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.changes import Change, Changes, Drift
+from vllm_conformance.results.comment import prose
 from vllm_conformance.results.figures import LABELS
 from vllm_conformance.results.html import changes_html, matrix_html, report_html
 from vllm_conformance.results.junit import junit_xml
-from vllm_conformance.results.markdown import changes_markdown, report_markdown
+from vllm_conformance.results.markdown import changes_markdown, matrix_markdown, report_markdown
 from vllm_conformance.results.plots import BOTTOM, LEFT, RIGHT, TOP, plots
 from vllm_conformance.results.report import (
     Breach,
@@ -39,7 +43,7 @@ from vllm_conformance.results.report import (
 from vllm_conformance.results.terminal import last_screen
 from vllm_conformance.results.text import printable
 
-SECTIONS = ["verdict", "changes", "clients", "findings", "waivers", "not-checked", "plots", "clauses", "provenance"]
+SECTIONS = ["verdict", "findings", "changes", "clients", "waivers", "plots", "clauses", "provenance"]
 MARKUP = (
     "\"'></title></pre></code><script>document.body.id='ran';fetch('/ran')</script>"
     "<img src=/img onerror=fetch('/ran')><link rel=stylesheet href=/css>&amp;{{7*7}}"
@@ -89,7 +93,7 @@ def report_with(words, times=1):
 
 
 def matrix_with(words):
-    return matrix_html(words, [Cell(words, words, words, words, "fail", words)])
+    return matrix_html(words, cells_with(words))
 
 
 class Page(HTMLParser):
@@ -132,29 +136,42 @@ def test_text_stays_text_in_html(view, words):
     assert page.text.replace("\n", "").isprintable()
 
 
+def cells_with(words):
+    return [Cell(words, words, words, words, "fail", words)]
+
+
 @pytest.mark.parametrize("words", [*HOSTILE, "", " ", "`"], ids=range(7))
-@pytest.mark.parametrize("view, given", [(report_markdown, report_with), (changes_markdown, changes_with)])
-def test_text_stays_inside_code_spans_in_markdown(view, given, words):
-    comment = view(given(words)).encode().decode()
-    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(comment)
-    inline = [child for token in tokens for child in token.children or []]
-    blocks = {token.type.removesuffix("_open").removesuffix("_close") for token in tokens}
-    assert blocks == {"heading", "paragraph", "bullet_list", "list_item", "inline"}
-    assert {token.type for token in inline} <= {"text", "code_inline", "strong_open", "strong_close"}
-    assert re.fullmatch(r"[\w ,.:;()·-]*", "".join(token.content for token in inline if token.type == "text"))
-    shown = r"\x60" * 100 if words == "`" * 100 else printable(words) or " "
-    assert shown in [token.content for token in inline if token.type == "code_inline"]
-    assert comment.replace("\n", "").isprintable()
+@pytest.mark.parametrize(
+    "view, made", [(report_markdown, report_with), (changes_markdown, changes_with), (matrix_markdown, cells_with)]
+)
+def test_text_stays_text_in_markdown(view, made, words):
+    shown = r"\x60" * 50 if words == "`" * 100 else printable(words)
+    assert shown in as_read(view(made(words)))
+
+
+@given(st.lists(st.sampled_from([*"`*_~[]()<>!\\&#@:|$=+-.'1a \n", "www", "GH-1", "decade1", "http://", "1. "])))
+@example(["1. a"])
+@example(["a ", ":smile:", " GH-12 a/b#3 www.a.b a@b.c deadbee"])
+def test_prose_keeps_every_word_and_makes_nothing_but_code(parts):
+    words = "a" * (not "".join(parts).strip(" `")) + "".join(parts)
+    assume("`" * 8 not in words)
+    read = as_read(f"- {prose(words)}\n")
+    assert read.replace("`", "").split() == printable(words).replace("`", "").split()
+
+
+def test_a_sentence_in_markdown_is_code_only_where_it_must_be():
+    sentence = "Do not upgrade to 0.32.0: my-grpo would crash, because `token` became `token_id` (in 1,200 replies)."
+    assert prose(sentence) == sentence
+    assert prose("Ask @me, with --strict.") == "Ask `@me`, with `--strict`."
 
 
 @pytest.mark.parametrize("words, times", [("x", 400), ("x" * 100, 40), ("\U000e0001```x" * 2000, 8)], ids=range(3))
 def test_a_comment_fits_on_a_pull_request_and_says_what_it_left_out(words, times):
     comment = report_markdown(report_with(words, times))
     assert len(comment) < 60_000
-    assert in_order(comment, "## FAIL", "### Clients", "### Findings", "more in the HTML report", "### Not checked")
+    assert in_order(comment, "## FAIL", "Could not be checked", "more in the HTML report", "### Clients", "requests")
 
 
-@pytest.mark.parametrize("view", [lambda report: Page(report_html(report)).sections["verdict"], report_markdown])
 @pytest.mark.parametrize(
     "clause, strict, verdict, reason",
     [
@@ -167,8 +184,12 @@ def test_a_comment_fits_on_a_pull_request_and_says_what_it_left_out(words, times
         (ClauseResult("a", "", "not-applicable"), False, "INCOMPLETE", "No clause was checked"),
     ],
 )
-def test_the_verdict_comes_with_its_reason_even_in_a_bare_report(view, clause, strict, verdict, reason):
-    assert in_order(view(Report({}, strict, clauses=[clause])), verdict, reason)
+def test_the_verdict_comes_with_its_reason_even_in_a_bare_report(clause, strict, verdict, reason):
+    report = Report({}, strict, clauses=[clause])
+    page, sentence = Page(report_html(report)), answer_of(report).sentence.replace("`", "")
+    assert f"{verdict} {sentence}" in page.sections["verdict"]
+    assert as_read(report_markdown(report)).startswith(f"{verdict}: {sentence}\n")
+    assert reason in page.sections["clauses"]
 
 
 @pytest.mark.parametrize("view", [lambda report: Page(report_html(report)).text, report_markdown])
@@ -181,28 +202,22 @@ def test_what_needs_attention_comes_first(view):
             ClauseResult("a.dense", "", "not-applicable", "a dense model"),
             ClauseResult("a.lost", "", "not-run", "the server died"),
         ],
-        findings=[replace(finding_with("x"), clause=name, also_breaks=[]) for name in ("a.waived", "a.red")],
+        findings=[
+            replace(finding_with(name), known_fault=None, likely_cause=None, also_breaks=[])
+            for name in ("a.waived", "a.red")
+        ],
         clients=[ClientResult("bystander", "1", False, "broken"), ClientResult("ours", "1", True)],
         waivers=[Waiver("fine", "2030-01-01", status="applied"), Waiver("stale", "2020-01-01", status="expired")],
     )
-    expected = [
-        "ours",
-        "bystander",
-        "a.red",
-        "a.waived",
-        "we never send that",
-        "stale",
-        "fine",
-        "died",
-        "a dense model",
-    ]
-    assert in_order(view(report), *expected)
+    shown = view(report)
+    assert in_order(shown, "died", "a.red", "we never send that", "a.waived", "ours", "bystander", "stale", "fine")
+    assert in_order(shown, "died", "a dense model")
 
 
 VERDICT_LINES = [
     lambda report: last_screen(report, Path("run"))[-1],
-    lambda report: report_markdown(report).splitlines()[0],
-    lambda report: Page(re.search("<h1>.*</h1>", report_html(report))[0]).text,
+    lambda report: as_read(report_markdown(report)).partition("What was measured")[0],
+    lambda report: Page(re.sub("(?s)<ul class=.rows.*?</ul>", "", report_html(report))).sections["verdict"],
 ]
 SERVER = {"url": "u", "version": "1", "served_name": "m", "logprobs_mode": "unknown", "root": "/my models/<a>"}
 MODEL = {"name": "m", "source": "a/b", "revision": None}
@@ -213,7 +228,7 @@ MODEL = {"name": "m", "source": "a/b", "revision": None}
     ("model", "reference", "said"),
     [
         (None, {}, "the weights, EOS ids and chat template were not checked: give --model '/my models/<a>'"),
-        (None, {"model": "c/d", "same_weights": None}, "; the EOS ids and chat template were not checked"),
+        (None, {"model": "c/d", "same_weights": None}, "the EOS ids and chat template were not checked"),
         (MODEL, {}, "the weights were not checked"),
         (MODEL, {"model": "c/d"}, "the weights of c/d, which could not be shown to be those of the run's model"),
         (MODEL, {"model": "c/d", "same_weights": True}, None),
@@ -224,7 +239,7 @@ def test_the_verdicts_own_line_says_what_it_does_not_cover(line, model, referenc
     clauses = [ClauseResult("a", "", "pass"), ClauseResult("reference.sampled", "", "not-applicable")]
     reference = reference and {"rollouts": None} | reference
     shown = line(Report({"model": model}, server=SERVER, clauses=clauses, reference=reference)).replace("`", "")
-    assert in_order(shown, "PASS", said) if said else ";" not in shown
+    assert in_order(shown, "PASS", said) if said else not re.search("weights of c/d|were not checked", shown)
 
 
 @pytest.mark.parametrize(
@@ -244,14 +259,14 @@ def test_every_view_of_a_run_that_could_not_start_is_an_error_with_its_cause():
     clauses = [ClauseResult("a.b", "", "not-run", "the run stopped early")]
     report = Report({"url": "http://host"}, clauses=clauses, problems=["It answered HTTP 401."])
     for page in (Page(report_html(report)).sections["verdict"], report_markdown(report)):
-        assert in_order(page, "INCOMPLETE", "http://host", "not reached a server", "HTTP 401")
+        assert "http://host" in page and in_order(page, "INCOMPLETE", "HTTP 401", "No clause was checked")
     assert in_order("".join(last_screen(report, Path("run"))), "HTTP 401", "INCOMPLETE")
-    assert b'<error message="It answered HTTP 401."' in junit_xml(report)
+    assert re.search(b'name="run">\\s*<error message="INCOMPLETE: [^"]*t answered HTTP 401', junit_xml(report))
 
 
 def test_a_finding_is_not_excused_while_it_breaks_a_clause_that_counts():
     clauses = [ClauseResult("a", "", "fail", excused="waived"), ClauseResult("b", "", "fail")]
-    report = Report({}, clauses=clauses, findings=[replace(finding_with("x"), clause="a", also_breaks=["b"])])
+    report = Report({}, clauses=clauses, findings=[replace(finding_with("a"), known_fault=None, also_breaks=["b"])])
     assert "excused" not in Page(report_html(report)).sections["findings"]
 
 
@@ -347,7 +362,7 @@ def test_in_a_browser_hostile_text_makes_nothing_runs_nothing_and_fetches_nothin
     page, asked = browse(html + "<script>fetch('/control')</script>")
     assert removed == 1
     assert asked == {"/", "/control"}
-    assert list(page.sections) == [None, *SECTIONS]
+    assert [name for name in page.sections if name != "known"] == [None, *SECTIONS]
     assert [tag for tag, _ in page.elements if tag in ("script", "img", "link")] == ["script"]
     assert not [name for _, found in page.elements for name in found if name in ("src", "href", "onerror")]
-    assert all(printable(words) in page.sections[name] for name in SECTIONS)
+    assert all(printable(MARKUP) in page.sections[name] for name in SECTIONS)
