@@ -10,7 +10,6 @@ from vllm_conformance.results.answer import Answer, answer_of, answer_of_matrix
 from vllm_conformance.results.answer.faults import Fault
 from vllm_conformance.results.audit import facts
 from vllm_conformance.results.cells import Cell
-from vllm_conformance.results.harm import HARMS
 from vllm_conformance.results.report import ClauseResult, Finding, Report
 from vllm_conformance.results.text import explanation, nothing_checked, printable
 
@@ -128,12 +127,12 @@ def _describe(
 
 
 def _fault(fault: Fault, report: Report) -> Iterator[str]:
-    yield f"Harm: {HARMS[fault.harm] if fault.harm else 'not stated'}. Fault: {fault.headline}."
-    if fault.excuse:
-        yield f"Excused: {fault.excuse}"
+    yield f"{outline.fault_label(fault)}: {fault.headline}."
+    if fault.excuse or fault.age:
+        yield f"Excused: {fault.excuse}" if fault.excuse else f"It was {fault.age}."
     for name, breach in fault.breaches:
-        yield f"{name} {outline.fate(breach)}: {breach.effect}"
-        yield from (f"  It assumes: {breach.assumption}", f"  Observed: {breach.observed}")
+        yield f"{name} would {breach.fate}: {breach.effect}"
+        yield from (f"  {label}: {words}" for label, words in outline.evidence(breach))
     if fault.advice and not report.audit:
         yield f"What to do: {fault.advice}"
     for finding in fault.findings:

@@ -60,7 +60,7 @@ def matrix_markdown(cells: Sequence[Cell]) -> str:
 
 
 def _answer(answer: Answer, about: str, problems: Sequence[str], concern: str = "this server") -> list[Block]:
-    excused = [f"{prose(each.headline)} ({prose(each.excuse or '')})" for each in outline.standing(answer, "excused")]
+    excused = [f"{prose(each.headline)} ({prose(each.excuse or '')})" for each in outline.untold_excuses(answer)]
     gaps = [*map(_gap, outline.spelled_out(answer)), *filter(None, [prose(outline.topics(outline.only_named(answer)))])]
     beside = prose(outline.topics(answer.does_not_concern))
     return [
@@ -117,13 +117,14 @@ def _faults(answer: Answer, report: Report) -> list[Block]:
 
 
 def _title(fault: Fault) -> str:
-    return f"{outline.harm_label(fault.harm)}: {prose(fault.headline, 400)}"
+    return f"{outline.fault_label(fault)}: {prose(fault.headline, 400)}"
 
 
 def _in_full(fault: Fault, report: Report) -> list[str]:
     lines = [f"**Excused:** {prose(fault.excuse)}"] if fault.excuse else []
+    lines += [f"It was {prose(fault.age)}."] if fault.age and not fault.excuse else []
     lines += dict.fromkeys(
-        f"{prose(name)} **{outline.fate(breach)}**: {prose(breach.effect)}" for name, breach in fault.breaches
+        f"{prose(name)} **would {breach.fate}**: {prose(breach.effect)}" for name, breach in fault.breaches
     )
     for finding in fault.findings[:1]:
         if report.audit:
@@ -134,7 +135,7 @@ def _in_full(fault: Fault, report: Report) -> list[str]:
             )
             lines += [f"Likely cause: {prose(finding.likely_cause)}"] if finding.likely_cause else []
     for _, breach in [] if fault.findings else fault.breaches[:1]:
-        lines += [f"It assumes: {code(breach.assumption)}", f"Observed: {prose(breach.observed)}"]
+        lines += _labelled(outline.evidence(breach))
     if fault.advice and not report.audit:
         lines.append(f"**What to do:** {prose(fault.advice)}")
     return [*lines, f"Clauses: {_names(fault)}"]
@@ -172,7 +173,7 @@ def _client(client: ClientResult, answer: Answer) -> list[str]:
     if not client.named:
         return [f"{client.status} (not named, so it does not count): {name}"]
     breaches = [
-        f"{name} **{outline.fate(each)}**: {prose(each.effect)}. Observed: {prose(each.observed)}"
+        f"{name} **would {each.fate}** ({prose(each.effect)}), because {prose(each.why)}"
         for each in outline.untold_breaches(client, answer)
     ]
     told = ", see the faults above" if outline.faults_of(client, answer) else ""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from vllm_conformance.results.answer import Answer
 from vllm_conformance.results.answer.faults import Fault
+from vllm_conformance.results.answer.matrix import LASTING
 from vllm_conformance.results.answer.unchecked import Unchecked
 from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.harm import HARMS, Harm
@@ -23,9 +24,24 @@ def harm_label(harm: Harm | None) -> str:
     return f"{_DOTS[harm]} {HARMS[harm]}" if harm else "harm not stated"
 
 
-def fate(breach: Breach) -> str:
-    """It follows the client's name."""
-    return "would crash" if breach.breaks == "raises" else "would go on with wrong data"
+def fault_label(fault: Fault) -> str:
+    return "no fault is proven" if fault.is_a_loss else harm_label(fault.harm)
+
+
+def tone(verdict: str, sentence: str, faults: Sequence[Fault] = ()) -> str:
+    """A pass that excuses a fault is not green. A diff and a matrix know that only from a sentence."""
+    excuses = any(each.standing == "excused" for each in faults) or any(each in sentence for each in LASTING)
+    return "excused" if verdict == "pass" and excuses else verdict
+
+
+def evidence(breach: Breach) -> list[tuple[str, str]]:
+    """Labelled lines."""
+    expected = ("Relies on", f"`{breach.clause}`") if breach.clause else ("Expected", breach.assumption)
+    return [expected, ("Observed", breach.observed)]
+
+
+def untold_excuses(answer: Answer) -> list[Fault]:
+    return [each for each in standing(answer, "excused") if each.headline not in answer.sentence]
 
 
 def standing(answer: Answer, wanted: str) -> list[Fault]:

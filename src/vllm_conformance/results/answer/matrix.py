@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from vllm_conformance.results.cells import Cell, combined_verdict
 
-_LASTING = ("Nothing got worse, but", "Every fault is waived, but")
+LASTING = ("Nothing got worse, but", "Every fault is waived, but")
 """How the sentence of a pass begins if a fault or a broken client is only excused."""
 _OPEN = ("incomplete", "not-run")
 _ORDER = ("fail", *_OPEN, "pass")
@@ -14,7 +14,7 @@ def sentence(cells: Sequence[Cell]) -> str:
     """A cell's reason is the sentence of its own run."""
     if not cells:
         return "The matrix has no run."
-    worst = min(cells, key=lambda each: (_ORDER.index(each.outcome), not each.reason.startswith(_LASTING)))
+    worst = min(cells, key=lambda each: (_ORDER.index(each.outcome), not each.reason.startswith(LASTING)))
     if len(cells) == 1:
         return f"{worst.label}: {worst.reason}"
     count = sum(each.outcome in (("fail",) if worst.outcome == "fail" else _OPEN) for each in cells)
@@ -22,7 +22,7 @@ def sentence(cells: Sequence[Cell]) -> str:
         start = f"All {len(cells)} runs pass"
         return (
             f"{start}, though not cleanly in {worst.label}: {worst.reason}"
-            if worst.reason.startswith(_LASTING)
+            if worst.reason.startswith(LASTING)
             else f"{start}."
         )
     verb = ("fails", "fail") if worst.outcome == "fail" else ("has no answer", "have no answer")
