@@ -54,7 +54,7 @@ def test_streams_run_to_their_end(exchanges: list[Reply]) -> None:
 def test_streams_have_their_routing(exchanges: list[Reply], target: Target) -> None:
     """From 0.24 on, each choice that generate streams to its end has `routed_experts`."""
     if not target.is_at_least("0.24"):
-        not_applicable("before 0.24, a stream has no routing")
+        not_applicable("before 0.24, a stream has no routing", irrelevant=True)
         return
     for reply in (each for each in exchanges if each.stream and each.request.route == "generate"):
         for choice in (each for each in reply.completions if each.finish_reason in ("stop", "length")):

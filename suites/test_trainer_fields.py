@@ -56,7 +56,7 @@ def test_a_mask_is_what_the_filters_keep(server: Server, target: Target, case: C
 def test_a_mask_server_refuses_with_a_reason(server: Server, target: Target, case: Case) -> None:
     """A server that returns masks only under a `top_k` refuses a request without one, and chooses none itself."""
     if not case:
-        not_applicable("this server returns masks without a top_k too")
+        not_applicable("this server returns masks without a top_k too", irrelevant=True)
     expect_refused(server, target, case)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_conformance.auditing.inspection import Conclusion, Inspector
 from vllm_conformance.auditing.spool import Spool
+from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.judging.judge import Judgement
 from vllm_conformance.results.report import ClauseResult, Finding, Outcome
 
@@ -41,6 +42,7 @@ def judgement_on(clause_id: str, rule: str, conclusion: Conclusion) -> Judgement
     result = ClauseResult(
         clause_id, rule, outcome, reason, {"rollouts": conclusion.checked} if conclusion.checked else {}
     )
+    result.irrelevant = isinstance(reason, Irrelevant) if outcome == "not-applicable" else None
     result.faults = {each.key: [] for each in findings}
     return Judgement(result, findings, notes=list(conclusion.notes))
 

@@ -123,7 +123,9 @@ class SavedRouting(Inspector):
         return Conclusion(
             self._checked - excused,
             [self._fault(at_fault, owners)] if at_fault else [],
-            reason if self._given else "the rollouts do not have routed_experts",
+            str(reason)  # Routing for a model without experts is an open question.
+            if self._given
+            else self.target.absent.get("routed_experts", "the rollouts do not have routed_experts"),
             notes,
             {"routing": self._figures(at_fault, owners)} if self._checked else {},
         )

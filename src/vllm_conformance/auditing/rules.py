@@ -134,13 +134,14 @@ class ReplyRules:
                     _fault(each.smallest, rule.cause, rule.story, set(map(int, each.exchange_ids)))
                     for each in ledger.symptoms.values()
                 ]
-            absent = [self._target.absent[need] for need in clause.all_needs if not self._target.has(need)]
+            absent = self._target.why_without(clause.all_needs)
             notes = [
                 f"{len(nths):,} of the rollouts {words}." for nths, words in excuses if clause.id == "finish.length"
             ]
             if absent and self._routed:
-                notes.append(f"{self._routed:,} of the rollouts have routed_experts, but {absent[0]}. Check --model.")
-            conclusion = Conclusion(ledger.judged, faults, next(iter(absent), f"no rollout has {rule.needs}"), notes)
+                notes.append(f"{self._routed:,} of the rollouts have routed_experts, but {absent}. Check --model.")
+                absent = f"{absent}, yet rollouts have routed_experts; check --model"
+            conclusion = Conclusion(ledger.judged, faults, absent or f"no rollout has {rule.needs}", notes)
             judgements.append(judgement_on(clause.id, clause.rule, conclusion))
         return judgements
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vllm_conformance.auditing.options import MODES, PRECISIONS, AuditOptions
+from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.errors import ConformanceError
@@ -69,7 +70,7 @@ def target_of(entries: Sequence[ModelEntry], options: AuditOptions, mode: str, s
         mode_detected=True,
         declared_mode=mode,
         absent=absent_features(facts, "cpu")
-        | dict.fromkeys(() if facts.moe else _ROUTING, f"{first.name} has no experts"),
+        | dict.fromkeys(() if facts.moe else _ROUTING, Irrelevant(f"{first.name} has no experts")),
         model=facts,
         text_ids=[],
         words=[],

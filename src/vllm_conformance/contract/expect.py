@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_conformance.contract.irrelevant import Irrelevant, irrelevant_if
 from vllm_conformance.results.causes import Cause
 from vllm_conformance.results.report import KnownFault
 from vllm_conformance.wire.cases import AnyCase
@@ -245,9 +246,15 @@ def note(text: str, once_for: str = "") -> None:
         notes.append(text)
 
 
-def not_applicable(reason: str) -> None:
-    """Something that is no fault keeps this case from being judged. It is the outcome if no other case is."""
-    _ledger.get().obstacle = reason
+def not_applicable(reason: str, *, irrelevant: bool = False) -> None:
+    """Something that is no fault keeps this case from being judged. It is the outcome if no other case is.
+
+    The report lists the clause under "could not be checked", so the reason should say what would help. If the server
+    simply lacks what the rule is about, say `irrelevant=True`: the clause then "does not concern this server".
+    """
+    ledger, reason = _ledger.get(), irrelevant_if(irrelevant, reason)
+    if ledger.obstacle is None or not isinstance(reason, Irrelevant):  # One open question outweighs it.
+        ledger.obstacle = reason
 
 
 def left_unjudged(route: str) -> None:

@@ -1,7 +1,7 @@
 """Everything known about the server and model under test. Strategies take their sizes from it."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -10,6 +10,7 @@ import msgspec
 from packaging.version import InvalidVersion, Version
 
 from vllm_conformance.contract.depth import AIMS, Depth
+from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.origin import Origin
 from vllm_conformance.contract.tolerance import Tolerance
@@ -202,9 +203,23 @@ class Target:
     """Its `--max-loras`, likewise."""
     adapter_staging: str | None = None
     """A folder of the run's own, which clauses rewrite to load one adapter after another from the same path."""
+    irrelevant: list[str] = field(default_factory=list)
+    """The absent features that do not concern this server. The other absent ones could not be checked."""
+
+    def __post_init__(self) -> None:
+        # JSON drops the mark of a reason, so the list carries it to other processes.
+        marked = [name for name, why in self.absent.items() if isinstance(why, Irrelevant) or name in self.irrelevant]
+        object.__setattr__(self, "irrelevant", marked)
+        object.__setattr__(self, "absent", self.absent | {name: Irrelevant(self.absent[name]) for name in marked})
 
     def has(self, feature: Feature) -> bool:
         return feature not in self.absent
+
+    def why_without(self, features: Iterable[Feature]) -> str | None:
+        """The reason for one of them that is absent. One that does not concern the server goes first, since no
+        remedy for the others would help."""
+        reasons = [self.absent[each] for each in features if each in self.absent]
+        return min(reasons, key=lambda why: not isinstance(why, Irrelevant), default=None)
 
     def lacking(self, reasons: Mapping[Feature, str | None]) -> Self:
         """A copy in which each feature that has a reason is absent. An earlier reason stands."""
@@ -243,6 +258,10 @@ class Target:
     def is_at_least(self, release: str) -> bool:
         """False for a fork with a version of its own."""
         return self.release is not None and self.release >= Version(release)
+
+    def is_before(self, release: str) -> bool:
+        """False for a fork with a version of its own, too."""
+        return self.release is not None and not self.is_at_least(release)
 
     @property
     def shifts_scores(self) -> bool:

@@ -15,6 +15,7 @@ import pytest
 
 from vllm_conformance.contract.clause import DECLARATIONS, Clause
 from vllm_conformance.contract.expect import Ledger, Symptom, recording_into, shown
+from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.files import is_full_disk
@@ -124,8 +125,8 @@ class Judge:
         return [self.judge(clause, body, arguments(clause, body)) for clause, body in rules.items()]
 
     def judge(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:
-        if absent := [self.target.absent[need] for need in clause.all_needs if not self.target.has(need)]:
-            return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", absent[0]))
+        if reason := self.target.why_without(clause.all_needs):
+            return Judgement(_not_applicable(clause, reason))
         if "reference" in clause.needs and self.reference is None:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-run", self.no_reference))
         ledger = new_ledger(self.target)
@@ -144,11 +145,11 @@ class Judge:
         elif findings:
             outcome = "known"
         elif ledger.obstacle and not (cut_short or ledger.checks):
-            return Judgement(ClauseResult(clause.id, clause.rule, "not-applicable", ledger.obstacle))
+            return Judgement(_not_applicable(clause, ledger.obstacle))
         elif cut_short or (clause.judges and not ledger.condition_met):
             outcome = "not-run"
         elif lacked := next((need for need in clause.evidence if not self.target.has(need)), None):
-            result = ClauseResult(clause.id, clause.rule, "not-applicable", self.target.absent[lacked])
+            result = _not_applicable(clause, self.target.absent[lacked])
             result.lacked_evidence = lacked
             return Judgement(result, notes=ledger.notes)
         seconds = round(ledger.seconds, 3)
@@ -204,6 +205,12 @@ class Judge:
             known_fault=symptom.known_fault,
             case=[asdict(each) for each in violation.case] if violation.case else None,
         )
+
+
+def _not_applicable(clause: Clause, reason: str) -> ClauseResult:
+    return ClauseResult(
+        clause.id, clause.rule, "not-applicable", str(reason), irrelevant=isinstance(reason, Irrelevant)
+    )
 
 
 def evidence_of(exchange: Exchange, url: str, folder: RunFolder, has_key: bool) -> Evidence:

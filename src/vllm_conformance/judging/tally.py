@@ -92,7 +92,8 @@ class Tally:
             return ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY, incidental=incidental)
         required = not self._missing_requirements().keys().isdisjoint(clause.all_needs)
         required |= clause.family == "client" or self.options.replay is not None
-        return replace(self.judgements[clause.id].result, required=required, incidental=incidental)
+        result = self.judgements[clause.id].result
+        return replace(result, required=required, incidental=incidental, irrelevant=result.irrelevant and not required)
 
     @cached_property
     def _weights(self) -> dict[str, str] | None:
@@ -116,6 +117,7 @@ class Tally:
             "profile": options.profile,
             "seed": options.seed,
             "only": options.only,
+            "deselected": sorted(self.filtered_out),
             "suites": list(map(str, options.suites)),
             "vllm": options.vllm and without_passwords(options.vllm),
             "url": options.url and without_passwords(options.url),

@@ -3,6 +3,7 @@
 import secrets
 from dataclasses import replace
 
+from vllm_conformance.contract.irrelevant import Irrelevant, irrelevant_if
 from vllm_conformance.contract.target import Target
 from vllm_conformance.results.report import RELOAD
 from vllm_conformance.wire import metrics
@@ -15,6 +16,9 @@ WEIGHTS_KEPT = (
     f"with --url, give --weights or --only {RELOAD}"
 )
 
+_NO_ABORTS = "no route aborts a request; that takes vLLM 0.32, or 0.26 with VLLM_SERVER_DEV_MODE=1"
+_NO_DEV_MODE = "the server has no routes to pause, sleep and reset; start it with VLLM_SERVER_DEV_MODE=1"
+_NO_METRICS = "/metrics does not count the running requests; start the server without --disable-log-stats"
 _ABORT_PATHS = ("/inference/v1/abort_requests", "/abort_requests")
 
 
@@ -23,10 +27,10 @@ def probe_control(server: Server, target: Target, may_disrupt: bool, has_key: bo
     dev_mode = "is_paused" in server.connection.ask("/is_paused").json()
     return replace(target, abort_path=abort_path).lacking(
         {
-            "abort": None if abort_path else "no route aborts a request; that takes 0.32, or dev mode from 0.26 on",
-            "dev_routes": None if dev_mode else "pause, sleep and reset take VLLM_SERVER_DEV_MODE=1",
+            "abort": None if abort_path else irrelevant_if(target.is_before("0.26"), _NO_ABORTS),
+            "dev_routes": None if dev_mode else _NO_DEV_MODE,
             "disruption": None if may_disrupt else "it can pause, reset or kill the server; give --disruptive",
-            "metrics": None if server.counter(metrics.RUNNING) is not None else "/metrics shows no running requests",
+            "metrics": None if server.counter(metrics.RUNNING) is not None else _NO_METRICS,
             "api_key": _no_api_key(server, has_key),
         }
     )
@@ -39,6 +43,6 @@ def _takes_aborts(server: Server, path: str) -> bool:
 
 def _no_api_key(server: Server, has_key: bool) -> str | None:
     if not has_key:
-        return f"no API key is in use (--api-key, {API_KEY_VARIABLE})"
+        return Irrelevant(f"no API key is in use (--api-key, {API_KEY_VARIABLE})")
     keyless = replace(Request.to("/v1/models", method="GET"), headers={"Authorization": None})
-    return "the server asks for no API key" if server.send_alone(keyless).exchange.status == 200 else None
+    return Irrelevant("the server asks for no API key") if server.send_alone(keyless).exchange.status == 200 else None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
+from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import release_of
 from vllm_conformance.probe.reach import Identity
@@ -43,9 +44,9 @@ def absent_engine_features(
 
 def _no_prefix_cache(identity: Identity, replies: Sequence[Reply]) -> str | None:
     if metrics.cache_config(identity.metrics).get("enable_prefix_caching") == "False":
-        return "prefix caching is off"
+        return Irrelevant("prefix caching is off")
     if identity.block_size + _ROOM_AFTER_PROMPT > identity.context_length:
-        return "no whole KV block fits the context"
+        return "no whole KV block fits the context, so nothing is cached; raise --max-model-len"
     counted = metrics.counter(identity.metrics, metrics.CACHE_HITS) is not None
     if not counted and all(reply.cached_tokens is None for reply in replies):
         return "a cache hit would not show: that takes /metrics or --enable-prompt-tokens-details"
@@ -54,7 +55,7 @@ def _no_prefix_cache(identity: Identity, replies: Sequence[Reply]) -> str | None
 
 def _no_chunked_prefill(identity: Identity) -> str | None:
     if identity.frontend != "python":
-        return "this frontend does not show the engine's prefill budget"
+        return "only vLLM's Python frontend shows the engine's prefill budget"
     if not identity.config:
         return "the server shows its prefill budget only with VLLM_SERVER_DEV_MODE=1"
     chunk = prefill_chunk(identity)
@@ -65,7 +66,7 @@ def _no_chunked_prefill(identity: Identity) -> str | None:
 
 def _no_small_cache(identity: Identity, may_disrupt: bool) -> str | None:
     if identity.handler != "python":
-        return "this frontend does not show the size of the KV cache"
+        return "only vLLM's Python frontend shows the size of the KV cache"
     blocks = identity.cache_number("num_gpu_blocks")
     if not blocks or blocks < 3 or blocks * identity.block_size > 2 * identity.context_length:
         return "the KV cache is too large to fill; set --num-gpu-blocks-override (--variant preemption)"
@@ -85,19 +86,24 @@ def _no_speculation(identity: Identity, replies: Sequence[Reply]) -> str | None:
     if identity.handler == "rust":  # It shows the counter whether or not anything drafts.
         refusals = (reply.exchange.response.lower() for reply in replies if reply.exchange.status == 400)
         shown = bool(drafted) or any("speculative" in refusal for refusal in refusals)
-    return None if shown else "/metrics shows no speculative decoding (--variant ngram)"
+    if shown:
+        return None
+    if metrics.counter(identity.metrics, metrics.RUNNING) is None:
+        return "only /metrics would show speculative decoding; start the server without --disable-log-stats"
+    return Irrelevant("/metrics shows no speculative decoding (--variant ngram)")
 
 
 def _no_routing(identity: Identity, replies: Sequence[Reply], model: ModelFacts | None) -> str | None:
     """A server that is configured to send routing is held to it."""
     if (release := release_of(identity.version)) and release < Version("0.22"):
-        return "before 0.22, generate returns no routing"
+        return Irrelevant("before 0.22, generate returns no routing")
     configured = any(identity.setting(section, "enable_return_routed_experts") for section in identity.config)
     if configured or any(completion.routed_experts is not None for completion in completions_of(replies)):
         return None
-    return (
-        "the model is dense" if model and not model.moe else "no routing is returned (--enable-return-routed-experts)"
-    )
+    if model and not model.moe:
+        return Irrelevant("the model is dense")
+    advice = "start the server with" if model else "give --model to tell whether it is an MoE, which needs"
+    return f"no routing is returned; {advice} --enable-return-routed-experts"
 
 
 def shows_lora(identity: Identity) -> bool:

@@ -6,6 +6,7 @@ Other probes find a feature absent in other ways: from a missing route, the conf
 import re
 from dataclasses import dataclass
 
+from vllm_conformance.contract.irrelevant import irrelevant_if
 from vllm_conformance.contract.target import CHAT_OPENING, ChatFrame
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.vocabulary import Vocabulary
@@ -20,6 +21,8 @@ FEWEST_USEFUL_LOGPROBS = 4
 
 _SAYS = "the server says: "
 _NO_STOP_STRINGS = ("tokens-only", "not supported", "unsupported")
+_CHECKED_FOR_THEIR_OWN_SAKE = ("chat", "min_p", "n")
+"""Clauses use the others as a means too, so without those something else goes unchecked."""
 _SHORT_SYSTEM = [{"role": "system", "content": "Hi"}]  # It replaces a template's default, which can be long.
 
 
@@ -63,17 +66,16 @@ def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool, 
         "min_p": _refusal(min_p, "speculative") or (speculative if server.greedy_only else None),
         "stop_strings": _refusal(stop, *_NO_STOP_STRINGS) if has_tokenizer else "the server runs without a tokenizer",
         "n": one_choice or ("the server runs with --max-num-seqs 1" if max_choices < 2 else None),
-        "alternatives": f"the server's --max-logprobs is only {max_logprobs}"
+        "alternatives": f"the server's --max-logprobs is only {max_logprobs}; raise it to {FEWEST_USEFUL_LOGPROBS}"
         if max_logprobs < FEWEST_USEFUL_LOGPROBS
         else None,
     }
-    return Features(
-        max_logprobs,
-        max_choices,
-        chat_frame,
-        {name: _without_the_key(why, server) for name, why in reasons.items() if why},
-        [bias, logprobs, choices, stop],
-    )
+    absent = {
+        name: irrelevant_if(name in _CHECKED_FOR_THEIR_OWN_SAKE, _without_the_key(why, server))
+        for name, why in reasons.items()
+        if why
+    }
+    return Features(max_logprobs, max_choices, chat_frame, absent, [bias, logprobs, choices, stop])
 
 
 def _refusal(reply: Reply, *causes: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.contract.target import Feature, Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.reach import listed_workers
@@ -21,13 +22,13 @@ _BEHIND_A_ROUTER: dict[Feature, str] = {
 _ONLY_GENERATE = "of Dynamo's routes, only generate follows vLLM's contract"
 _ON_DYNAMO: dict[Feature, str] = {
     "streams": "Dynamo does not stream on generate",
-    "chat": _ONLY_GENERATE,
-    "completions": _ONLY_GENERATE,
+    "chat": Irrelevant(_ONLY_GENERATE),
+    "completions": Irrelevant(_ONLY_GENERATE),
     "tokenize": _ONLY_GENERATE,
-    "responses": _ONLY_GENERATE,
-    "pooling": _ONLY_GENERATE,
-    "render": _ONLY_GENERATE,
-    "derender": _ONLY_GENERATE,
+    "responses": Irrelevant(_ONLY_GENERATE),
+    "pooling": Irrelevant(_ONLY_GENERATE),
+    "render": Irrelevant(_ONLY_GENERATE),
+    "derender": Irrelevant(_ONLY_GENERATE),
     "abort": _ONLY_GENERATE,
     "dev_routes": _ONLY_GENERATE,
 }
@@ -36,7 +37,7 @@ _ON_DYNAMO: dict[Feature, str] = {
 def probe_frontend(server: Server, target: Target) -> Target:
     # The Rust frontend does not say whether prefix caching is on, but by now the probes would have looked in the cache.
     if target.frontend == "rust" and server.counter(metrics.CACHE_QUERIES) == 0:
-        target = target.lacking({"prefix_cache": "prefix caching is off"})
+        target = target.lacking({"prefix_cache": Irrelevant("prefix caching is off")})
     if target.frontend == "dynamo":
         target = _without(target, _ON_DYNAMO)
     elif target.frontend == "router" or target.worker_urls:
@@ -53,7 +54,7 @@ def _without(target: Target, reasons: dict[Feature, str]) -> Target:
 def _no_workers(server: Server, target: Target) -> str | None:
     """Only workers that the user has named are contacted: they get the API key too."""
     if target.frontend != "router":
-        return "the server is no router (--variant router)"
+        return Irrelevant("the server is not a router (--variant router starts one)")
     workers, listed = target.worker_urls, listed_workers(server.connection) or []
     if len(set(workers)) < len(workers) or target.url in workers:
         raise ConformanceError("Give each --worker-url once, and not the router's own address.")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_conformance.contract.irrelevant import Irrelevant, irrelevant_if
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.strategies.pictures import picture, showing
@@ -13,8 +14,9 @@ from vllm_conformance.wire.schemas import first_problem
 from vllm_conformance.wire.server import Server
 
 _IMAGE_SECONDS = 120
+_TEXT_ONLY = "not a multimodal model"
 _IMAGE_REFUSALS = {
-    "not a multimodal model": "",
+    _TEXT_ONLY: "",
     "at most": "; the clauses need a --limit-mm-per-prompt of two images",
     "context length": "; raise --max-model-len, or shrink images with --mm-processor-kwargs",
     "maximum model length": "; raise --max-model-len, or shrink images with --mm-processor-kwargs",
@@ -27,7 +29,10 @@ def probe_rendering(server: Server, target: Target, server_flags: Sequence[str] 
     def missing(path: str, advice: str = "") -> str | None:
         # A route that is there refuses an empty body with 400.
         status = server.connection.ask(path, {}).status
-        return f"{path} answers HTTP {status}{advice}" if status in rendering.NO_SUCH_ROUTE else None
+        if status not in rendering.NO_SUCH_ROUTE:
+            return None
+        # Clauses about other things take their token ids from /tokenize.
+        return irrelevant_if(path != rendering.TOKENIZE, f"{path} answers HTTP {status}{advice}")
 
     target = target.lacking(
         {
@@ -45,7 +50,7 @@ def probe_rendering(server: Server, target: Target, server_flags: Sequence[str] 
 
 def _no_render_server(server: Server, target: Target) -> str | None:
     if target.render_url is None:
-        return "there is no `vllm launch render` server; give --render-url, or --variant render-server"
+        return Irrelevant("there is no `vllm launch render` server; give --render-url, or --variant render-server")
     answer = server.connection.ask(target.render_url + rendering.RENDER, {})
     if answer.status in (None, 401, *rendering.NO_SUCH_ROUTE):
         raise ConformanceError(f"--render-url {target.render_url} does not render: {rendering.RENDER} gave {answer}")
@@ -67,7 +72,8 @@ def _no_chat_template(server: Server, target: Target, server_flags: Sequence[str
 
 def _no_images(server: Server, target: Target) -> str | None:
     if reason := target.absent.get("chat") or target.absent.get("render"):
-        return reason
+        # The model may take images though this server cannot render them for the clauses.
+        return reason if target.model and not target.model.media_ids else str(reason)
     # Unrecorded, since the reply holds megabytes of pixels.
     body = showing(picture(), picture(), "Go").body(target.served_name)
     answer = server.connection.ask(rendering.RENDER, body, _IMAGE_SECONDS)
@@ -75,7 +81,10 @@ def _no_images(server: Server, target: Target) -> str | None:
         return "before 0.35, render does not say which of this model's image tokens are pixels, and generate dies of it"
     message = error_message(answer.text) if answer.status != 200 else ""
     advice = next((advice for cause, advice in _IMAGE_REFUSALS.items() if cause in message.lower()), None)
-    return None if advice is None else f"the server says: {server.connection.key.hidden_in(message)}{advice}"
+    if advice is None:
+        return None
+    said = f"the server says: {server.connection.key.hidden_in(message)}{advice}"
+    return irrelevant_if(_TEXT_ONLY in message.lower(), said)
 
 
 def _would_kill(rendered: dict[str, Any]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from packaging.version import Version
 
 from vllm_conformance.checks.mode import detect_mode, mode_variants
+from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import LogprobsMode, Target, release_of
 from vllm_conformance.contract.tolerance import Tolerance
@@ -71,7 +72,7 @@ def survey(
     if model is None:
         absent["model_facts"] = "the model's vocabulary and EOS ids are unknown; give --model"
     if mode and mode.logits:
-        absent["normalised_logprobs"] = "the server returns logits"
+        absent["normalised_logprobs"] = Irrelevant("the server returns logits")
     absent |= _unsafe_features(release_of(identity.version), may_disrupt)
     target = Target(
         url=server.connection.url,

@@ -2,12 +2,13 @@
 
 from vllm_conformance.checks.forced_calls import force_calls, script
 from vllm_conformance.checks.steering import Steering, UnsteerableError
+from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.contract.target import CHAT_OPENING, Target
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.wire.connection import error_message
 from vllm_conformance.wire.server import Server
 
-_FLAGS = "--enable-auto-tool-choice and --tool-call-parser"
+_NO_PARSER = Irrelevant("the server has no tool parser; start it with --enable-auto-tool-choice and --tool-call-parser")
 
 
 def probe_tools(server: Server, target: Target, entry: ModelEntry | None) -> Target:
@@ -28,7 +29,7 @@ def _no_parser(server: Server, target: Target) -> str | None:
     tools = [{"type": "function", "function": {"name": "f"}}]
     reply = server.send_alone(target.chat(CHAT_OPENING).with_params(tools=tools, tool_choice="auto", max_tokens=1))
     said = error_message(reply.exchange.response).lower() if reply.exchange.status != 200 else ""
-    return f"the server has no tool parser; start it with {_FLAGS}" if "tool" in said and "pars" in said else None
+    return _NO_PARSER if "tool" in said and "pars" in said else None
 
 
 def _reads_no_call(server: Server, target: Target) -> str | None:

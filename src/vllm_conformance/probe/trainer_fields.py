@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from vllm_conformance.contract.irrelevant import Irrelevant, irrelevant_if
 from vllm_conformance.contract.target import Target
 from vllm_conformance.probe.reach import Identity
 from vllm_conformance.strategies.parameters import GREEDY
@@ -12,7 +13,9 @@ from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 from vllm_conformance.wire.traces import TRACE
 
-_NO_MASKS = "no sampling masks are returned; start vLLM with --return-sampling-mask (--variant sampling-mask)"
+_NO_MASKS = Irrelevant(
+    "no sampling masks are returned; start vLLM with --return-sampling-mask (--variant sampling-mask)"
+)
 _NO_TRACES = "start vLLM with --enable-trace-replay (--variant trace-replay)"
 _NO_TEACHER = "teacher scoring takes model runner V2 (VLLM_USE_V2_MODEL_RUNNER=1)"
 
@@ -44,8 +47,9 @@ def _has_masks(reply: Reply) -> bool:
 
 def probe_teacher_and_traces(server: Server, identity: Identity, target: Target) -> Target:
     request = Request("generate", target.text_ids[:2], GREEDY | {"max_tokens": 2})
-    if target.release and not target.is_at_least("0.32"):
-        target = target.lacking({"teacher_rows": "before 0.32, teacher scoring takes the same ids at every position"})
+    if target.is_before("0.32"):
+        same_ids = Irrelevant("before 0.32, teacher scoring takes the same ids at every position")
+        target = target.lacking({"teacher_rows": same_ids})
     return target.lacking(
         {
             "teacher_scoring": _no_teacher(server, target, request),
@@ -55,8 +59,8 @@ def probe_teacher_and_traces(server: Server, identity: Identity, target: Target)
 
 
 def _no_teacher(server: Server, target: Target, request: Request) -> str | None:
-    if target.release and not target.is_at_least("0.31"):
-        return "teacher scoring takes vLLM 0.31"
+    if target.is_before("0.31"):
+        return Irrelevant("teacher scoring takes vLLM 0.31")
     if reason := target.absent.get("prompt_logprobs"):  # It computes the same logits.
         return reason
     row = request.prompt[1:]
@@ -65,12 +69,12 @@ def _no_teacher(server: Server, target: Target, request: Request) -> str | None:
 
 
 def _no_traces(server: Server, identity: Identity, target: Target, request: Request) -> str | None:
-    if target.release and not target.is_at_least("0.29"):
-        return "trace replay takes vLLM 0.29"
+    if target.is_before("0.29"):
+        return Irrelevant("trace replay takes vLLM 0.29")
     if identity.setting("model_config", "enable_trace_replay") is False:
-        return f"trace replay is off; {_NO_TRACES}"
+        return Irrelevant(f"trace replay is off; {_NO_TRACES}")
     if target.has("speculation"):
-        return "vLLM replays no trace under speculative decoding"
+        return Irrelevant("vLLM replays no trace under speculative decoding")
     trace = [word.id for word in target.words[:2]]
     reply = server.send_alone(request.with_params(**{TRACE: trace}))
     return _why_absent(server, target, reply, _NO_TRACES, lambda: bool(reply.only and reply.only.token_ids == trace))
@@ -79,7 +83,8 @@ def _no_traces(server: Server, identity: Identity, target: Target, request: Requ
 def _why_absent(server: Server, target: Target, reply: Reply, advice: str, works: Callable[[], bool]) -> str | None:
     """A release that has the field refuses it when it cannot serve it. If it says 200, it is held to the clauses."""
     if reply.exchange.status != 200:
-        return f"{advice}; the server answers {server.connection.key.hidden_in(reply.answer)}"
+        said = server.connection.key.hidden_in(reply.answer)
+        return irrelevant_if(reply.exchange.status == 400, f"{advice}; the server answers {said}")
     if works() or (target.release and target.frontend == "python"):
         return None
-    return "this server ignores the field, and is not a vLLM release with the Python frontend, which has it"
+    return "the server ignores the field; only vLLM's Python frontend is known to have it"

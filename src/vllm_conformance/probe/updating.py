@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_conformance.contract.irrelevant import Irrelevant, irrelevant_if
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.updating import Updating
 from vllm_conformance.probe.engine import shows_lora
@@ -14,6 +15,8 @@ NEEDS_A_GPU = (
     "it needs a GPU and a trainer on the sending side, so the suite leaves it unchecked; weights.transfer checks "
     "the routes that it shares with every transport"
 )
+_ON_A_CPU = Irrelevant("it needs a GPU, and the server runs on a CPU")
+_NO_VERSIONS = "/weight_info shows no version; that takes vLLM 0.27 and VLLM_SERVER_DEV_MODE=1"
 _DRAFTING_WITHOUT_WEIGHTS = (None, "ngram", "ngram_gpu", "suffix")
 
 
@@ -32,8 +35,8 @@ def probe_updating(connection: Connection, identity: Identity, target: Target) -
     return replace(target, updating=updating).lacking(
         {
             "weight_transfer": _no_transfer(identity),
-            "weight_versions": None if has_labels else "/weight_info shows no version; that takes 0.27 and dev mode",
-            "gpu_transport": NEEDS_A_GPU,
+            "weight_versions": None if has_labels else irrelevant_if(target.is_before("0.27"), _NO_VERSIONS),
+            "gpu_transport": _ON_A_CPU if target.on_a_cpu else NEEDS_A_GPU,
         }
     )
 
@@ -53,7 +56,7 @@ def _world_size(connection: Connection, target: Target, with_replicas: str) -> i
 
 
 def _reload_harm(identity: Identity, target: Target) -> str | None:
-    if shows_lora(identity) and target.release and not target.is_at_least("0.28"):
+    if shows_lora(identity) and target.is_before("0.28"):
         return "before 0.28, a reload kills an engine that has --enable-lora"
     if target.on_a_cpu and target.model and target.model.moe:
         return "on a CPU, a reload spoils the experts of an MoE"
@@ -66,6 +69,7 @@ def _no_transfer(identity: Identity) -> str | None:
         return None
     theirs = f"the server's transfer engine is {backend}, which needs its trainer; " if backend else ""
     return (
-        f"{theirs}a transfer takes the suite's own engine and vLLM {transfer_engine.FIRST_RELEASE} or later: use "
-        f"--vllm with --weights, or start the server with PYTHONPATH={transfer_engine.FOLDER} as docs/weights.md shows"
+        f"{theirs}a transfer takes the suite's own engine and vLLM {transfer_engine.FIRST_RELEASE} or later; with "
+        f"--vllm, give --weights auto, or else start the server with PYTHONPATH={transfer_engine.FOLDER} as "
+        "docs/weights.md shows"
     )

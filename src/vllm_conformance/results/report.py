@@ -159,6 +159,8 @@ class ClauseResult:
     key is followed by its cause, in brackets."""
     waived: dict[str, str] = field(default_factory=dict)
     """For each of its `faults` that a waiver accepts: the waiver's reason."""
+    irrelevant: bool | None = None
+    """If it is not applicable: it does not concern this server, or else could not be checked. Older runs lack it."""
 
     @property
     def checked(self) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from vllm_conformance.contract.clause import names_in
+from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.contract.origin import Origin
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
@@ -130,9 +131,10 @@ def _complete(needs: Needs, wanted: Adapters, target: Target, connection: Connec
             f"These adapters of the server were not checked: {', '.join(unchecked)}. To check one, give --adapter "
             "NAME=DIR and leave the `adapters` clauses selected."
         )
+    off = Irrelevant(f"{no_lora}; {_OFF}") if (no_lora := target.absent.get("adapter_loading")) else _OFF
     return replace(target, adapters=origins).lacking(
         {
-            "adapters": None if origins else obstacle if to_load else _OFF,
+            "adapters": None if origins else obstacle if to_load else off,
             "adapter_loading": obstacle if wanted else None,
             "base_reload": _no_base_reload(needs.options, target),
         }

@@ -112,7 +112,7 @@ class Run:
             self.tally.notes.append(UNVERIFIED)
         absent = target.absent | absent_features(serving.model, options.reference)
         if not options.deep:
-            absent["deep"] = "rollouts of a trainer's size take minutes; give --profile deep"
+            absent["deep"] = "long outputs, large groups and crowds take minutes; give --profile deep"
         if not (self.inputs.own_traffic or has_own_traffic(self.inputs.replayed)):
             absent["own_traffic"] = "it sends your own traffic; give --prompts FILE or --sampling JSON"
         return replace(target, seed=options.seed, nightly=options.nightly, max_kl=options.max_kl, absent=absent)

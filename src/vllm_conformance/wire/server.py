@@ -52,7 +52,8 @@ class Patience:
 
 @dataclass
 class Server:
-    """What a scenario sends with. Every request is recorded, and the reply rules judge its reply too."""
+    """What a scenario sends with. Each request that it sends is recorded, and the reply rules judge its reply too.
+    Reads of `/metrics` are not recorded."""
 
     connection: Connection
     recorder: Recorder
