@@ -12,6 +12,8 @@ class Caveat(NamedTuple):
     text: str
     features: tuple[str, ...] = ()
     """It also speaks for the clauses that lack one of these."""
+    reason: str | None = None
+    """For where the topic stands beside it, if the text would only repeat that."""
 
 
 def caveats(report: Report) -> list[str]:
@@ -37,12 +39,13 @@ def _without_a_model(report: Report) -> Iterator[Caveat]:
     features = ("reference", "model_facts", "chat_template")
     if report.reference:
         text = "the EOS ids and chat template were not checked, since the run had no --model"
-        yield Caveat("the EOS ids and chat template (give --model)", text, features)
+        yield Caveat("the EOS ids and chat template (give --model)", text, features, "the run had no --model")
     else:
         root = report.server.get("root")
         advice = f"give --model {shlex.quote(root)}, which the server names as its root" if root else "give --model"
         text = f"the weights, EOS ids and chat template were not checked: {advice}"
-        yield Caveat("the weights, EOS ids and chat template (give --model)", text, features)
+        reason = f"the run had no model's files to compare with; {advice}"
+        yield Caveat("the weights, EOS ids and chat template (give --model)", text, features, reason)
 
 
 def _with_a_model(report: Report) -> Iterator[Caveat]:

@@ -86,7 +86,7 @@ def _was_due(clause: ClauseResult) -> bool:
 
 def _with_its_clauses(caveat: Caveat, clauses: Sequence[ClauseResult], report: Report) -> Unchecked:
     # Without --model the clauses' reasons only repeat the caveat. With it, they say why there was no reference.
-    reason = _reasons(clauses) if clauses and report.settings.get("model") else caveat.text
+    reason = _reasons(clauses) if clauses and report.settings.get("model") else caveat.reason or caveat.text
     return Unchecked(caveat.topic, reason, [each.id for each in clauses], any(map(report.leaves_a_gap, clauses)))
 
 
