@@ -11,6 +11,10 @@ from vllm_conformance.results.folder import CONTENTS, REPORTS, RunFolder
 PAGE = (DATA_ROOT / "docs" / "formats.md").read_text()
 
 
+def test_every_key_has_a_meaning():
+    assert re.findall(r"^\| (\S+) \| (?:Required\. )?(?: One of .*)? \|$", PAGE, re.MULTILINE) == []
+
+
 def test_every_file_of_a_run_folder_is_described(tmp_path):
     folder = RunFolder(tmp_path)
     folder.halt("why")

@@ -70,7 +70,8 @@ class Step:
         """Loads a checkpoint of `Target.checkpoints`, or with `""` the original weights, and perhaps labels it.
 
         The way is `reload` or `transfer`; without one, either that the server has. It neither pauses nor clears
-        the cache. The end of the case puts the original weights back.
+        the cache. The end of the case puts the original weights back. Its clause needs
+        `"checkpoints"`.
         """
         return cls("update", arguments={"weights": weights, "way": way, "version": version})
 

@@ -12,7 +12,7 @@ WHOLE_STREAM = "the stream runs to its end"
 
 _BY_INDEX = ("choices", "tool_calls")
 _TEXTS = ("text", "content", "reasoning", "reasoning_content", "refusal", "arguments")
-"""Across chunks, these texts are joined, as lists are. Any other field keeps its last value that is not null."""
+"""Across chunks these are joined, as lists are. Other fields, and `prompt_` lists, keep their last non-null value."""
 
 
 def is_stream(reply: Reply) -> bool:
