@@ -43,15 +43,19 @@ def meanings(header: str, by_key: dict[str, str]) -> str:
     return table([header, "Meaning"], [[f"`{key}`", meaning] for key, meaning in by_key.items()])
 
 
+def described(value: Schema) -> str:
+    choices = (("One", value.get("enum")), ("Any", value.get("uniqueItems") and value["items"]["enum"]))
+    return " ".join([value.get("description", ""), *(f"{count} of {code(enum)}." for count, enum in choices if enum)])
+
+
 def key_rows(mapping: Schema, whole: Schema, prefix: str, told: set[str]) -> Iterator[list[str]]:
     """A definition that is used twice is `told` only the first time."""
     for key, own in mapping.get("properties", {}).items():
         shared = own.get("$ref", "").rpartition("/")[2]
         value = whole.get("$defs", {}).get(shared, {}) | own
-        meaning = "As above." if shared in told and "description" not in own else value.get("description", "")
-        choices = f" One of {code(value['enum'])}." if "enum" in value and shared not in told else ""
+        meaning = "As above." if shared in told and "description" not in own else described(value)
         told |= {shared} - {""}
-        yield [f"`{prefix}{key}`", "Required. " * (key in mapping.get("required", ())) + meaning + choices]
+        yield [f"`{prefix}{key}`", "Required. " * (key in mapping.get("required", ())) + meaning]
         yield from key_rows(value, whole, f"{prefix}{key}.", told)
         if isinstance(named := value.get("additionalProperties"), dict):
             yield from key_rows(named, whole, f"{prefix}{key}.NAME.", told)
