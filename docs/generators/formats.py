@@ -44,7 +44,9 @@ def meanings(header: str, by_key: dict[str, str]) -> str:
 
 
 def described(value: Schema) -> str:
-    choices = (("One", value.get("enum")), ("Any", value.get("uniqueItems") and value["items"]["enum"]))
+    """With the words that it takes, or that its items do."""
+    of_items = [each for each in value.get("items", {}).get("enum", ()) if isinstance(each, str)]
+    choices = (("One", value.get("enum")), ("Any", of_items))
     return " ".join([value.get("description", ""), *(f"{count} of {code(enum)}." for count, enum in choices if enum)])
 
 
@@ -137,13 +139,14 @@ def rollout_files() -> list[str]:
 
 
 def results() -> list[str]:
-    report = source_of("results.report")
+    report, answer = source_of("results.report"), source_of("results.answer")["Answer"]
+    told = {"answer": docstring(answer["sentence"]), "next_steps": docstring(answer["next_steps"])}
     return [
         "## The run folder",
         meanings("Name", CONTENTS),
         "### report.json",
         "These are its main keys. `schemas/report.schema.json` has all of them, and later releases may add more.",
-        meanings("Key", {key: docstring(report["Report"][key]) for key in REPORT_KEYS.split()}),
+        meanings("Key", told | {key: docstring(report["Report"][key]) for key in REPORT_KEYS.split()}),
         meanings("In a finding", {key: docstring(report["Finding"][key]) for key in FINDING_KEYS.split()}),
         "### Causes",
         "A finding's `cause` is one of these words, or null if none fits.",

@@ -19,8 +19,9 @@ class Answer:
 
     verdict: Verdict
     sentence: str
+    """The result in one sentence."""
     next_steps: list[str] = field(default_factory=list)
-    """Whole sentences. A command to paste stands last in its step, in backticks."""
+    """What to do next, in whole sentences. A command to paste stands last in its step, in backticks."""
     could_not_check: list[Unchecked] = field(default_factory=list)
     does_not_concern: list[Unchecked] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
