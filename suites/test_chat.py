@@ -8,7 +8,15 @@ from vllm_conformance.strategies.forced_chats import counted
 from vllm_conformance.wire.chat_choice import chat_choices
 
 
-@clause("chat.ids-on-request", cases=chat.with_and_without_ids, tokens=20, needs=["chat"], uses_generate=False)
+@clause(
+    "chat.ids-on-request",
+    cases=chat.with_and_without_ids,
+    tokens=20,
+    needs=["chat"],
+    uses_generate=False,
+    harm="loud",
+    effect="chat leaves out token ids that were asked for, or adds them unasked",
+)
 def test_ids_only_on_request(server: Server, target: Target, case: Case) -> None:
     """The prompt's ids and each choice's ids come when they are asked for, and only then."""
     for reply in server.send(case):
@@ -19,10 +27,17 @@ def test_ids_only_on_request(server: Server, target: Target, case: Case) -> None
 
 
 @clause(
-    "chat.logprobs-on-request", cases=chat.with_and_without_logprobs, tokens=20, needs=["chat"], uses_generate=False
+    "chat.logprobs-on-request",
+    cases=chat.with_and_without_logprobs,
+    tokens=20,
+    needs=["chat"],
+    uses_generate=False,
+    harm="loud",
+    effect="chat does not return one logprob per token, or returns logprobs unasked",
 )
 def test_logprobs_only_on_request(server: Server, case: Case) -> None:
-    """A choice has one logprob for each generated token if they are asked for, even without the ids, and else null."""
+    """A choice has one logprob for each generated token if logprobs are asked for, even when token ids are not.
+    Otherwise its `logprobs` is null."""
     for reply in server.send(case):
         for choice in chat_choices(reply):
             due = reply.usage.completion_tokens if reply.usage and "logprobs" in reply.request.params else None
@@ -30,7 +45,15 @@ def test_logprobs_only_on_request(server: Server, case: Case) -> None:
             expect(reply).equal("number of logprobs", observed=observed, expected=due)
 
 
-@clause("chat.usage", cases=counted, tokens=20, needs=["chat"], uses_generate=False)
+@clause(
+    "chat.usage",
+    cases=counted,
+    tokens=20,
+    needs=["chat"],
+    uses_generate=False,
+    harm="cosmetic",
+    effect="chat's `usage` does not match the number of tokens",
+)
 def test_usage(server: Server, case: Case) -> None:
     """Usage counts the templated prompt once and the tokens of every choice, whether or not the ids are asked for."""
     with_ids, without = server.send(case)
@@ -43,7 +66,15 @@ def test_usage(server: Server, case: Case) -> None:
         expect(without, with_ids).equal("usage", observed=without.usage, expected=Usage(prompt, limit, prompt + limit))
 
 
-@clause("chat.finish-reason", cases=chat.cut_and_ended, tokens=20, needs=["chat"], uses_generate=False)
+@clause(
+    "chat.finish-reason",
+    cases=chat.cut_and_ended,
+    tokens=20,
+    needs=["chat"],
+    uses_generate=False,
+    harm="silent",
+    effect="chat answers end too early or too late",
+)
 def test_finish_reason(server: Server, target: Target, case: Case) -> None:
     """An answer that an EOS or a stop id ends says `stop`. Any other has `max_tokens` tokens and says `length`."""
     completions = server.complete(case)
@@ -58,7 +89,15 @@ def test_finish_reason(server: Server, target: Target, case: Case) -> None:
             expect(completion).equal("finish reason", observed=completion.finish_reason, expected="length")
 
 
-@clause("chat.ignore-eos", cases=chat.past_the_eos, tokens=10, needs=["chat", "model_facts"], uses_generate=False)
+@clause(
+    "chat.ignore-eos",
+    cases=chat.past_the_eos,
+    tokens=10,
+    needs=["chat", "model_facts"],
+    uses_generate=False,
+    harm="silent",
+    effect="chat answers with `ignore_eos` do not run to `max_tokens`",
+)
 def test_ignore_eos(server: Server, target: Target, case: Case) -> None:
     """With `ignore_eos`, an answer runs on past an EOS to `max_tokens`, and says `length`."""
     for completion in server.complete(case):
@@ -70,7 +109,13 @@ def test_ignore_eos(server: Server, target: Target, case: Case) -> None:
 
 
 @clause(
-    "chat.reasoning-tokens", cases=chat.unfinished_thoughts, tokens=10, needs=["reasoning_parser"], uses_generate=False
+    "chat.reasoning-tokens",
+    cases=chat.unfinished_thoughts,
+    tokens=10,
+    needs=["reasoning_parser"],
+    uses_generate=False,
+    harm="silent",
+    effect="reasoning tokens are missing from chat's ids, logprobs or `usage`",
 )
 def test_reasoning_is_part_of_the_output(server: Server, case: Case) -> None:
     """Under a reasoning parser, the ids, the logprobs and the usage cover the reasoning too."""
@@ -88,6 +133,8 @@ def test_reasoning_is_part_of_the_output(server: Server, case: Case) -> None:
     tokens=20,
     needs=["chat", "chat_template"],
     uses_generate=False,
+    harm="silent",
+    effect="earlier turns' reasoning is kept or dropped differently than the chat template says",
 )
 def test_reasoning_of_earlier_turns(server: Server, target: Target, case: Case) -> None:
     """The chat template alone decides whether reasoning from before the latest user message stays in the prompt."""
@@ -101,6 +148,8 @@ def test_reasoning_of_earlier_turns(server: Server, target: Target, case: Case) 
     tokens=60,
     needs=["chat_template", "reasoning"],
     uses_generate=False,
+    harm="silent",
+    effect="reasoning in a tool loop is kept or dropped differently than the template says",
 )
 def test_reasoning_within_a_tool_loop(server: Server, target: Target, case: Case) -> None:
     """Reasoning that the template keeps reaches the prompt, whether sent as `reasoning` or as `reasoning_content`."""
@@ -108,10 +157,18 @@ def test_reasoning_within_a_tool_loop(server: Server, target: Target, case: Case
         expect_reasoning_as_templated(reply, target)
 
 
-@clause("chat.turns-extend", cases=chat.turns, tokens=30, needs=["chat", "chat_template"], uses_generate=False)
+@clause(
+    "chat.turns-extend",
+    cases=chat.turns,
+    tokens=30,
+    needs=["chat", "chat_template"],
+    uses_generate=False,
+    harm="silent",
+    effect="a turn's prompt does not begin with the tokens of the turn before",
+)
 def test_turns_extend_each_other(server: Server, target: Target, case: Case) -> None:
     """A turn's prompt starts with the prompt and the output of the turn before, as far as the chat template keeps them.
-    Where the template itself breaks that prefix, a note says so."""
+    If the template itself rewrites them, that is no failure, and the report has a note."""
     earlier = server.send_alone(case[0])
     for turn in case[1:]:
         replies = server.send(continuations(earlier, turn))
@@ -122,7 +179,15 @@ def test_turns_extend_each_other(server: Server, target: Target, case: Case) -> 
         earlier = replies[0]
 
 
-@clause("chat.megatron-fields", cases=chat.megatron_switches, tokens=20, needs=["megatron"], uses_generate=False)
+@clause(
+    "chat.megatron-fields",
+    cases=chat.megatron_switches,
+    tokens=20,
+    needs=["megatron"],
+    uses_generate=False,
+    harm="loud",
+    effect="Megatron's ids, logprobs or raw text are missing, misplaced or inconsistent",
+)
 def test_megatron_fields(server: Server, target: Target, case: Case) -> None:
     """Megatron puts ids, logprobs and raw text on the message, not the choice. `raw_text` comes only on request,
     `prevent_retokenization` turns the ids on too, and `generation_log_probs` repeats the choice's logprobs."""

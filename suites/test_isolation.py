@@ -14,9 +14,17 @@ from vllm_conformance.wire.completion import completions_of
 from vllm_conformance.wire.metrics import DRAFT_TOKENS, PREEMPTIONS
 
 
-@clause("isolation.load", cases=isolation.probes_and_crowd, tokens=200, needs=["alternatives"], quiet=True)
+@clause(
+    "isolation.load",
+    cases=isolation.probes_and_crowd,
+    tokens=200,
+    needs=["alternatives"],
+    quiet=True,
+    harm="silent",
+    effect="a request's tokens or logprobs change when the server is busy",
+)
 def test_load_changes_nothing(server: Server, target: Target, case: Case) -> None:
-    """A request gets the same answer alone and among 32 unlike requests, or 128 in the nightly profile."""
+    """A request gets the same answer alone and among 32 different requests, or 128 in the nightly profile."""
     probes, crowd = case[: isolation.PROBES], case[isolation.PROBES :]
     alone = [server.send_alone(cold(probe)) for probe in probes]
     # The probes go last, so that they arrive at a server that is already full.
@@ -24,9 +32,15 @@ def test_load_changes_nothing(server: Server, target: Target, case: Case) -> Non
     expect_same_answers("under load", list(zip(alone, crowded, strict=True)), target)
 
 
-@clause("isolation.own-tokens", cases=isolation.each_its_own_token, tokens=30)
+@clause(
+    "isolation.own-tokens",
+    cases=isolation.each_its_own_token,
+    tokens=30,
+    harm="silent",
+    effect="requests get tokens that belong to other requests",
+)
 def test_no_request_gets_anothers_tokens(server: Server, case: Case) -> None:
-    """Of many requests that are each forced to a token of their own, none gets another's."""
+    """When many requests run at once, each forced to generate a different token, none gets another's token."""
     in_use = {token_id for request in case for token_id in request.favoured_ids}
     for completion in server.complete(case):
         if completion.token_ids and set(completion.token_ids) <= in_use:
@@ -34,7 +48,15 @@ def test_no_request_gets_anothers_tokens(server: Server, case: Case) -> None:
             expect(completion).equal("token ids", observed=completion.token_ids, expected=own)
 
 
-@clause("isolation.cached", cases=prefixes.cacheable, tokens=100, needs=["prefix_cache", "alternatives"], quiet=True)
+@clause(
+    "isolation.cached",
+    cases=prefixes.cacheable,
+    tokens=100,
+    needs=["prefix_cache", "alternatives"],
+    quiet=True,
+    harm="silent",
+    effect="a prefix-cache hit changes a request's tokens or logprobs",
+)
 def test_a_cache_hit_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """A request gets the same answer from a cold cache and from a prefix-cache hit."""
     first = server.send_alone(request := cold(case[0]))
@@ -47,22 +69,42 @@ def test_a_cache_hit_changes_nothing(server: Server, target: Target, case: Case)
     tokens=100,
     needs=["prefix_cache", "alternatives"],
     quiet=True,
+    harm="silent",
+    effect="sharing a cached prefix with other requests changes a request's tokens or logprobs",
 )
 def test_a_shared_prefix_changes_nothing(server: Server, target: Target, case: Case) -> None:
-    """A request gets the same answer when it shares its cached prefix with others whose tails differ."""
+    """A request gets the same answer from a cold cache and when it shares a cached prefix with prompts that end
+    differently."""
     server.send_alone(case[0])
     for shared in send_warm(server, case[1:], after=case[0])[-1:]:
         expect_same_answers("on a shared prefix", [(server.send_alone(cold(case[-1])), shared)], target)
 
 
-@clause("isolation.cache-key", cases=cache_keys.near_misses, tokens=100, evidence=["prefix_cache"], quiet=True)
+@clause(
+    "isolation.cache-key",
+    cases=cache_keys.near_misses,
+    tokens=100,
+    evidence=["prefix_cache"],
+    quiet=True,
+    harm="silent",
+    effect="the prefix cache serves blocks that belong to a different prompt",
+)
 def test_the_cache_is_keyed_by_the_whole_prefix(server: Server, target: Target, case: Case) -> None:
-    """A cached block serves only a prompt with the same tokens in it and in every block before it."""
+    """A cached block is reused only for a prompt that has the same tokens in that block and in every block before
+    it."""
     if not expect_only_shared_prefixes_hit(server, target, case):
         expect_answers_as_if_cold(server, target, case)
 
 
-@clause("isolation.cache-salt", cases=cache_keys.one_prompt_a_route, tokens=50, needs=["prefix_cache"], quiet=True)
+@clause(
+    "isolation.cache-salt",
+    cases=cache_keys.one_prompt_a_route,
+    tokens=50,
+    needs=["prefix_cache"],
+    quiet=True,
+    harm="silent",
+    effect="the prefix cache ignores `cache_salt`, so stale blocks are reused",
+)
 def test_the_cache_is_keyed_by_the_salt(server: Server, case: Case) -> None:
     """On every route, a block that was cached under one `cache_salt` does not serve a request with another."""
     expect_salts_kept_apart(server, case)
@@ -74,9 +116,12 @@ def test_the_cache_is_keyed_by_the_salt(server: Server, case: Case) -> None:
     tokens=100,
     needs=["chunked_prefill", "alternatives"],
     quiet=True,
+    harm="silent",
+    effect="chunked prefill changes the answer to a long prompt, or loses its start",
 )
 def test_chunked_prefill_changes_nothing(server: Server, target: Target, case: Case) -> None:
-    """A long prompt gets the same answer wherever its prefill is cut into chunks, and its first tokens still count."""
+    """A long prompt gets the same answer wherever its prefill is cut into chunks. Changing its first tokens still
+    changes the logprobs."""
     request, other_start = case
     # Each goes alone: in a batch, rounding would tell the two apart even if their first tokens were lost.
     whole, other = (server.send_alone(cold(each)) for each in case)
@@ -96,6 +141,8 @@ def test_chunked_prefill_changes_nothing(server: Server, target: Target, case: C
     tokens=100,
     needs=["small_cache", "alternatives"],
     quiet=True,
+    harm="silent",
+    effect="requests that are preempted get different tokens or logprobs",
 )
 def test_preemption_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """A request gets the same answer when the KV cache overflows and it is preempted and recomputed."""
@@ -104,9 +151,18 @@ def test_preemption_changes_nothing(server: Server, target: Target, case: Case) 
     expect_same_answers("under preemption", [(alone[nth % 2], reply) for nth, reply in enumerate(squeezed)], target)
 
 
-@clause("isolation.speculation", cases=isolation.repetitive_prompts, tokens=100, needs=["speculation"], quiet=True)
+@clause(
+    "isolation.speculation",
+    cases=isolation.repetitive_prompts,
+    tokens=100,
+    needs=["speculation"],
+    quiet=True,
+    harm="silent",
+    effect="tokens from speculative decoding have the wrong logprobs",
+)
 def test_speculation_changes_nothing(server: Server, target: Target, case: Case) -> None:
-    """Tokens drafted by speculative decoding get the logprobs that they have as a prompt, where nothing is drafted."""
+    """Tokens from speculative decoding have the same logprobs as when they are sent back as a prompt, where nothing is
+    drafted."""
     outputs = completions_of(send_counted(server, case, DRAFT_TOKENS) or [])
     expect_rescored(
         server, target, [each for each in outputs if not (target.mode.processed and each.request.favoured_ids)]
@@ -119,6 +175,8 @@ def test_speculation_changes_nothing(server: Server, target: Target, case: Case)
     needs=["alternatives", "chosen_ids"],
     quiet=True,
     private=True,
+    harm="silent",
+    effect="one request's `logprob_token_ids` wipe out the top logprobs of other requests",
 )
 def test_chosen_ids_stay_in_their_request(server: Server, case: Case) -> None:
     """One request's `logprob_token_ids` does not take away the alternatives of another that runs beside it."""
@@ -133,10 +191,17 @@ def test_chosen_ids_stay_in_their_request(server: Server, case: Case) -> None:
 
 
 @clause(
-    "isolation.allowed-ids", cases=isolation.beside_masks, needs=["batched_masks", "sampling"], quiet=True, private=True
+    "isolation.allowed-ids",
+    cases=isolation.beside_masks,
+    needs=["batched_masks", "sampling"],
+    quiet=True,
+    private=True,
+    harm="silent",
+    effect="one request's `allowed_token_ids` also restrict other requests",
 )
 def test_allowed_ids_stay_in_their_request(server: Server, case: Case) -> None:
-    """One request's `allowed_token_ids` does not confine another that runs beside it, or after it in the same slot."""
+    """One request's `allowed_token_ids` does not restrict another request that runs beside it, or that takes its place
+    in the batch afterwards."""
     free, confined = case
     server.send([free, free, confined, confined])
     masker, *neighbours = server.send([confined, free, free, free, free])

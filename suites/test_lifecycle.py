@@ -30,7 +30,16 @@ TOKENS_AFTER = 4
 PAUSES_THAT_KEEP: list[tuple[control.PauseMode, bool]] = [("keep", False), ("keep", True), ("wait", False)]
 
 
-@clause("lifecycle.abort", cases=cases.endless_on_each_route, tokens=100, needs=ABORTS, quiet=True, private=True)
+@clause(
+    "lifecycle.abort",
+    cases=cases.endless_on_each_route,
+    tokens=100,
+    needs=ABORTS,
+    quiet=True,
+    private=True,
+    harm="silent",
+    effect="aborted requests run on, lose tokens or logprobs, or do not say `abort`",
+)
 def test_abort_returns_the_tokens_so_far(server: Server, target: Target, case: Case) -> None:
     """An aborted request, streamed or not, returns its tokens so far, each with its logprob, and finish reason
     `abort`."""
@@ -42,7 +51,14 @@ def test_abort_returns_the_tokens_so_far(server: Server, target: Target, case: C
 
 
 @clause(
-    "lifecycle.continue", cases=cases.endless, tokens=100, needs=[*ABORTS, "alternatives"], quiet=True, private=True
+    "lifecycle.continue",
+    cases=cases.endless,
+    tokens=100,
+    needs=[*ABORTS, "alternatives"],
+    quiet=True,
+    private=True,
+    harm="silent",
+    effect="an aborted and continued output differs from one that was never interrupted",
 )
 def test_an_aborted_output_can_be_continued(server: Server, target: Target, case: Case) -> None:
     """An aborted output and its continuation have the tokens and logprobs of an output that was never interrupted."""
@@ -58,7 +74,15 @@ def test_an_aborted_output_can_be_continued(server: Server, target: Target, case
             expect_rescored(server, target, [partial.only])
 
 
-@clause("lifecycle.disconnect", cases=cases.endless, needs=["streams", "metrics"], quiet=True, private=True)
+@clause(
+    "lifecycle.disconnect",
+    cases=cases.endless,
+    needs=["streams", "metrics"],
+    quiet=True,
+    private=True,
+    harm="cosmetic",
+    effect="requests keep generating after their connection is closed, which wastes compute",
+)
 def test_a_dropped_connection_frees_the_request(server: Server, case: Case) -> None:
     """When its connection is closed, a request stops generating, whether it is streamed or not."""
     (request,), before = case, server.metrics()
@@ -73,9 +97,19 @@ def test_a_dropped_connection_frees_the_request(server: Server, case: Case) -> N
         )
 
 
-@clause("lifecycle.pause", cases=cases.pausable, tokens=30, needs=PAUSES, phase=Phase.DISRUPTIVE, private=True)
+@clause(
+    "lifecycle.pause",
+    cases=cases.pausable,
+    tokens=30,
+    needs=PAUSES,
+    phase=Phase.DISRUPTIVE,
+    private=True,
+    harm="silent",
+    effect="a pause changes or cuts running requests, or lets new ones through",
+)
 def test_pause_and_resume_lose_nothing(server: Server, target: Target, case: Case) -> None:
-    """A pause in mode `keep` or `wait` loses nothing of a running request. Under `keep`, a new one has to wait."""
+    """A running request loses nothing to a pause in mode `keep` or `wait`. In mode `keep`, a new request waits until
+    the server is resumed."""
     unbroken = server.send_alone(case[0])
     if (early := answered_while_paused(server, case[0].with_params(max_tokens=1))) is not None:
         expect(early).that("request during a pause", False, expected="to wait", observed="an answer")
@@ -85,7 +119,15 @@ def test_pause_and_resume_lose_nothing(server: Server, target: Target, case: Cas
         expect_unbroken("across a pause", unbroken, reply, target)
 
 
-@clause("lifecycle.pause-abort", cases=cases.endless, needs=PAUSES, phase=Phase.DISRUPTIVE, private=True)
+@clause(
+    "lifecycle.pause-abort",
+    cases=cases.endless,
+    needs=PAUSES,
+    phase=Phase.DISRUPTIVE,
+    private=True,
+    harm="silent",
+    effect="requests that a pause aborts lose tokens or logprobs, or do not say `abort`",
+)
 def test_a_pause_can_abort(server: Server, case: Case) -> None:
     """A pause in mode `abort` ends each running request as an abort does, and the server works after the resume."""
     with running_both_ways(server, case[0]) as flight:
@@ -98,14 +140,29 @@ def test_a_pause_can_abort(server: Server, case: Case) -> None:
     expect_ok(server.send_alone(case[0].with_params(max_tokens=1)))
 
 
-@clause("lifecycle.reset-cache", cases=cases.cached, needs=["dev_routes", "prefix_cache"], phase=Phase.DISRUPTIVE)
+@clause(
+    "lifecycle.reset-cache",
+    cases=cases.cached,
+    needs=["dev_routes", "prefix_cache"],
+    phase=Phase.DISRUPTIVE,
+    harm="silent",
+    effect="resetting the prefix cache leaves stale blocks, or changes the answers",
+)
 def test_a_reset_empties_the_cache(server: Server, target: Target, case: Case) -> None:
     """After a reset of the prefix cache, a prompt that was cached is computed anew, and gets the same answer."""
     with expecting_a_fresh_start("after a cache reset", server, target, case[0]):
         expect_ok(server.send_alone(control.RESET_CACHE))
 
 
-@clause("lifecycle.sleep", cases=cases.cached, needs=["dev_routes"], evidence=["offload"], phase=Phase.DISRUPTIVE)
+@clause(
+    "lifecycle.sleep",
+    cases=cases.cached,
+    needs=["dev_routes"],
+    evidence=["offload"],
+    phase=Phase.DISRUPTIVE,
+    harm="silent",
+    effect="after a sleep, the server reuses stale cache blocks or answers differently",
+)
 def test_sleep_and_wake(server: Server, target: Target, case: Case) -> None:
     """A server that has offloaded its weights says that it sleeps. Once awake, it computes a cached prompt anew, and
     gives the same answer."""
@@ -125,10 +182,12 @@ def test_sleep_and_wake(server: Server, target: Target, case: Case) -> None:
     evidence=["reload_proof"],
     phase=Phase.DISRUPTIVE,
     private=True,
+    harm="silent",
+    effect="a weight reload does nothing, keeps stale cache blocks, or spoils the answers",
 )
 def test_reloading_the_weights(server: Server, target: Target, case: Case) -> None:
     """After a pause that clears the cache and a reload of the same weights, a cached prompt is computed anew, and gets
-    the same answer. The reload does take place."""
+    the same answer. The server must really reload, and not only answer HTTP 200."""
     if "reload" in server.custody.broken:  # Each further case might cost a restart.
         return
     with in_custody(server, target) as updater:

@@ -30,7 +30,7 @@ def with_alternatives(completions: list[Completion]) -> Iterator[tuple[Completio
             yield completion, completion.table, several
 
 
-@clause("logprobs.one-per-token")
+@clause("logprobs.one-per-token", harm="silent", effect="outputs do not have exactly one logprob for each token")
 def test_one_logprob_per_token(completions: list[Completion]) -> None:
     """A request that asks for logprobs gets exactly one for each generated token."""
     for completion in asking_for_the_best(completions):
@@ -38,7 +38,9 @@ def test_one_logprob_per_token(completions: list[Completion]) -> None:
         expect(completion).equal("number of logprobs", observed=observed, expected=len(completion.token_ids))
 
 
-@clause("logprobs.labels")
+@clause(
+    "logprobs.labels", harm="silent", effect="logprobs are labelled with other tokens than those that were generated"
+)
 def test_logprobs_are_labelled_in_order(completions: list[Completion]) -> None:
     """The logprobs come in the order of the tokens, each labelled with the token that was sampled."""
     for completion in completions:
@@ -46,7 +48,9 @@ def test_logprobs_are_labelled_in_order(completions: list[Completion]) -> None:
             expect(completion).equal("labels", observed=completion.columns.labels, expected=completion.token_ids)
 
 
-@clause("logprobs.range")
+@clause(
+    "logprobs.range", harm="silent", effect="some logprobs are impossible values, such as -9999 or a number above 0"
+)
 def test_logprobs_are_in_range(completions: list[Completion], target: Target) -> None:
     """A sampled token's logprob is finite, not the filler -9999 and, unless the server returns logits, at most 0."""
     for completion in completions:
@@ -64,9 +68,12 @@ def test_logprobs_are_in_range(completions: list[Completion], target: Target) ->
             check.at_each("logprob", highest <= ROUNDING, expected="at most 0", observed=highest)
 
 
-@clause("logprobs.alternative-count")
+@clause(
+    "logprobs.alternative-count", harm="silent", effect="replies list more or fewer top logprobs than were asked for"
+)
 def test_number_of_alternatives(completions: list[Completion], target: Target) -> None:
-    """Each position lists as many alternatives as the dialect gives for the number asked."""
+    """Each position lists as many alternatives as `logprobs` asks for. Whether the sampled token comes on top of those
+    depends on the route and the release."""
     for completion in asking_for_the_best(completions):
         asked, listed, ranks = completion.params["logprobs"], completion.table.counts, completion.table.own.ranks
         counts = target.dialect.alternative_counts(completion.request.route, asked)
@@ -82,7 +89,12 @@ def test_number_of_alternatives(completions: list[Completion], target: Target) -
         )
 
 
-@clause("logprobs.alternative-labels", needs=["alternatives"])
+@clause(
+    "logprobs.alternative-labels",
+    needs=["alternatives"],
+    harm="silent",
+    effect="top logprobs are listed under the wrong token ids",
+)
 def test_alternatives_have_their_own_labels(completions: list[Completion]) -> None:
     """The first alternative is the sampled token, and each of the others carries its own id."""
     for completion, table, several in with_alternatives(completions):
@@ -96,7 +108,13 @@ def test_alternatives_have_their_own_labels(completions: list[Completion]) -> No
         )
 
 
-@clause("logprobs.alternative-order", needs=["alternatives"])
+@clause(
+    "logprobs.alternative-order",
+    needs=["alternatives"],
+    harm="silent",
+    effect="top logprobs are out of order, or do not start with the sampled token's",
+    harm_by_subject={"ranks": ("cosmetic", "the `rank` fields of top logprobs do not match their values")},
+)
 def test_alternatives_are_in_order(completions: list[Completion], target: Target) -> None:
     """The first alternative has the sampled token's logprob, the others follow best first, and any ranks agree."""
     slack = target.tolerance.slack
@@ -126,9 +144,15 @@ def test_alternatives_are_in_order(completions: list[Completion], target: Target
         )
 
 
-@clause("logprobs.alternative-mass", needs=["alternatives", "normalised_logprobs"])
+@clause(
+    "logprobs.alternative-mass",
+    needs=["alternatives", "normalised_logprobs"],
+    harm="silent",
+    effect="the probabilities of the top tokens add up to an impossible total",
+)
 def test_mass_of_the_alternatives(completions: list[Completion], target: Target) -> None:
-    """The alternatives' probabilities add up to at most 1, and to exactly 1 if they include every unmasked token."""
+    """The probabilities of the alternatives add up to at most 1. They add up to exactly 1 if the list has every token
+    that the filters left."""
     slack = target.tolerance.slack
     for completion, table, several in with_alternatives(completions):
         check, mass, sound = expect(completion), table.mass, several & (table.best <= ROUNDING)
@@ -138,7 +162,12 @@ def test_mass_of_the_alternatives(completions: list[Completion], target: Target)
             check.at_each("probability mass", mass >= 1 - slack, among=whole, expected="at least 1", observed=mass)
 
 
-@clause("logprobs.greedy", needs=["alternatives", "greedy"])
+@clause(
+    "logprobs.greedy",
+    needs=["alternatives", "greedy"],
+    harm="silent",
+    effect="greedy decoding does not pick the most likely token",
+)
 def test_greedy_takes_a_best_token(completions: list[Completion], target: Target) -> None:
     """At temperature 0, no alternative scores higher than the token taken."""
     greedy = [each for each in with_known_scores(completions, target) if each.params["temperature"] == 0]
@@ -152,10 +181,15 @@ def test_greedy_takes_a_best_token(completions: list[Completion], target: Target
         )
 
 
-@clause("logprobs.prompt", needs=["prompt_logprobs"])
+@clause(
+    "logprobs.prompt",
+    needs=["prompt_logprobs"],
+    harm="silent",
+    effect="prompt logprobs are missing, impossible, or listed under the wrong tokens",
+)
 def test_prompt_logprobs(replies: list[Reply], target: Target) -> None:
-    """Prompt logprobs have one item per prompt token. The first is null; each other has its own token first, then the
-    best k, with a mass of at most 1."""
+    """Prompt logprobs have one item for each prompt token, and the first is null. Each other item lists the prompt's
+    own token first and then the best k tokens, whose probabilities add up to at most 1."""
     for reply in replies:
         asked, items = reply.request.params.get("prompt_logprobs"), reply.prompt_logprobs
         if asked is None or not reply.prompt_ids:
@@ -182,10 +216,16 @@ def test_prompt_logprobs(replies: list[Reply], target: Target) -> None:
             at_each("prompt probability mass", mass <= 1 + slack, among=sound, expected="at most 1", observed=mass)
 
 
-@clause("logprobs.mode", cases=logprobs.one_text_a_route, tokens=60)
+@clause(
+    "logprobs.mode",
+    cases=logprobs.one_text_a_route,
+    tokens=60,
+    harm="silent",
+    effect="logprobs do not follow the server's `--logprobs-mode`",
+)
 def test_one_mode_throughout(server: Server, target: Target, case: Case) -> None:
-    """Every route follows one logprobs mode, the configured one: a temperature, a filter and forcing all leave raw
-    scores alone, and all change processed ones."""
+    """Every route follows the configured `--logprobs-mode`. A temperature, a filter or forcing a token must not change
+    raw logprobs, and must change processed ones."""
     for request in case:
         variants = server.send(
             mode_variants(request, target.words[0], min(5, target.max_logprobs), target.has("logit_bias"))
@@ -205,13 +245,26 @@ def test_one_mode_throughout(server: Server, target: Target, case: Case) -> None
             expect(*variants[1::-1]).equal("logprobs mode", observed=str(target.mode), expected=target.declared_mode)
 
 
-@clause("logprobs.rescoring", cases=logprobs.unfiltered_samples, tokens=250)
+@clause(
+    "logprobs.rescoring",
+    cases=logprobs.unfiltered_samples,
+    tokens=250,
+    harm="silent",
+    effect="generated tokens get different logprobs when the same server scores them again",
+)
 def test_rescoring_reproduces_the_logprobs(server: Server, target: Target, case: Case) -> None:
     """Scoring prompt plus output as one prompt reproduces the logprobs of the output and of its alternatives."""
     expect_rescored(server, target, server.complete(case))
 
 
-@clause("logprobs.no-side-effect", cases=logprobs.greedy_texts, tokens=100, needs=["alternatives", "greedy"])
+@clause(
+    "logprobs.no-side-effect",
+    cases=logprobs.greedy_texts,
+    tokens=100,
+    needs=["alternatives", "greedy"],
+    harm="silent",
+    effect="asking for logprobs changes which tokens are generated",
+)
 def test_asking_changes_nothing(server: Server, target: Target, case: Case) -> None:
     """Asking for logprobs does not change the greedy tokens, other than at a near-tie."""
     replies = server.send([*case, *(request.with_params(logprobs=None) for request in case)])
@@ -229,19 +282,38 @@ def expect_chosen_ids_scored(completions: list[Completion]) -> None:
             expect(completion, where=f"position {index}").equal(subject, observed=observed, expected=expected)
 
 
-@clause("logprobs.chosen-ids", cases=texts.counted_chosen_ids, needs=["alternatives", "chosen_ids"], quiet=True)
+@clause(
+    "logprobs.chosen-ids",
+    cases=texts.counted_chosen_ids,
+    needs=["alternatives", "chosen_ids"],
+    quiet=True,
+    harm="silent",
+    effect="`logprob_token_ids` does not return the logprobs of exactly those ids",
+)
 def test_chosen_ids_are_scored(server: Server, case: Case) -> None:
     """With `logprob_token_ids` and a matching `logprobs`, each position lists the sampled token and then those ids."""
     expect_chosen_ids_scored(server.complete(case))
 
 
-@clause("logprobs.chosen-ids-alone", cases=texts.chosen_ids, needs=["alternatives", "chosen_ids"], quiet=True)
+@clause(
+    "logprobs.chosen-ids-alone",
+    cases=texts.chosen_ids,
+    needs=["alternatives", "chosen_ids"],
+    quiet=True,
+    harm="silent",
+    effect="without `logprobs`, `logprob_token_ids` does not return the logprobs of those ids",
+)
 def test_chosen_ids_alone_are_scored(server: Server, case: Case) -> None:
-    """`logprob_token_ids` is enough to get those scores: it needs no count of alternatives beside it."""
+    """`logprob_token_ids` returns the logprobs of those ids even when the request has no `logprobs`."""
     expect_chosen_ids_scored(server.complete(case))
 
 
-@clause("logprobs.precision", needs=["normalised_logprobs"])
+@clause(
+    "logprobs.precision",
+    needs=["normalised_logprobs"],
+    harm="silent",
+    effect="logprobs are rounded to less than float32 precision",
+)
 def test_logprobs_keep_their_precision(replies: list[Reply], target: Target) -> None:
     """Logprobs have float32's precision, for sampled tokens, alternatives and prompts: they are not computed in 16 bits
     or rounded to a few decimals."""

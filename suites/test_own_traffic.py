@@ -13,10 +13,19 @@ def text_is_verbatim(completion: Completion, target: Target) -> bool:
 
 
 # The run lays out its cases from the user's lines. It has none of its own.
-@clause("rollout.own-traffic", cases=lambda target: st.just([]), tokens=1000, needs=["own_traffic"], quiet=True)
+@clause(
+    "rollout.own-traffic",
+    cases=lambda target: st.just([]),
+    tokens=1000,
+    needs=["own_traffic"],
+    quiet=True,
+    harm="silent",
+    effect="your own prompts get outputs that are too short or contain a stop string",
+)
 def test_own_traffic(server: Server, target: Target, case: Case) -> None:
-    """Each of your prompts, sent with your settings, gets outputs of at least one token and at least `min_tokens`,
-    whose text has no stop string in it. Every reply rule and the reference judge them too."""
+    """Each of your prompts, sent with your settings, gets outputs of at least one token and at least `min_tokens`, with
+    no stop string left in their text. The clauses that check every reply, and the comparison with transformers, cover
+    these outputs too."""
 
     def judge(index: int, reply: Reply) -> None:
         for completion in reply.completions if not (reply.stream and reply.stream.errors) else ():

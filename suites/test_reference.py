@@ -12,10 +12,15 @@ from vllm_conformance.reference.left_out import note_left_out
 from vllm_conformance.reference.scored import Scored
 
 
-@clause("reference.sampled", needs=["reference"])
+@clause(
+    "reference.sampled",
+    needs=["reference"],
+    harm="silent",
+    effect="logprobs differ from those that transformers computes for the same tokens",
+)
 def test_sampled_logprobs(reference: Reference, target: Target) -> None:
-    """Each generated token's logprob is the one that transformers gives it, in the server's logprobs mode. With
-    `--max-kl`, the rollouts' KL from the reference is at most that."""
+    """Each generated token's logprob is the one that transformers computes for it, in the server's logprobs mode. With
+    `--max-kl`, the KL divergence between the server and transformers is at most that value."""
     note_left_out(reference.summary)
     reference.of_outputs.expect("logprobs against the reference")
     if target.max_kl is not None and (rollouts := reference.summary["rollouts"]):
@@ -34,7 +39,12 @@ def test_sampled_logprobs(reference: Reference, target: Target) -> None:
         note("Float32 was not to be had, so what rounding can explain was estimated, not measured.")
 
 
-@clause("reference.alternatives", needs=["reference", "alternatives"])
+@clause(
+    "reference.alternatives",
+    needs=["reference", "alternatives"],
+    harm="silent",
+    effect="the top logprobs differ from those that transformers computes",
+)
 def test_alternatives(reference: Reference) -> None:
     """The alternatives have the logprobs that transformers gives their ids, and include the model's best token."""
 
@@ -51,7 +61,12 @@ def test_alternatives(reference: Reference) -> None:
     best.expect("best listed token against the reference")
 
 
-@clause("reference.prompt", needs=["reference", "prompt_logprobs"])
+@clause(
+    "reference.prompt",
+    needs=["reference", "prompt_logprobs"],
+    harm="silent",
+    effect="prompt logprobs differ from those that transformers computes",
+)
 def test_prompt_logprobs(reference: Reference) -> None:
     """Each prompt token's logprob is the one that transformers gives it."""
     reference.of_prompts.expect("prompt logprobs against the reference")

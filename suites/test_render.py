@@ -40,7 +40,15 @@ from vllm_conformance.wire.rendering import (
 OWN_TEMPLATE = "a server started with its own --chat-template or --default-chat-template-kwargs also differs"
 
 
-@clause("render.schema", cases=conversations.short, needs=["chat", "render"], private=True, uses_generate=False)
+@clause(
+    "render.schema",
+    cases=conversations.short,
+    needs=["chat", "render"],
+    private=True,
+    uses_generate=False,
+    harm="loud",
+    effect="render, derender or `/tokenize` returns a malformed reply",
+)
 def test_replies_fit_their_schemas(server: Server, target: Target, case: Case) -> None:
     """Render answers with a valid generate request, derender with a valid chat or completions reply, and `/tokenize`
     with token ids."""
@@ -64,6 +72,8 @@ def test_replies_fit_their_schemas(server: Server, target: Target, case: Case) -
     needs=["chat", "chat_template", "tokenize"],
     private=True,
     uses_generate=False,
+    harm="silent",
+    effect="prompts have other token ids than the model's chat template gives",
 )
 def test_ids_are_the_chat_templates(server: Server, target: Target, case: Case) -> None:
     """A conversation renders to the ids that transformers gets from the model's chat template."""
@@ -82,6 +92,8 @@ def test_ids_are_the_chat_templates(server: Server, target: Target, case: Case) 
     needs=["chat", "render", "tokenize"],
     private=True,
     uses_generate=False,
+    harm="silent",
+    effect="render and `/tokenize` routes give different token ids for the same input",
 )
 def test_routes_that_only_render_agree(server: Server, target: Target, case: Case) -> None:
     """`/tokenize` and the render routes of chat, responses and completions give the same ids for the same input."""
@@ -98,6 +110,8 @@ def test_routes_that_only_render_agree(server: Server, target: Target, case: Cas
     needs=["chat", "tokenize"],
     private=True,
     uses_generate=False,
+    harm="silent",
+    effect="the model gets a different prompt than render or `/tokenize` shows",
 )
 def test_the_model_gets_the_rendered_prompt(server: Server, target: Target, case: Case) -> None:
     """Chat, completions, responses and, where the model has it, pooling give the model the ids that render and
@@ -118,6 +132,8 @@ def test_the_model_gets_the_rendered_prompt(server: Server, target: Target, case
     needs=["chat", "render_server", "render"],
     private=True,
     uses_generate=False,
+    harm="silent",
+    effect="the render server gives different token ids than the full server",
 )
 def test_the_render_server_agrees(server: Server, target: Target, case: Case) -> None:
     """A `vllm launch render` server, which has no engine and needs no GPU, gives the same ids as the full server."""
@@ -133,6 +149,8 @@ def test_the_render_server_agrees(server: Server, target: Target, case: Case) ->
     needs=["chat", "tokenize"],
     private=True,
     uses_generate=False,
+    harm="silent",
+    effect="`truncate_prompt_tokens` keeps the wrong part of the prompt",
 )
 def test_truncation(server: Server, target: Target, case: Case) -> None:
     """`truncate_prompt_tokens: k` keeps the prompt's last k ids or, with `truncation_side: right`, its first k."""
@@ -151,6 +169,8 @@ def test_truncation(server: Server, target: Target, case: Case) -> None:
     needs=["chat", "tokenize"],
     private=True,
     uses_generate=False,
+    harm="silent",
+    effect="a chat template sent in a request is ignored, or routes treat it differently",
 )
 def test_a_requests_template_is_refused_or_used(server: Server, target: Target, case: Case) -> None:
     """A chat template sent in a request is either refused with 400 or used. Every route, pooling too, decides alike."""
@@ -171,17 +191,26 @@ def test_a_requests_template_is_refused_or_used(server: Server, target: Target, 
     quiet=True,
     private=True,
     uses_generate=False,
+    harm="silent",
+    effect="render drops or changes sampling parameters or the cache salt",
 )
 def test_render_keeps_every_sampling_parameter(server: Server, target: Target, case: Case) -> None:
-    """Render keeps every sampling parameter and the cache salt. It may leave a key out only if generate then does the
-    same."""
+    """Render keeps every sampling parameter and the cache salt. It may leave one out only if generate's default has the
+    same effect."""
     texts = [as_completions(chat, target) for chat in case]
     for request, reply in zip(case + texts, server.send([to_render(each) for each in case + texts]), strict=True):
         if usable(reply):
             expect_params_kept(request, reply, target)
 
 
-@clause("render.then-generate", cases=conversations.greedy, tokens=30, needs=["chat", "render", "alternatives"])
+@clause(
+    "render.then-generate",
+    cases=conversations.greedy,
+    tokens=30,
+    needs=["chat", "render", "alternatives"],
+    harm="silent",
+    effect="render followed by generate gives different tokens or logprobs than chat",
+)
 def test_render_then_generate_is_chat(server: Server, target: Target, case: Case) -> None:
     """Generate takes render's reply as it is, and gives chat's greedy ids and logprobs, up to a near-tie."""
     for chat in case:
@@ -193,7 +222,15 @@ def test_render_then_generate_is_chat(server: Server, target: Target, case: Case
                 expect(in_steps, whole).equal("number of tokens", observed=counts[0], expected=counts[1])
 
 
-@clause("render.derender", cases=conversations.forced_endings, tokens=60, needs=["chat", "render", "derender"])
+@clause(
+    "render.derender",
+    cases=conversations.forced_endings,
+    tokens=60,
+    needs=["chat", "render", "derender"],
+    harm="silent",
+    effect="derender returns different text than chat for the same tokens",
+    harm_by_subject={"total tokens": ("cosmetic", "derender's `usage` differs from chat's")},
+)
 def test_derender_gives_chats_text(server: Server, target: Target, case: Case) -> None:
     """Derender turns generate's reply into the text, reasoning, finish reason and usage that chat gives."""
     for chat in case:

@@ -6,7 +6,7 @@ from vllm_conformance.families.shape import greedy_chats
 from vllm_conformance.wire.own_lines import is_refused_line
 
 
-@clause("shape.accepted", uses_generate=False)
+@clause("shape.accepted", uses_generate=False, harm="loud", effect="valid requests are refused or fail")
 def test_valid_requests_are_accepted(exchanges: list[Reply]) -> None:
     """A valid request is answered with HTTP 200."""
     for reply in exchanges:
@@ -14,9 +14,10 @@ def test_valid_requests_are_accepted(exchanges: list[Reply]) -> None:
             expect_accepted(reply)
 
 
-@clause("shape.schema", uses_generate=False)
+@clause("shape.schema", uses_generate=False, harm="silent", effect="replies have missing or malformed fields")
 def test_replies_fit_their_schema(exchanges: list[Reply]) -> None:
-    """Every reply is strict JSON that fits the schema of its route and dialect. Token ids are non-negative integers."""
+    """Every reply is strict JSON that fits the schema for its route and kind of server. Token ids are non-negative
+    integers."""
     for reply in exchanges:
         if problem := reply.problem:
             expect(reply, where=problem.path).that("reply", False, expected=problem.expected, observed=problem.observed)
@@ -24,7 +25,13 @@ def test_replies_fit_their_schema(exchanges: list[Reply]) -> None:
             expect(reply).equal("choices with token ids", observed=len(reply.completions), expected=len(reply.indexes))
 
 
-@clause("shape.vocabulary", needs=["model_facts"], uses_generate=False)
+@clause(
+    "shape.vocabulary",
+    needs=["model_facts"],
+    uses_generate=False,
+    harm="loud",
+    effect="replies contain token ids outside the model's vocabulary",
+)
 def test_ids_are_in_the_vocabulary(completions: list[Completion], target: Target) -> None:
     """Every generated id, and every alternative's id, lies inside the model's vocabulary."""
     assert target.model
@@ -34,7 +41,12 @@ def test_ids_are_in_the_vocabulary(completions: list[Completion], target: Target
             expect(completion).at_most("highest token id", observed=highest, limit=target.model.vocab_size - 1)
 
 
-@clause("shape.choices", uses_generate=False)
+@clause(
+    "shape.choices",
+    uses_generate=False,
+    harm="silent",
+    effect="replies lack some of their `n` choices, or number them wrongly",
+)
 def test_n_choices(replies: list[Reply]) -> None:
     """A request for `n` samples gets `n` choices, with the indexes 0 to n - 1."""
     for reply in replies:
@@ -42,9 +54,14 @@ def test_n_choices(replies: list[Reply]) -> None:
         expect(reply).equal("choice indexes", observed=sorted(reply.indexes), expected=expected)
 
 
-@clause("shape.usage", uses_generate=False)
+@clause(
+    "shape.usage",
+    uses_generate=False,
+    harm="cosmetic",
+    effect="`usage` does not match the number of tokens in the reply",
+)
 def test_usage_counts_the_tokens(replies: list[Reply], target: Target) -> None:
-    """Where the dialect has usage, it counts the prompt once and the tokens returned, summed over the choices."""
+    """On routes that return `usage`, it counts the prompt once, and the returned tokens of all choices."""
     for reply in replies:
         counted = reply.prompt_ids and len(reply.completions) == len(reply.indexes)
         if counted and (reply.usage or target.dialect.has_usage(reply.request.route)):
@@ -52,9 +69,11 @@ def test_usage_counts_the_tokens(replies: list[Reply], target: Target) -> None:
             expect(reply).equal("usage", observed=reply.usage, expected=Usage(prompt, generated, prompt + generated))
 
 
-@clause("shape.prompt-ids", uses_generate=False)
+@clause(
+    "shape.prompt-ids", uses_generate=False, harm="silent", effect="the prompt's token ids come back missing or changed"
+)
 def test_prompt_ids_come_back(replies: list[Reply], target: Target) -> None:
-    """Where the dialect returns the prompt's ids on request, they are there, and are the ids that were sent."""
+    """On routes that return the prompt's ids on request, they are there, and are the ids that were sent."""
     for reply in (each for each in replies if each.request.asks_for_prompt_ids):
         if reply.request.route == "chat" or not reply.request.prompt:
             expect(reply).that("prompt ids", bool(reply.echoed_prompt), expected="some", observed=reply.echoed_prompt)
@@ -62,7 +81,14 @@ def test_prompt_ids_come_back(replies: list[Reply], target: Target) -> None:
             expect(reply).equal("prompt ids", observed=reply.echoed_prompt, expected=reply.request.prompt)
 
 
-@clause("shape.routes-agree", cases=greedy_chats, tokens=60, needs=["chat", "alternatives", "greedy"])
+@clause(
+    "shape.routes-agree",
+    cases=greedy_chats,
+    tokens=60,
+    needs=["chat", "alternatives", "greedy"],
+    harm="silent",
+    effect="generate, completions and chat give different greedy tokens for the same prompt",
+)
 def test_routes_agree(server: Server, target: Target, case: Case) -> None:
     """Given chat's prompt ids, generate and completions pick the same greedy ids as chat, up to a near-tie."""
     chats = [chat for chat in server.complete(case) if chat.prompt_ids]

@@ -25,7 +25,12 @@ from vllm_conformance.wire.masks import outputs_with_masks
 from vllm_conformance.wire.traces import TRACE
 
 
-@clause("sampling.mask", needs=["sampling_mask"])
+@clause(
+    "sampling.mask",
+    needs=["sampling_mask"],
+    harm="silent",
+    effect="sampling masks are missing, malformed, or lack the sampled token",
+)
 def test_one_mask_per_token(replies: list[Reply]) -> None:
     """With `--return-sampling-mask`, generate gives one mask for each token, whole or streamed. A mask holds distinct
     ids, and the sampled token is one of them."""
@@ -34,16 +39,28 @@ def test_one_mask_per_token(replies: list[Reply]) -> None:
             masks.expect_a_mask_for_each_token(output, found)
 
 
-@clause("sampling.mask-logprobs", needs=["sampling_mask"])
+@clause(
+    "sampling.mask-logprobs",
+    needs=["sampling_mask"],
+    harm="silent",
+    effect="logprobs are not normalised over the sampling mask that comes with them",
+)
 def test_logprobs_are_normalised_over_the_mask(replies: list[Reply], target: Target) -> None:
-    """The logprobs are normalised over the mask: a listed token has one exactly if it is in the mask, and the mask's
-    probabilities add up to 1."""
+    """The logprobs are normalised over the sampling mask: a listed token has a real logprob exactly if it is in the
+    mask, and the probabilities of the mask's tokens add up to 1."""
     for output, found in masks.aligned(replies):
         if "logprob_token_ids" not in output.params:
             masks.expect_normalised(output, found, target)
 
 
-@clause("sampling.mask-exact", cases=masks.filtered, tokens=300, needs=["sampling_mask", "alternatives"])
+@clause(
+    "sampling.mask-exact",
+    cases=masks.filtered,
+    tokens=300,
+    needs=["sampling_mask", "alternatives"],
+    harm="silent",
+    effect="sampling masks do not hold exactly the tokens that the filters keep",
+)
 def test_a_mask_is_what_the_filters_keep(server: Server, target: Target, case: Case) -> None:
     """Up to ties, a mask holds just the tokens that `top_k`, `top_p`, `min_p`, `allowed_token_ids` and `min_tokens`
     keep, whether or not its request asks for logprobs."""
@@ -51,34 +68,61 @@ def test_a_mask_is_what_the_filters_keep(server: Server, target: Target, case: C
 
 
 @clause(
-    "errors.mask-needs-top-k", cases=masks.without_top_k, needs=["sampling_mask"], phase=Phase.INVALID, private=True
+    "errors.mask-needs-top-k",
+    cases=masks.without_top_k,
+    needs=["sampling_mask"],
+    phase=Phase.INVALID,
+    private=True,
+    harm="silent",
+    effect="a request without `top_k` is answered, though this server's masks need one",
 )
 def test_a_mask_server_refuses_with_a_reason(server: Server, target: Target, case: Case) -> None:
-    """A server that returns masks only under a `top_k` refuses a request without one, and chooses none itself."""
+    """A server that can return sampling masks only with `top_k` refuses a request without `top_k`. It does not pick a
+    value itself."""
     if not case:
         not_applicable("this server returns masks without a top_k too", irrelevant=True)
     expect_refused(server, target, case)
 
 
-@clause("logprobs.teacher", cases=teacher.short_prompts, tokens=100, needs=["teacher_scoring"])
+@clause(
+    "logprobs.teacher",
+    cases=teacher.short_prompts,
+    tokens=100,
+    needs=["teacher_scoring"],
+    harm="silent",
+    effect="teacher scores in `prompt_token_id_logprobs` are missing or wrong",
+)
 def test_teacher_scores(server: Server, target: Target, case: Case) -> None:
-    """`prompt_token_id_logprobs` has a row for each prompt token after `prompt_logprob_start`, and in it the prompt
-    logprobs of that row's `prompt_logprob_token_ids`, in their order. Padding scores minus infinity."""
+    """`prompt_token_id_logprobs` has a row for each prompt token after `prompt_logprob_start`. A row holds the logprobs
+    of the ids that `prompt_logprob_token_ids` lists for that position, in the same order. Padding is minus infinity."""
     expect_teacher_scores(server, target, case, lambda asked, _: server.send([*map(cold, asked)]))
 
 
-@clause("logprobs.teacher-cached", cases=teacher.cached_prompts, needs=["teacher_scoring", "prefix_cache"], quiet=True)
+@clause(
+    "logprobs.teacher-cached",
+    cases=teacher.cached_prompts,
+    needs=["teacher_scoring", "prefix_cache"],
+    quiet=True,
+    harm="silent",
+    effect="teacher scores are missing or wrong when the prompt is cached",
+)
 def test_teacher_scores_of_a_cached_prompt(server: Server, target: Target, case: Case) -> None:
-    """The same holds for a prompt that is in the prefix cache, whether the rows start inside the cached part or after
-    it."""
+    """`prompt_token_id_logprobs` is also right for a prompt that is in the prefix cache, whether its rows start inside
+    the cached part or after it."""
     expect_teacher_scores(server, target, case, lambda asked, earlier: send_warm(server, asked, earlier))
 
 
 @clause(
-    "logprobs.teacher-chunked", cases=teacher.chunked_prompts, needs=["teacher_scoring", "chunked_prefill"], quiet=True
+    "logprobs.teacher-chunked",
+    cases=teacher.chunked_prompts,
+    needs=["teacher_scoring", "chunked_prefill"],
+    quiet=True,
+    harm="silent",
+    effect="teacher scores are missing or wrong when prefill is chunked",
 )
 def test_teacher_scores_across_chunks(server: Server, target: Target, case: Case) -> None:
-    """The same holds for a prompt whose prefill is cut into chunks, wherever the rows start."""
+    """`prompt_token_id_logprobs` is also right for a prompt whose prefill is cut into chunks, wherever its rows
+    start."""
 
     def each_alone(asked: list[Request], _: Request) -> list[Reply]:
         """A neighbour would move the cut."""
@@ -87,7 +131,14 @@ def test_teacher_scores_across_chunks(server: Server, target: Target, case: Case
     expect_teacher_scores(server, target, case, each_alone)
 
 
-@clause("sampling.trace", cases=traces.overruling, tokens=100, needs=["trace_replay"])
+@clause(
+    "sampling.trace",
+    cases=traces.overruling,
+    tokens=100,
+    needs=["trace_replay"],
+    harm="silent",
+    effect="outputs do not follow `trace_decode_token_ids`",
+)
 def test_the_output_is_the_trace(server: Server, case: Case) -> None:
     """With `trace_decode_token_ids`, the output is that trace, up to `max_tokens`, with finish reason `length`. No
     filter, EOS or stop changes it."""
@@ -97,15 +148,30 @@ def test_the_output_is_the_trace(server: Server, case: Case) -> None:
             expect_ending(output, tokens=len(due), reason="length")
 
 
-@clause("logprobs.trace", cases=traces.neutral, tokens=100, needs=["trace_replay", "unfiltered", "prompt_logprobs"])
+@clause(
+    "logprobs.trace",
+    cases=traces.neutral,
+    tokens=100,
+    needs=["trace_replay", "unfiltered", "prompt_logprobs"],
+    harm="silent",
+    effect="the tokens of a replayed trace have the wrong logprobs",
+)
 def test_a_trace_has_the_models_logprobs(server: Server, target: Target, case: Case) -> None:
     """A replayed token and its alternatives have the logprobs that they get when the trace is scored as a prompt."""
     expect_rescored(server, target, [each for each in server.complete(case) if each.token_ids == each.params[TRACE]])
 
 
-@clause("isolation.trace", cases=traces.with_neighbours, needs=["trace_replay", "alternatives"], quiet=True)
+@clause(
+    "isolation.trace",
+    cases=traces.with_neighbours,
+    needs=["trace_replay", "alternatives"],
+    quiet=True,
+    harm="silent",
+    effect="replaying a trace changes the answers of other requests",
+)
 def test_a_trace_stays_in_its_request(server: Server, target: Target, case: Case) -> None:
-    """A request without a trace gets the same answer before a batch of traces, beside it, and after it in its slots."""
+    """A request without a trace gets the same answer before, during and after a batch of requests with
+    `trace_decode_token_ids`."""
     replays, others = [each for each in case if TRACE in each.params], [x for x in case if TRACE not in x.params]
     before = server.send(others)
     beside = server.send(replays + others)[len(replays) :]

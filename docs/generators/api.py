@@ -19,7 +19,7 @@ API = {
 }
 MEMBERS = {
     "Report": "verdict findings problems notes audit",
-    "Finding": "clause subject cause likely_cause rollouts expected observed",
+    "Finding": "clause subject harm effect cause likely_cause rollouts expected observed",
     "Phase": "PARALLEL QUIET DISRUPTIVE INVALID LETHAL",
     "Expectation": "equal at_most at_least that",
     "Reply": "request exchange readable answer completions only prompt_ids prompt_positions usage cached_tokens"
@@ -74,8 +74,14 @@ def page() -> str:
     package = griffe.load("vllm_conformance", search_paths=[SOURCES])
     parts = [
         "# Python API",
-        "Made from the code by `python docs/generate.py api`. Import each name from `vllm_conformance` itself,\n"
-        "since the modules below it may move. [Your own clauses](own-clauses.md) shows them in use.",
+        "These names let you write clauses of your own, and audit saved rollouts from Python. Start with the example\n"
+        "in [Your own clauses](own-clauses.md), and look details up here. Import each name from `vllm_conformance`\n"
+        "itself, since the modules below it may move.",
+        "A *clause* is one rule that a server must keep, and a *finding* reports one way in which it was broken. A\n"
+        "*scenario* is a clause that sends its own requests, one *case* at a time. A *reply rule* sends nothing, and\n"
+        "checks the replies to the run's other requests. The *target* holds what is known about the server, and the\n"
+        "*reference* is the same model, run in transformers.",
+        "`python docs/generate.py` makes this page from the docstrings.",
     ]
     for heading, names in API.items():
         parts += [f"## {heading}", *(part for name in names.split() for part in api_entry(package[name].final_target))]

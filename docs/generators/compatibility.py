@@ -30,14 +30,20 @@ def page(reports: list[Report]) -> str:
                 )
     parts = [
         "# Compatibility",
-        "Made by `python docs/generate.py compatibility RUN...` from one real quick run on each release, with\n"
-        f"`{started[0].settings['model']['name']}` on a CPU and `--variant tools --weights auto`. "
+        "This page shows how each vLLM release fared in one real quick run on a CPU, with the small test model\n"
+        f"`{started[0].settings['model']['name']}` and `--variant tools --weights auto`. "
         "[Measurements](measurements.md) names the builds.\n"
-        "An intermittent [known fault](known-faults.md) shows only where its run met it.",
+        "`python docs/generate.py compatibility RUN...` makes the page from those runs.",
+        "## Clauses",
+        "Each cell counts the [clauses](clauses.md) of one family. `known` means that a clause met a\n"
+        "[known fault](known-faults.md) of that release. An intermittent fault is counted only if the run met it.",
         *(f"{each.settings['vllm']} does not start: {each.problems[0]}" for each in reports if not each.server),
         table(["Family", *names], families),
-        "n/a: no clause of the family applies to this model, build and profile. Routing needs an MoE, and on a\n"
-        "CPU 0.30. Rollouts need `--profile deep`, and [adapters](weights.md) a server with LoRA.",
+        "`n/a` means that no clause of the family applied to this run. `routing.` needs a mixture-of-experts model\n"
+        "and, on a CPU, vLLM 0.30. `rollout.` needs `--profile deep`, and `adapters.` needs a server with LoRA.",
+        "## Clients",
+        "Each cell says how a trainer or tool fares, by the contract that this suite ships for it. **raises** means\n"
+        "that it crashes, and **silent** that it goes on with wrong data. The list below the table says why.",
         table(["Client", *names], [[each[0].name, *map(client_cell, each)] for each in by_client]),
         "\n".join(f"- {cause} ({', '.join(releases)})." for cause, releases in causes.items()),
     ]

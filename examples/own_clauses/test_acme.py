@@ -18,7 +18,7 @@ from vllm_conformance import (
 )
 
 
-@clause("acme.never-empty")
+@clause("acme.never-empty", harm="loud", effect="outputs can be empty, which crashes our loss")
 def test_never_empty(completions: list[Completion]) -> None:
     """Every output has at least one token, since our loss divides by its length."""
     for completion in completions:
@@ -32,7 +32,13 @@ def paused_rollouts(draw: st.DrawFn, target: Target) -> Steps:
     return [Step.begin(Request("generate", [opener.id], forced)), Step.pause("keep"), Step.resume()]
 
 
-@clause("acme.pause-keeps-rollouts", cases=paused_rollouts, phase=Phase.DISRUPTIVE)
+@clause(
+    "acme.pause-keeps-rollouts",
+    cases=paused_rollouts,
+    phase=Phase.DISRUPTIVE,
+    harm="silent",
+    effect="a pause cuts running rollouts short",
+)
 def test_a_pause_keeps_rollouts(server: Server, target: Target, case: Steps) -> None:
     """A rollout that is running when we pause the server still gets all its tokens."""
     if replies := play(server, target, case):

@@ -51,6 +51,7 @@ from vllm_conformance.runner.arguments import (
     add_server_options,
     add_suite_option,
 )
+from vllm_conformance.runner.older_runs import add_missing_harm
 from vllm_conformance.runner.session import DEFAULT_WORKERS, run_suites
 from vllm_conformance.runner.suites import all_clauses, load_suites
 from vllm_conformance.servers.gpus import free_gpus, gpu_count
@@ -325,6 +326,8 @@ def _upgrade(arguments: argparse.Namespace) -> int:
 def _diff(arguments: argparse.Namespace) -> int:
     """Compare two stored runs, or two audits, as `upgrade` compares its two servers. It needs no server."""
     runs, own = [StoredRun.open(arguments.before), StoredRun.open(arguments.after)], load_suites(arguments.suites)
+    for run in runs:
+        add_missing_harm(run.report)
     stored = [clause.id for run in runs for clause in run.report.clauses]
     clients = (
         resolve_clients(arguments.client, [*stored, *(each.id for each in all_clauses(own))])
@@ -394,11 +397,12 @@ def _matrix(arguments: argparse.Namespace) -> int:
 
 
 def _clauses(arguments: argparse.Namespace) -> int:
-    """List the clauses and their rules."""
+    """List the clauses. Each has its id, its harm (silent, loud or cosmetic) and its rule."""
     clauses = in_listing_order([*all_clauses(load_suites(arguments.suites)), *map(client_clause, shipped())])
-    rules = {clause.id: clause.rule for clause in clauses} | {each.id: each.rule() for each in INSPECTORS}
-    width = max(map(len, rules)) + 2
+    clauses += [each.clause() for each in INSPECTORS]
+    width = max(len(each.id) for each in clauses)
     columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    for name, rule in rules.items():
-        print(textwrap.fill(rule, columns, initial_indent=name.ljust(width), subsequent_indent=" " * width))
+    for each in clauses:
+        start = f"{each.id:{width}}  {each.harm or '-':8}  "
+        print(textwrap.fill(each.rule, columns, initial_indent=start, subsequent_indent=" " * len(start)))
     return 0

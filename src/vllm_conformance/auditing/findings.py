@@ -7,8 +7,11 @@ from typing import Any
 
 from vllm_conformance.auditing.inspection import Conclusion, Inspector
 from vllm_conformance.auditing.spool import Spool
+from vllm_conformance.contract.clause import Clause
+from vllm_conformance.contract.consequences import with_harm
 from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.judging.judge import Judgement
+from vllm_conformance.results.merge import fold_into
 from vllm_conformance.results.report import ClauseResult, Finding, Outcome
 
 _MOST_PLACES, _MOST_PLACES_TOLD = 10_000, 5
@@ -17,14 +20,14 @@ _BROKEN_BY = {"logprobs.range": ("logprobs-mode", "offset"), "logprobs.one-per-t
 
 
 def judgement_of(inspector: Inspector, conclusion: Conclusion) -> Judgement:
-    return judgement_on(inspector.id, inspector.rule(), conclusion)
+    return judgement_on(inspector.clause(), conclusion)
 
 
-def judgement_on(clause_id: str, rule: str, conclusion: Conclusion) -> Judgement:
+def judgement_on(clause: Clause, conclusion: Conclusion) -> Judgement:
     findings = [
         Finding(
-            clause_id,
-            rule,
+            clause.id,
+            clause.rule,
             fault.subject,
             fault.expected,
             fault.observed,
@@ -40,11 +43,12 @@ def judgement_on(clause_id: str, rule: str, conclusion: Conclusion) -> Judgement
     outcome: Outcome = "fail" if findings else "pass" if conclusion.checked else "not-applicable"
     reason = findings[0].likely_cause if findings else None if conclusion.checked else conclusion.not_applicable
     result = ClauseResult(
-        clause_id, rule, outcome, reason, {"rollouts": conclusion.checked} if conclusion.checked else {}
+        clause.id, clause.rule, outcome, reason, {"rollouts": conclusion.checked} if conclusion.checked else {}
     )
     result.irrelevant = isinstance(reason, Irrelevant) if outcome == "not-applicable" else None
     result.faults = {each.key: [] for each in findings}
-    return Judgement(result, findings, notes=list(conclusion.notes))
+    result.harm, result.effect = clause.harm, clause.effect
+    return Judgement(result, [with_harm(each, clause) for each in findings], notes=list(conclusion.notes))
 
 
 def told_once(findings: Iterable[Finding]) -> list[Finding]:
@@ -57,8 +61,7 @@ def told_once(findings: Iterable[Finding]) -> list[Finding]:
             kept.append(replace(finding, also_breaks=[]))
             continue
         first.seen_in = list(dict.fromkeys([*first.seen_in, *finding.seen_in]))
-        if finding.clause not in (first.clause, *first.also_breaks):
-            first.also_breaks.append(finding.clause)
+        fold_into(first, finding)
     return sorted(kept, key=lambda each: -len(each.seen_in))
 
 

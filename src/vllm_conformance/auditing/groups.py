@@ -49,6 +49,7 @@ class Groups(Inspector):
     tokens, far more than their own probabilities allow."""
 
     id = "audit.groups"
+    effect = "rollouts of one prompt copy each other instead of being independent samples"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from vllm_conformance.auditing.options import AuditOptions
+from vllm_conformance.contract.clause import Clause, Phase
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
 from vllm_conformance.reference.explaining.explainer import Blame
 from vllm_conformance.reference.scored import Scored
 from vllm_conformance.results.causes import Cause
+from vllm_conformance.results.harm import Harm
 from vllm_conformance.rollout_files.rollout import Rollout
 from vllm_conformance.wire.completion import Completion
 
@@ -77,6 +79,9 @@ class Inspector:
     """A clause of an audit. Its docstring is the rule. It keeps little of each rollout: there may be millions."""
 
     id: ClassVar[str]
+    effect: ClassVar[str]
+    harm: ClassVar[Harm] = "silent"
+    """A rollout that was saved has raised no error."""
 
     def __init__(self, target: Target, options: AuditOptions, labels: Sequence[str | int]) -> None:
         """`labels` has each rollout's id or line number, by `nth`, as soon as it has been read."""
@@ -94,3 +99,7 @@ class Inspector:
     @classmethod
     def rule(cls) -> str:
         return " ".join((cls.__doc__ or "").split())
+
+    @classmethod
+    def clause(cls) -> Clause:
+        return Clause(cls.id, cls.rule(), Phase.RECORDING, None, 0, (), harm=cls.harm, effect=cls.effect)

@@ -58,6 +58,7 @@ class EngineLogprobs(_Logprobs):
     logprobs mode and at the stated settings. With `--max-kl`, the KL from the reference is at most that."""
 
     id = "audit.logprobs"
+    effect = "the engine's logprobs differ from those that transformers computes for the same tokens"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -132,6 +133,7 @@ class TrainerLogprobs(_Logprobs):
     after the temperature if the engine's are stated to be."""
 
     id = "audit.trainer"
+    effect = "the trainer's logprobs differ from those that transformers computes for the same tokens"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

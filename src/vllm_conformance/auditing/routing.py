@@ -44,6 +44,7 @@ class SavedRouting(Inspector):
     tokens, up to near-ties, and replaying them does not take the reference further from the engine's logprobs."""
 
     id = "audit.routing"
+    effect = "the saved `routed_experts` are not the experts that served these tokens"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

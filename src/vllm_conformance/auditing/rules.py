@@ -142,7 +142,7 @@ class ReplyRules:
                 notes.append(f"{self._routed:,} of the rollouts have routed_experts, but {absent}. Check --model.")
                 absent = f"{absent}, yet rollouts have routed_experts; check --model"
             conclusion = Conclusion(ledger.judged, faults, absent or f"no rollout has {rule.needs}", notes)
-            judgements.append(judgement_on(clause.id, clause.rule, conclusion))
+            judgements.append(judgement_on(clause, conclusion))
         return judgements
 
     def _wrong_endings(self, excused: set[int]) -> Iterator[tuple[tuple[str, str], set[int]]]:

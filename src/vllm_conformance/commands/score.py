@@ -17,6 +17,7 @@ from vllm_conformance.reference.reference import Reference, absent_features
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.merge import merge_findings, point_to_findings
 from vllm_conformance.results.report import GUARDS, Report
+from vllm_conformance.runner.older_runs import add_missing_harm
 from vllm_conformance.runner.suites import clause_bodies, load_suites
 from vllm_conformance.servers.catalog import ModelEntry, resolve_model
 from vllm_conformance.servers.model_facts import load_model_facts
@@ -43,6 +44,7 @@ def score_run(
     folder, report = run.folder, run.report
     if device == "off":
         raise ConformanceError("score is the reference pass, so --reference cannot be off.")
+    add_missing_harm(report)
     baseline = _baseline(report, folder)
     entry = resolve_model(model, models_file) if model else recorded_entry(report, models_file)
     # The guards that use the model's facts may have had none in the run.

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from enum import IntEnum
@@ -89,6 +89,13 @@ class Clause:
     harm: Harm | None = None
     effect: str | None = None
     """What a user would meet if it broke, as in "outputs run past their stop id"."""
+    harm_by_subject: Mapping[str, tuple[Harm, str]] = field(default_factory=dict, compare=False)
+    """The harm and effect of those of its checks that differ from the rest."""
+
+    @property
+    def is_ours(self) -> bool:
+        """The clauses of clients and of the audit have no site."""
+        return self.site is None or self.site.file.resolve().parent == SUITES
 
     @property
     def all_needs(self) -> tuple[Feature, ...]:
@@ -160,6 +167,7 @@ def clause(
     fed_by: Sequence[str] = (),
     harm: Harm | None = None,
     effect: str | None = None,
+    harm_by_subject: Mapping[str, tuple[Harm, str]] | None = None,
 ) -> Callable[[Body], Body]:
     """Marks a function as a clause. Its docstring is the rule, and its id has the form `family.name`.
 
@@ -175,6 +183,12 @@ def clause(
     Either kind may take `target`. Without a feature that it `needs`, it is `not-applicable`. Without one that is its
     `evidence` it runs and can fail, but is `not-applicable` where it would pass. One that also works on a server that
     has chat alone says `uses_generate=False`.
+
+    `harm` and `effect` are optional, and say what a failure does to a user. `harm` is `"silent"` (wrong training data
+    with no error), `"loud"` (an error or a crash) or `"cosmetic"` (nothing that a trainer uses changes). It sets the
+    order of the findings, and never the verdict. `effect` is a few words that can follow "Do not train on this
+    server:", such as `"outputs run past their stop id"`. If one check differs from the rest, give it its own pair
+    under its subject: `harm_by_subject={"usage": ("cosmetic", "usage is miscounted")}`.
     """
     if not isinstance(clause_id, str):
         raise TypeError('@clause needs an id, as in @clause("acme.no-padding")')
@@ -199,6 +213,7 @@ def clause(
             fed_by=tuple(fed_by),
             harm=harm,
             effect=effect,
+            harm_by_subject=harm_by_subject or {},
         ),
     )
 

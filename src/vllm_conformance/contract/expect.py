@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_conformance.contract.consequences import MALFORMED, field_at
 from vllm_conformance.contract.irrelevant import Irrelevant, irrelevant_if
 from vllm_conformance.results.causes import Cause
 from vllm_conformance.results.report import KnownFault
@@ -17,6 +18,7 @@ from vllm_conformance.wire.cases import AnyCase
 from vllm_conformance.wire.completion import Completion, Reply
 from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.own_lines import line_of
+from vllm_conformance.wire.schemas import is_cosmetic
 from vllm_conformance.wire.table import Flags
 
 _SHOWN_CHARACTERS = 240
@@ -46,6 +48,11 @@ class Violation:
     @property
     def size(self) -> int:
         return sum(len(json.dumps(exchange.request)) for exchange in self.exchanges)
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """A finding shows its lowest: the smallest, though a cosmetic field must not stand for one that matters."""
+        return self.subject == MALFORMED and is_cosmetic(field_at(self.where)), self.size
 
 
 @dataclass
@@ -106,7 +113,7 @@ class Ledger:
             symptom = self.symptoms.setdefault(key, theirs)
             symptom.exchange_ids |= theirs.exchange_ids
             symptom.paths |= theirs.paths
-            symptom.smallest = min(symptom.smallest, theirs.smallest, key=lambda each: each.size)
+            symptom.smallest = min(symptom.smallest, theirs.smallest, key=lambda each: each.rank)
 
     def note_use(self, limit: str, share: float) -> None:
         self.tolerance_used[limit] = max(round(min(_MOST_SHARE, share), 3), self.tolerance_used.get(limit, 0.0))
@@ -121,7 +128,7 @@ class Ledger:
         symptom = self.symptoms.setdefault((violation.subject, known_fault), Symptom(violation, known_fault))
         symptom.exchange_ids.add(first.id)
         symptom.paths.update(exchange.path for exchange in violation.exchanges)
-        if violation.size < symptom.smallest.size:
+        if violation.rank < symptom.smallest.rank:
             symptom.smallest = violation
         if known_fault is None:
             self.failures += 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 
+from vllm_conformance.contract.consequences import client_effect
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.assess import assess
 from vllm_conformance.judging.clients.contract import Contract
@@ -14,6 +15,7 @@ from vllm_conformance.judging.waivers import apply_waivers, waiver_for
 from vllm_conformance.results.age import hand_on
 from vllm_conformance.results.answer import answer_of
 from vllm_conformance.results.changes import Changes
+from vllm_conformance.results.harm import gravity
 from vllm_conformance.results.report import (
     AS_IN_THE_BASELINE,
     EDITION,
@@ -127,6 +129,9 @@ def _settle_clause(client: ClientResult, report: Report) -> None:
             clause.faults = {breach.assumption: [] for breach in client.breaches}
             clause.see = [breach.clause for breach in client.breaches if breach.clause]
             clause.reason = None if client.status == "works" else str([*client.breaches, *client.unchecked][0])
+            if client.breaches:
+                worst = min((breach.harm for breach in client.breaches), key=gravity)
+                clause.harm, clause.effect = worst, client_effect(client.name, worst)
 
 
 def _excuse_what_the_baseline_had(report: Report, baseline: StoredRun, clients: Sequence[ClientResult]) -> None:

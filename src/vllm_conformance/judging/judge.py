@@ -14,6 +14,7 @@ import msgspec
 import pytest
 
 from vllm_conformance.contract.clause import DECLARATIONS, Clause
+from vllm_conformance.contract.consequences import with_harm
 from vllm_conformance.contract.expect import Ledger, Symptom, recording_into, shown
 from vllm_conformance.contract.irrelevant import Irrelevant
 from vllm_conformance.contract.target import Target
@@ -125,6 +126,12 @@ class Judge:
         return [self.judge(clause, body, arguments(clause, body)) for clause, body in rules.items()]
 
     def judge(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:
+        judgement = self._judgement(clause, body, arguments)
+        judgement.result.harm, judgement.result.effect = clause.harm, clause.effect
+        judgement.findings = [with_harm(finding, clause) for finding in judgement.findings]
+        return judgement
+
+    def _judgement(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:
         if reason := self.target.why_without(clause.all_needs):
             return Judgement(_not_applicable(clause, reason))
         if "reference" in clause.needs and self.reference is None:

@@ -16,6 +16,9 @@ from vllm_conformance.yaml_file import load_yaml
 FILES = sorted((FIXTURES / "known_faults").glob("*.yaml"))
 
 _FUTURE_RELEASE = Version("9999")
+OLDEST_RELEASE = "0.20"
+"""A range that starts here has no known start."""
+_EVERYWHERE = "No vLLM release is known to be free of this fault."
 
 
 @cache
@@ -36,5 +39,29 @@ def recognise(violation: Violation, target: Target) -> KnownFault | None:
     for fault in candidates:
         reply = target.dialect.read(violation.exchanges[0])
         if reply.request.label in fault["routes"] and SYMPTOMS[fault["id"]](reply, violation, target):
-            return KnownFault(fault["id"], fault["title"], fault["releases"], fault.get("upstream"))
+            return known_fault(fault["id"])
     return None
+
+
+@cache
+def known_fault(fault_id: str) -> KnownFault:
+    fault = faults()[fault_id]
+    bounds = {each.operator: each.version for each in SpecifierSet(fault["releases"])}
+    fixed_in = None if "outlook" in fault else bounds.get("<")
+    return KnownFault(
+        fault_id,
+        fault["title"],
+        fault["releases"],
+        fault.get("upstream"),
+        workaround=fault["workaround"],
+        fixed_in=fixed_in,
+        harm=fault["harm"],
+        outlook=fault.get("outlook") or _outlook(bounds.get(">=", OLDEST_RELEASE), fixed_in),
+    )
+
+
+def _outlook(began_in: str, fixed_in: str | None) -> str:
+    if Version(began_in) <= Version(OLDEST_RELEASE):
+        return f"vLLM {fixed_in} is the first release without this fault." if fixed_in else _EVERYWHERE
+    ending = f"is fixed in {fixed_in}" if fixed_in else "no later release has fixed it"
+    return f"This fault began in vLLM {began_in}, and {ending}."

@@ -89,7 +89,8 @@ class Tally:
         only = names_in(self.options.only)
         incidental = clause.id in self.filtered_out or (bool(only) and only.isdisjoint([clause.id, clause.family]))
         if clause.id not in self.judgements:
-            return ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY, incidental=incidental)
+            unjudged = ClauseResult(clause.id, clause.rule, "not-run", STOPPED_EARLY, incidental=incidental)
+            return replace(unjudged, harm=clause.harm, effect=clause.effect)
         required = not self._missing_requirements().keys().isdisjoint(clause.all_needs)
         required |= clause.family == "client" or self.options.replay is not None
         result = self.judgements[clause.id].result

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
 
+from vllm_conformance.results.harm import gravity
 from vllm_conformance.results.report import ClauseResult, Finding
 
 
@@ -11,13 +12,22 @@ def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Folds a finding into one of the same known fault, or of the same family that covers all its exchanges.
     Other families' rules see the rollouts too, so there the same subject is enough."""
     kept: list[Finding] = []
-    for finding in sorted(findings, key=lambda each: (each.outcome == "known", -len(each.seen_in))):
+    order = sorted(findings, key=lambda each: (each.outcome == "known", -len(each.seen_in), each.harm == "cosmetic"))
+    for finding in order:
         first = next((other for other in kept if _explains(other, finding)), None)
         if first is None:
             kept.append(replace(finding, also_breaks=list(finding.also_breaks)))
-        elif finding.clause not in (first.clause, *first.also_breaks):
-            first.also_breaks.append(finding.clause)
+        else:
+            fold_into(first, finding)
     return kept
+
+
+def fold_into(first: Finding, other: Finding) -> None:
+    """It takes the other's harm if that is graver, so that no fault hides behind a milder sign of it."""
+    if other.clause not in (first.clause, *first.also_breaks):
+        first.also_breaks.append(other.clause)
+    if gravity(other.harm) < gravity(first.harm):
+        first.harm, first.effect = other.harm, other.effect
 
 
 def _explains(first: Finding, second: Finding) -> bool:

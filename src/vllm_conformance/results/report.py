@@ -115,7 +115,7 @@ class Finding:
     harm: Harm | None = None
     """`silent` for silently wrong data, `loud` for an error, or `cosmetic`."""
     effect: str | None = None
-    """What a user would meet. It and `harm` are its known fault's, or else its clause's. Older runs lack them."""
+    """What a user would meet, in a few words. Older runs lack it and `harm`."""
 
     @property
     def outcome(self) -> Outcome:

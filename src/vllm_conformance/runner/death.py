@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from vllm_conformance.contract.consequences import with_harm
 from vllm_conformance.judging.judge import evidence_of
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import LOST_SERVER, ClauseResult, Finding, Report
@@ -18,11 +19,11 @@ def add_death(report: Report, folder: RunFolder, url: str, has_key: bool) -> Non
     loss = next((problem for problem in report.problems if problem.startswith(LOSSES)), None)
     if loss is None or not (suspects := in_flight(read_exchanges(folder.exchanges))):
         return
-    rule = next(clause.rule for clause in all_clauses() if clause.id == _CLAUSE)
+    clause = next(each for each in all_clauses() if each.id == _CLAUSE)
     senders = ", ".join(dict.fromkeys(each.sender for each in suspects))
     finding = Finding(
         _CLAUSE,
-        rule,
+        clause.rule,
         LOST_SERVER,
         expected="alive",
         observed=loss,
@@ -31,10 +32,11 @@ def add_death(report: Report, folder: RunFolder, url: str, has_key: bool) -> Non
         seen_in=[each.id for each in suspects],
         judged=report.requests,
     )
-    report.findings.insert(0, finding)
+    report.findings.insert(0, with_harm(finding, clause))
     result = next((each for each in report.clauses if each.id == _CLAUSE), None)
     if result is None:
-        report.clauses.insert(0, result := ClauseResult(_CLAUSE, rule, "not-run"))
+        result = ClauseResult(_CLAUSE, clause.rule, "not-run", harm=clause.harm, effect=clause.effect)
+        report.clauses.insert(0, result)
     if result.outcome in ("pass", "not-run"):
         result.outcome, result.reason = "not-run", "the server was lost with requests in flight"
 

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import get_args
@@ -11,6 +11,7 @@ from vllm_conformance.contract.clause import Clause, Declaration
 from vllm_conformance.contract.target import Feature
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.watch import VIEWS, Body, arguments_of
+from vllm_conformance.results.harm import Harm
 
 _ID = re.compile(r"[a-z0-9][a-z0-9_-]*(\.[a-z0-9_-]+)+")
 _LONGEST_ID = 100  # It names files.
@@ -39,7 +40,7 @@ def require_none_lost(declared: Iterable[Declaration], files: Container[Path], f
 
 def require_sound(declaration: Declaration) -> None:
     clause, body = declaration.clause, declaration.body
-    if problem := _wrong_with_the_mark(clause) or _wrong_with_the_body(clause, body):
+    if problem := _wrong_with_the_mark(clause) or _wrong_with_the_harm(clause) or _wrong_with_the_body(clause, body):
         raise ConformanceError(f"{declaration.place}: {clause.id}: {problem}")
 
 
@@ -57,6 +58,20 @@ def _wrong_with_the_mark(clause: Clause) -> str | None:
         return f'`needs` takes a list of features, such as ["chat"], and {unknown!r} is none.{hint}'
     if not (clause.cases is None or callable(clause.cases)):
         return "`cases` takes a function from the target to a strategy, such as `lambda target: st.just([request])`."
+    return None
+
+
+def _wrong_with_the_harm(clause: Clause) -> str | None:
+    others = clause.harm_by_subject
+    if not (
+        isinstance(others, Mapping) and all(isinstance(each, tuple) and len(each) == 2 for each in others.values())
+    ):
+        return '`harm_by_subject` takes a harm and an effect for each subject: {"usage": ("cosmetic", "usage is off")}.'
+    for harm, effect in [(clause.harm, clause.effect), *others.values()]:
+        if harm not in (None, *get_args(Harm)):
+            return f'`harm` is "silent", "loud" or "cosmetic", not {harm!r}.'
+        if effect is not None and not (isinstance(effect, str) and effect.strip() and effect.isprintable()):
+            return f'`effect` takes a few words on one line, such as "outputs run past their stop id", not {effect!r}.'
     return None
 
 

@@ -12,7 +12,7 @@ from vllm_conformance.wire.exchange import Exchange
 from vllm_conformance.wire.logprobs import read_logprobs, read_prompt_logprobs
 from vllm_conformance.wire.own_lines import LINE_HEADER
 from vllm_conformance.wire.request import PATHS, Request, Route
-from vllm_conformance.wire.schemas import SchemaProblem, check_all
+from vllm_conformance.wire.schemas import SchemaProblem, check_reply
 from vllm_conformance.wire.slices import abridged, read_in_slices
 from vllm_conformance.wire.stream import Stream
 from vllm_conformance.wire.table import Table
@@ -101,7 +101,7 @@ class Dialect:
             parts = stream.chunks if stream else [strict_json.loads(exchange.response)]
         except ValueError as error:
             return Reply(exchange, request, SchemaProblem("the body", "valid JSON", str(error)))
-        found = check_all(schema, parts)
+        found = check_reply(schema, parts)
         if isinstance(found, SchemaProblem):
             return Reply(exchange, request, found)
         document = stream.joined() if stream else parts[0]

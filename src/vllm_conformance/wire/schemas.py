@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -39,6 +40,11 @@ _BOUNDS = {
     "pattern": "a string matching {}",
 }
 
+_COSMETIC = {"id", "request_id", "object", "created", "model", "usage", "metrics", "service_tier", "system_fingerprint"}
+"""The top-level fields of a reply that no trainer makes training data from."""
+_ESSENTIALS = " without its cosmetic fields"
+"""After a schema's name, it names another schema."""
+
 
 @dataclass(frozen=True)
 class SchemaProblem:
@@ -47,6 +53,10 @@ class SchemaProblem:
     path: str
     expected: str
     observed: str
+
+
+def is_cosmetic(path: str) -> bool:
+    return re.split(r"[.\[]", path)[0] in _COSMETIC
 
 
 def first_problem(name: str, document: Any) -> SchemaProblem | None:
@@ -76,6 +86,15 @@ def check_all(name: str, documents: list[Any]) -> SchemaProblem | frozenset[str]
     return frozenset(_Survey.of(name, documents).unknown)
 
 
+def check_reply(name: str, parts: list[Any]) -> SchemaProblem | frozenset[str]:
+    """As `check_all`, but a problem in a cosmetic field does not hide a later one that matters."""
+    found = check_all(name, parts)
+    if isinstance(found, SchemaProblem) and is_cosmetic(found.path):
+        graver = check_all(name + _ESSENTIALS, parts)
+        return graver if isinstance(graver, SchemaProblem) else found
+    return found
+
+
 def _plainly_sound(name: str, documents: list[Any]) -> frozenset[str] | None:
     with suppress(ValueError):  # a lone surrogate
         if all(map(_compiled(name).is_valid, documents)) and not (survey := _Survey.of(name, documents)).in_doubt:
@@ -91,8 +110,18 @@ def _compiled(name: str) -> jsonschema_rs.Draft202012Validator:
 @cache
 def load(name: str) -> Schema:
     """The schema `name` with its references inlined, which spares a lookup for each value validated. Read-only."""
+    if name.endswith(_ESSENTIALS):
+        return _essentials(load(name.removesuffix(_ESSENTIALS)))
     schema: Schema = _inline(_read(f"{name}.schema.json"), f"{name}.schema.json")
     return schema
+
+
+def _essentials(schema: Schema) -> Schema:
+    kept = schema | {key: _essentials(schema[key]) for key in ("then", "else") if key in schema}
+    kept |= {key: [*map(_essentials, schema[key])] for key in ("allOf", "anyOf") if key in schema}
+    kept["required"] = [name for name in schema.get("required", ()) if name not in _COSMETIC]
+    kept["properties"] = {name: {} if name in _COSMETIC else its for name, its in schema.get("properties", {}).items()}
+    return kept
 
 
 def applicable(schemas: Iterable[Schema], value: Any) -> list[Schema]:

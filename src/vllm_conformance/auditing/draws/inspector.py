@@ -20,6 +20,7 @@ class Draws(Inspector):
     and no other filter. A greedy rollout takes the best token."""
 
     id = "audit.draws"
+    effect = "tokens were not sampled with the stated temperature and filters"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

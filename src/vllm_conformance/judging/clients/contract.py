@@ -13,6 +13,7 @@ import msgspec
 from hypothesis.strategies import just
 
 from vllm_conformance.contract.clause import Clause, Phase
+from vllm_conformance.contract.consequences import client_effect
 from vllm_conformance.contract.target import Feature, Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.body import check_placeholders, filled, settle_body
@@ -27,6 +28,7 @@ from vllm_conformance.judging.clients.references import (
 )
 from vllm_conformance.judging.known_faults import faults
 from vllm_conformance.resources import FIXTURES, SCHEMAS
+from vllm_conformance.results.harm import Harm
 from vllm_conformance.results.report import GUARDS as GUARDS
 from vllm_conformance.results.report import Breaks, client_id
 from vllm_conformance.wire.address import API_KEY_VARIABLE
@@ -240,6 +242,11 @@ def _mistyped(path: str, body: Mapping[str, Any]) -> list[str]:
 def client_clause(contract: Contract, named: bool = True) -> Clause:
     """One that was not named is traffic, which lets the report say how it fares."""
     params = (Request.from_body(call.path, call.body or {}).params for call in contract.calls)
+    reads = [read for call in contract.calls for read in call.reads]
+    by_field: dict[str, tuple[Harm, str]] = {}
+    for read in sorted(reads, key=lambda each: each.breaks == "silent"):  # Of two reads of a field the graver is last.
+        harm: Harm = "silent" if read.breaks == "silent" else "loud"
+        by_field[read.field] = harm, f"{client_effect(contract.name, harm)} when it reads `{read.field}`"
     return Clause(
         contract.clause_id,
         f"What {contract.name} ({contract.version}) sends is answered, and what it reads and assumes holds.",
@@ -249,4 +256,7 @@ def client_clause(contract: Contract, named: bool = True) -> Clause:
         needs=("prompt_logprobs",) if any("prompt_logprobs" in each for each in params) else (),
         private=True,
         judges=named,
+        harm="silent",  # Until it is broken, when it gets that of its worst breach.
+        effect=f"{contract.name} crashes or goes on with wrong data",
+        harm_by_subject=by_field,
     )
