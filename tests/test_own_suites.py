@@ -82,8 +82,9 @@ def listed(*suites):
     ],
 )
 def test_a_mistake_is_named_with_its_place(write, old, new, cause):
-    assert old in RULE
-    call("clauses", "--suite", write("rules.py", RULE.replace(old, new, 1))).assert_refused("rules.py", cause)
+    bare = re.sub(r", harm=.*", ")", RULE)
+    assert old in bare
+    call("clauses", "--suite", write("rules.py", bare.replace(old, new, 1))).assert_refused("rules.py", cause)
 
 
 def test_a_clause_that_a_copy_of_its_function_hides(write):

@@ -7,6 +7,7 @@ from vllm_conformance.auditing.clauses import INSPECTORS
 from vllm_conformance.auditing.rules import RULES
 from vllm_conformance.contract.clause import Clause, Phase
 from vllm_conformance.judging.clients.contract import client_clause, shipped
+from vllm_conformance.results.answer.topics import OF_FEATURES
 from vllm_conformance.results.causes import CAUSES
 from vllm_conformance.runner.suites import all_clauses
 
@@ -71,9 +72,17 @@ def row(clause: Clause) -> list[str]:
     return [f"`{clause.id}`", clause.rule, f"{harm}{clause.effect}.", needs(clause)]
 
 
+def how_to_get(clauses: list[Clause]) -> str:
+    features: dict[str, list[str]] = {}
+    for name, topic in OF_FEATURES.items():
+        if topic.remedy and name != "disruption" and any(name in each.needs for each in clauses):
+            features.setdefault(topic.remedy.removeprefix("give "), []).append(name)
+    return table(["Need", "Comes with"], [[", ".join(names), f"`{remedy}`"] for remedy, names in features.items()])
+
+
 def page() -> str:
-    parts = [INTRODUCTION]
     clauses = [*all_clauses(), *map(client_clause, shipped()), *(each.clause() for each in INSPECTORS)]
+    parts = [INTRODUCTION, "The run detects most features on the server. These depend on you too:", how_to_get(clauses)]
     for family, members in groupby(clauses, lambda clause: clause.family):
         rows = [*map(row, members)]
         parts += [f"## {family}", FAMILIES[family], table(["Clause", "Rule", "If it breaks", "Needs"], rows)]
