@@ -1,7 +1,11 @@
 """Made-up reports of one server on several nights."""
 
+import json
+from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 
+from vllm_conformance.commands.matrix.folder import State
+from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import Breach, ClauseResult, ClientResult, Finding, KnownFault, Report
 
@@ -17,7 +21,7 @@ def when(day):
 
 def night(day, marks, version="0.32.0", model="mini-qwen3", gap=None, **settings):
     """`marks` gives each clause a key of `_OUTCOMES`, where E is an excused failure, or a space to leave it out."""
-    entry = {"name": model, "source": f"miniature:{model}", "revision": None}
+    entry = {"name": model, "source": model.replace("mini-", "miniature:"), "revision": None}
     report = Report(
         {"started": when(day), "seed": day, "model": entry} | settings,
         server={"version": version, "served_name": model, "logprobs_mode": "raw_logprobs"},
@@ -29,6 +33,7 @@ def night(day, marks, version="0.32.0", model="mini-qwen3", gap=None, **settings
         if mark != " ":
             report.clauses.append(clause := ClauseResult(name, "A rule.", _OUTCOMES[mark]))
             clause.excused = "as in the baseline" if mark == "E" else None
+            clause.irrelevant = True if mark == "-" else None
             (_add_client if name.startswith("client.") else _add_finding)(report, clause)
     return report
 
@@ -64,4 +69,17 @@ def stored(report, path):
     """As a copy that holds only report.json."""
     path.mkdir(parents=True)
     RunFolder(path).write_json(path / "report.json", report.to_json())
+    return path
+
+
+def matrix_of(reports, path):
+    """As a copy that holds only matrix.json and the reports."""
+    cells, seed = [], reports[0].settings["seed"]
+    for nth, report in enumerate(reports):
+        settings = report.settings
+        settings |= {"seed": int(seed), "command": "vllm-conformance matrix"}
+        stored(report, path / f"cell-{nth}")
+        cell = settings["vllm"], settings["model"]["name"], settings.get("variant"), f"cell-{nth}", report.verdict, ""
+        cells.append(Cell(*cell))
+    (path / "matrix.json").write_text(json.dumps(asdict(State(int(seed), {}, cells))))
     return path

@@ -14,6 +14,7 @@ from vllm_conformance.judging.clients.body import PLACEHOLDERS
 from vllm_conformance.resources import SCHEMAS
 from vllm_conformance.results.causes import CAUSES
 from vllm_conformance.results.folder import CONTENTS
+from vllm_conformance.results.trend import trend
 from vllm_conformance.rollout_files import fields, jsonl, torch_file
 from vllm_conformance.yaml_document import limits
 
@@ -151,6 +152,9 @@ def results() -> list[str]:
         "### Causes",
         "A finding's `cause` is one of these words, or null if none fits.",
         meanings("Cause", CAUSES),
+        "## trend.json",
+        "[`trend`](nightly.md) writes it beside its page.",
+        meanings("Key", trend.KEYS),
     ]
 
 

@@ -24,6 +24,7 @@ from vllm_conformance.commands.matrix.plan import Runner, plan
 from vllm_conformance.commands.matrix.run import run_matrix
 from vllm_conformance.commands.replay import replaying
 from vllm_conformance.commands.score import score_run
+from vllm_conformance.commands.trend import write_trend
 from vllm_conformance.commands.upgrade import upgrade
 from vllm_conformance.contract.clause import in_listing_order
 from vllm_conformance.errors import ConformanceError
@@ -36,6 +37,7 @@ from vllm_conformance.results.cells import combined_verdict
 from vllm_conformance.results.folder import RunFolder, new_folder
 from vllm_conformance.results.report import EXIT_STATUS, Report
 from vllm_conformance.results.text import for_a_log
+from vllm_conformance.results.trend.screen import trend_screen
 from vllm_conformance.rollout_files.reading import read_files
 from vllm_conformance.runner.arguments import (
     add_audit_options,
@@ -104,7 +106,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(handler: Callable[[argparse.Namespace], int], summary: str, serves: bool = False) -> Callable[..., Any]:
-        epilog = "Words after -- go to `vllm serve`. " * serves + "Exit status: 0 pass, 1 fail, 2 incomplete or misuse."
+        statuses = "0 if the page was made, 2 misuse" if handler is _trend else "0 pass, 1 fail, 2 incomplete or misuse"
+        epilog = "Words after -- go to `vllm serve`. " * serves + f"Exit status: {statuses}."
         own = commands.add_parser(
             handler.__name__.lstrip("_"), help=summary, description=handler.__doc__, epilog=epilog, allow_abbrev=False
         )
@@ -146,6 +149,22 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         type=Path,
         help="A new folder for the result as JSON, HTML and Markdown. By default it is only printed.",
+    )
+
+    add = command(_trend, "show many nights or releases on one page")
+    add(
+        "runs",
+        metavar="RUN",
+        type=Path,
+        nargs="+",
+        help="The folder of a run, an upgrade, a matrix or an audit, or a folder of such folders, in any order. "
+        "A copy needs only its report.json files. Anything else is left out, and named.",
+    )
+    add(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        help="A new or empty folder for report.html, summary.md and trend.json. The default is a new one under ./runs.",
     )
 
     add = command(_replay, "rerun a finding's stored case")
@@ -341,6 +360,16 @@ def _diff(arguments: argparse.Namespace) -> int:
     screen = terminal.changes_screen(changes) if arguments.verbose else terminal.changes_summary(changes, room)
     terminal.show(screen, sys.stdout)
     return EXIT_STATUS[changes.verdict]
+
+
+def _trend(arguments: argparse.Namespace) -> int:
+    """Show stored runs on one page: what is broken and since when, what is new, and what comes and goes. It exits
+    with 0 whenever it has made the page, whatever the runs found."""
+    if arguments.server_flags:
+        raise ConformanceError("A trend starts no server, so it takes no words after --.")
+    trend, folder = write_trend(arguments.runs, arguments.out)
+    terminal.show(trend_screen(trend, folder, terminal.room_on(sys.stdout)), sys.stdout)
+    return 0
 
 
 def _replay(arguments: argparse.Namespace) -> int:

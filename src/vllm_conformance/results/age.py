@@ -1,7 +1,9 @@
 """Since when a fault has been seen. Each run hands that on to the next, so no older folder is needed."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Self
 
 from vllm_conformance.results.report import Breach, Finding, Report, client_id, is_client
 
@@ -11,12 +13,16 @@ Dates = dict[str, dict[str, str]]
 
 def age(report: Report, findings: Iterable[Finding] = (), breaches: Iterable[tuple[str, Breach]] = ()) -> str | None:
     """Of one fault, as in "first seen on 2026-12-29, 2 days ago". It is None if no baseline had the fault."""
+    when = first_seen(report, findings, breaches)
+    return f"first seen on {day_and_distance(when, started(report))}" if when else None
+
+
+def first_seen(report: Report, findings: Iterable[Finding], breaches: Iterable[tuple[str, Breach]]) -> datetime | None:
     dates = {clause.id: clause.first_seen for clause in report.clauses}
     names = [(each.clause, key_of(each, report)) for each in findings]
-    names += [(client_id(client), each.assumption) for client, each in breaches]
-    if not (found := [when for clause, key in names if (when := moment(dates.get(clause, {}).get(key)))]):
-        return None
-    return f"first seen on {day_and_distance(min(found), started(report))}"
+    # That a clause holds may have been broken by another fault before, so the finding's own date stands.
+    names += [(client_id(client), each.assumption) for client, each in breaches if not (each.clause and names)]
+    return min(filter(None, (moment(dates.get(clause, {}).get(key)) for clause, key in names)), default=None)
 
 
 def day_and_distance(then: datetime, now: datetime | None) -> str:
@@ -51,25 +57,38 @@ def fault_keys(report: Report) -> dict[str, list[str]]:
     return {each.id: list(each.faults) for each in report.clauses}
 
 
-def rules_out(report: Report, clause_id: str, key: str) -> bool:
-    """Whether a run that does not show this fault would have, had it been there."""
-    if is_client(clause_id):  # One assumption can go unchecked while the client works, or is broken by another.
-        return any(
-            key in each.held or (each.status == "works" and not key.endswith(" holds"))
-            for each in report.clients
-            if client_id(each.name) == clause_id
+@dataclass(frozen=True)
+class Checked:
+    """What a run looked at."""
+
+    clauses: frozenset[str] = frozenset()
+    held: frozenset[tuple[str, str]] = frozenset()
+    """The assumptions that held, each after its client's clause."""
+    working: frozenset[str] = frozenset()
+
+    @classmethod
+    def by(cls, report: Report) -> Self:
+        clauses = report.clauses
+        if report.server and not (report.interrupted or report.audit):
+            clauses = list(report.with_guards(report.server.get("absent_features", {})).values())
+        return cls(
+            frozenset(each.id for each in clauses if each.checked),
+            frozenset((client_id(each.name), held) for each in report.clients for held in each.held),
+            frozenset(client_id(each.name) for each in report.clients if each.status == "works"),
         )
-    clauses = {each.id: each for each in report.clauses}
-    if clause_id not in clauses and report.server and not (report.interrupted or report.audit):
-        clauses = report.with_guards(report.server.get("absent_features", {}))
-    return clause_id in clauses and clauses[clause_id].checked
+
+    def covers(self, clause_id: str, key: str) -> bool:
+        """Whether the run would have shown this fault, had it been there."""
+        if is_client(clause_id):  # One assumption can go unchecked while the client works, or is broken by another.
+            return (clause_id, key) in self.held or (clause_id in self.working and not key.endswith(" holds"))
+        return clause_id in self.clauses
 
 
 def hand_on(baseline: Report, report: Report, also_had: Mapping[str, Iterable[str]] = {}) -> None:
     """`also_had` is what the baseline turns out to show, though its report does not list it."""
     earlier, now = _dates(baseline, also_had), started(report)
     known = {each.key for each in report.findings if each.known_fault}
-    shown = fault_keys(report)
+    shown, checked = fault_keys(report), Checked.by(report)
     for clause in report.clauses:
         clause.first_seen = {}
         for key in shown[clause.id]:
@@ -80,7 +99,7 @@ def hand_on(baseline: Report, report: Report, also_had: Mapping[str, Iterable[st
     report.not_rechecked = {}
     for name, dates in earlier.items():
         for key, when in dates.items():
-            if key not in shown.get(name, ()) and not rules_out(report, name, key):
+            if key not in shown.get(name, ()) and not checked.covers(name, key):
                 report.not_rechecked.setdefault(name, {})[key] = when
 
 

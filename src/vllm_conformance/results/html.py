@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
 from typing import Any, cast
@@ -39,13 +40,13 @@ _TEMPLATES.globals.update(text=text, figures=figures, outline=outline, facts=fac
 def report_html(report: Report) -> str:
     shared: dict[str, Any] = {"report": report, "answer": answer_of(report)}
     if not report.audit:
-        return _page("report.html", **shared, plots=plots(report), provenance=_provenance(report))
+        return page("report.html", **shared, plots=plots(report), provenance=_provenance(report))
     shared |= {"plots": audit_plots(report), "provenance": _audit_provenance(report)}
-    return _page("audit.html", **shared, steps=steps(report), coloured=coloured, most_rows=_MOST_ROWS)
+    return page("audit.html", **shared, steps=steps(report), coloured=coloured, most_rows=_MOST_ROWS)
 
 
 def changes_html(changes: Changes) -> str:
-    return _page("changes.html", changes=changes, answer=answer_of_changes(changes))
+    return page("changes.html", changes=changes, answer=answer_of_changes(changes))
 
 
 def matrix_html(verdict: str, cells: list[Cell]) -> str:
@@ -54,14 +55,14 @@ def matrix_html(verdict: str, cells: list[Cell]) -> str:
     for cell in cells:
         rows.setdefault((cell.model, cell.variant), []).append(cell)
     answer = replace(answer_of_matrix(cells), verdict=cast(Verdict, verdict))
-    return _page("matrix.html", answer=answer, cells=cells, releases=releases, rows=rows, link=_link)
+    return page("matrix.html", answer=answer, cells=cells, releases=releases, rows=rows, link=_link)
 
 
-def _page(template: str, **values: Any) -> str:
-    style = (files(_PACKAGE) / "templates" / "style.css").read_text(encoding="utf-8")
+def page(template: str, more_styles: Sequence[str] = (), **values: Any) -> str:
+    sheets = (files(_PACKAGE) / "templates" / name for name in ("style.css", *more_styles))
+    style = "".join(each.read_text(encoding="utf-8") for each in sheets)
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    page = _TEMPLATES.get_template(template)
-    return page.render(values, style=Markup(style), style_digest=digest)
+    return _TEMPLATES.get_template(template).render(values, style=Markup(style), style_digest=digest)
 
 
 def _link(cell: Cell) -> str:

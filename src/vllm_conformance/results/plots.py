@@ -47,7 +47,7 @@ def _logprobs(report: Report) -> Plot:
     points = _finite([(again, served) for served, again in report.reference.get("logprob_pairs", [])])
     if not points:
         return Plot(title, _why_none(report, "logprob_pairs", "no sampled token came with a logprob"))
-    ticks = _ticks([value for point in points for value in point])
+    ticks = round_ticks([value for point in points for value in point])
     caption = f"{len(points)} sampled tokens, among them those that differ most. On the diagonal the two agree."
     return Plot(title, caption, _axes("reference", ticks, "server", ticks), {"token": points}, scatter=True)
 
@@ -70,7 +70,7 @@ def _routing(report: Report) -> Plot:
     overlaps = report.reference.get("routing_overlap_by_layer", {})
     if not (points := _finite([(int(layer), 100 * share) for layer, share in overlaps.items()])):
         return Plot(title, _why_none(report, "rollouts", "no expert routing was replayed, as with a dense model"))
-    across, up = _ticks([x for x, _ in points], least_step=1), _ticks([95, 100, *(y for _, y in points)])
+    across, up = round_ticks([x for x, _ in points], least_step=1), round_ticks([95, 100, *(y for _, y in points)])
     caption = "The share of the server's experts that the reference's router picks too."
     return Plot(title, caption, _axes("layer", across, "% of experts", up), {"agreement": points})
 
@@ -90,14 +90,14 @@ def _finite(points: list[Point]) -> list[Point]:
 def from_zero(x_label: str, y_label: str, series: dict[str, list[Point]]) -> tuple[Axis, Axis]:
     """For a size against a count."""
     across, up = zip((0, 0), *chain.from_iterable(series.values()), strict=True)
-    return _axes(x_label, _ticks(across, least_step=1), y_label, _ticks(up))
+    return _axes(x_label, round_ticks(across, least_step=1), y_label, round_ticks(up))
 
 
 def _axes(x_label: str, across: list[float], y_label: str, up: list[float]) -> tuple[Axis, Axis]:
     return Axis(x_label, across, LEFT, RIGHT), Axis(y_label, up, BOTTOM, TOP)
 
 
-def _ticks(values: Sequence[float], least_step: float = 1e-6) -> list[float]:
+def round_ticks(values: Sequence[float], least_step: float = 1e-6) -> list[float]:
     """A few round numbers that span the values."""
     rough = max((max(values) - min(values)) / 6, least_step)
     power = 10.0 ** math.floor(math.log10(rough))
