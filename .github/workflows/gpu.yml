@@ -29,6 +29,7 @@ env:
   RL_VARIANTS: ${{ vars.CONFORMANCE_RL_VARIANTS || 'weights lora tools sampling-mask trace-replay' }}
   CLIENT: ${{ vars.CONFORMANCE_CLIENT }}
   WAIVERS: ${{ vars.CONFORMANCE_WAIVERS || 'waivers.yaml' }}
+  CONFORMANCE_HISTORY: ${{ vars.CONFORMANCE_HISTORY }}
   HF_TOKEN: ${{ secrets.HF_TOKEN }}
 
 jobs:
@@ -44,6 +45,7 @@ jobs:
           run: >-
             exec vllm-conformance matrix --vllm "$VLLM" --model "$MODEL" --variant default --variant processed
             ${CLIENT:+--client "$CLIENT"} --profile nightly --budget 30 --out runs/ci
+          nights: ${{ vars.CONFORMANCE_NIGHTS || 365 }}
 
   rl-loop:
     if: github.event_name == 'schedule' || inputs.job == 'rl-loop'
@@ -57,6 +59,7 @@ jobs:
             read -ra variants <<< "$RL_VARIANTS";
             exec vllm-conformance matrix --vllm "$VLLM" --model "$MODEL" "${variants[@]/#/--variant=}"
             ${CLIENT:+--client "$CLIENT"} --profile nightly --budget 15 --out runs/ci
+          nights: ${{ vars.CONFORMANCE_NIGHTS || 365 }}
 
   pre-upgrade:
     if: inputs.job == 'pre-upgrade'
