@@ -11,7 +11,6 @@ from vllm_conformance.results.trend.night import Night
 from vllm_conformance.results.trend.series import Series, State
 from vllm_conformance.results.trend.wording import sentence
 
-
 KEYS = {
     "state": "`fail`, `excused` (a fault that fails no run is still there), `incomplete`, `flaky` or `pass`. "
     "It is that of the series in most trouble.",
