@@ -7,6 +7,8 @@ usage: python benchmarks/audit_causes.py collect FOLDER [--model NAME]... [--com
 `collect` starts two servers for each model and asks for the batches that FOLDER lacks. The other two need no server.
 `plant` writes each file to FOLDER/files/, with the command that audits it. `audit` does that and runs them.
 tests/corpus/ says what is collected and planted.
+
+examples/rollouts.jsonl is a copy of FOLDER/files/smollm2/example.jsonl.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Real vLLM servers with miniature models, started on first use."""
+"""Real vLLM servers with miniature models, started on first use.
+
+VLLM_CONFORMANCE_TEST_URLS gives running ones instead, as a JSON object from the names in this file to URLs. For noise
+and engine faults, they need `tests/engine_plugin` on their PYTHONPATH.
+"""
 
 import json
 import os

@@ -82,7 +82,7 @@ def play(fault, tape, folder):
         return Raw(status, body.encode())
 
     judgement = _judge(fault, msgspec.convert(tape["target"], Target), case_from_json(tape["case"]), "", answer, folder)
-    assert not missing, f"Record the tapes again, as docs/development.md says. They lack {missing[0]}"
+    assert not missing, f"Record the tapes again, as docs/contributing.md says. They lack {missing[0]}"
     return judgement
 
 

@@ -73,7 +73,8 @@ def alternating_words(draw: st.DrawFn, target: Target) -> list[Request]:
 
 
 def _alternating(first: Word, second: Word, target: Target) -> dict[str, Any]:
-    """The first word is far ahead, but may not follow itself. A server that cannot be told so gets it alone."""
+    """The first word is far ahead, but may not follow itself. A server that cannot be told so repeats that one
+    word, so a moved token does not show there."""
     if not (target.has("logit_bias") and target.has("stop_strings")):
         return target.confining([first.id])
     bias = {str(first.id): OVERWHELMING_BIAS, str(second.id): 0.6 * OVERWHELMING_BIAS}

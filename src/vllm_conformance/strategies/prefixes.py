@@ -29,7 +29,10 @@ def cacheable(target: Target) -> st.SearchStrategy[list[Request]]:
 
 @st.composite
 def long_prompts(draw: st.DrawFn, target: Target) -> list[Request]:
-    """Two prompts that need more than one prefill step, and differ only in their first tokens."""
+    """Two prompts that need more than one prefill step, and differ only in their first tokens.
+
+    On a noisy server their logprobs differ even if those tokens are lost, so there only the reference finds that.
+    """
     assert target.prefill_chunk
     room = target.context_length - target.prefill_chunk - 8
     prompt = draw(long_text(target, target.prefill_chunk + draw(st.integers(min(8, room), min(40, room))), nth=2))

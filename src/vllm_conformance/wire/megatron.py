@@ -1,7 +1,8 @@
 """Megatron's chat route imitates vLLM's, but asks for token ids and returns them under names of its own.
 
 It is written from Megatron's source, and has never met a live server. `prevent_retokenization` is turned off, so the
-way it splices an earlier turn's ids into the prompt is not checked.
+way it splices an earlier turn's ids into the prompt is not checked. A server from before pull request 5276 fails
+`chat.ids-on-request`, `chat.ignore-eos` and `chat.megatron-fields`.
 """
 
 from collections.abc import Mapping
