@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import yaml
 from packaging.specifiers import SpecifierSet
 
 from generators.markdown import joined, sentence, table
-from vllm_conformance.judging.known_faults import FILES, OLDEST_RELEASE, known_fault
+from vllm_conformance.judging.known_faults import FILES, OLDEST_RELEASE, SCHEMA, known_fault
 from vllm_conformance.results.harm import gravity
+from vllm_conformance.yaml_file import load_yaml
 
 INTRODUCTION = """\
 # Known faults
@@ -85,7 +85,7 @@ def row(fault: dict[str, Any]) -> list[str]:
 def page() -> str:
     parts = [INTRODUCTION]
     for file in sorted(FILES, key=lambda each: list(HEADINGS).index(each.stem)):
-        faults = sorted(yaml.safe_load(file.read_text(encoding="utf-8")), key=lambda each: gravity(each["harm"]))
+        faults = sorted(load_yaml(file, SCHEMA), key=lambda each: gravity(each["harm"]))
         parts += [f"## {HEADINGS[file.stem]}", *filter(None, [OPENINGS.get(file.stem)])]
         parts.append(table(["Fault", "Harm", "Workaround", "Releases"], [*map(row, faults)]))
     return joined(parts)

@@ -14,6 +14,7 @@ from vllm_conformance.results.report import KnownFault
 from vllm_conformance.yaml_file import load_yaml
 
 FILES = sorted((FIXTURES / "known_faults").glob("*.yaml"))
+SCHEMA = SCHEMAS / "known-faults.schema.json"
 
 _FUTURE_RELEASE = Version("9999")
 OLDEST_RELEASE = "0.20"
@@ -23,7 +24,7 @@ _EVERYWHERE = "No vLLM release is known to be free of this fault."
 
 @cache
 def faults() -> dict[str, dict[str, Any]]:
-    return {fault["id"]: fault for path in FILES for fault in load_yaml(path, SCHEMAS / "known-faults.schema.json")}
+    return {fault["id"]: fault for path in FILES for fault in load_yaml(path, SCHEMA)}
 
 
 def affects(fault: dict[str, Any], target: Target) -> bool:
