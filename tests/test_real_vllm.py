@@ -55,6 +55,14 @@ def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS, deep=False, tools=Fa
     assert result.having("pass") >= selected - known - not_applicable
 
 
+def assert_fits_a_screen(result):
+    """Progress included. A path is never broken, so the test's own long one is left out."""
+    lines = result.output.replace(str(result.folder), "RUN").splitlines()
+    assert (len(lines) <= 45, max(map(len, lines)) <= 120) == (True, True), result.output
+    assert (lines[-2], lines[-1][:14]) == ("Results:  RUN", "Verdict:  PASS")
+    assert "Broken:" not in result.output
+
+
 @pytest.mark.server("its own")
 @pytest.mark.parametrize(
     ("model", "lacking"),
@@ -67,8 +75,9 @@ def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS, deep=False, tools=Fa
 def test_a_model_is_signed_off_on_a_server_that_the_run_starts_and_stops(run, tmp_path, model, lacking):
     starter = (FIXTURES / "waivers" / "vllm-0.32.yaml").read_text()
     (waivers := tmp_path / "waivers.yaml").write_text(re.sub(r"expires: \d+", "expires: 2999", starter))
-    result = run("--vllm", VLLM, "--model", model, "--strict", "--waivers", waivers)
+    result = run("--vllm", VLLM, "--model", model, "--strict", "--waivers", waivers, verbose=False)
     assert_healthy(result, *PLAIN_DENSE, *lacking, known=UPSTREAM_FAULTS | {"errors.seeded-chunks"})
+    assert_fits_a_screen(result)
     report = result.report
     jsonschema.validate(report, json.loads((SCHEMAS / "report.schema.json").read_bytes()))
     assert report["server"]["logprobs_mode"] == "raw_logprobs"

@@ -32,6 +32,7 @@ from vllm_conformance.judging.clients.contract import client_clause, resolve_cli
 from vllm_conformance.judging.conclude import diff
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import RunOptions, command_line, read_sampling
+from vllm_conformance.progress.display import Log, display_on
 from vllm_conformance.results import terminal
 from vllm_conformance.results.cells import combined_verdict
 from vllm_conformance.results.folder import RunFolder, new_folder
@@ -281,8 +282,8 @@ def _options(arguments: argparse.Namespace) -> RunOptions:
     return RunOptions.from_arguments(whole, strict=getattr(whole, "strict", False), server_flags=whole.server_flags)
 
 
-def _progress(line: str) -> None:
-    print(for_a_log(line), file=sys.stderr, flush=True)
+def _display(arguments: argparse.Namespace) -> Log:
+    return display_on(sys.stderr, arguments.verbose)
 
 
 def _conclude(
@@ -306,16 +307,9 @@ def _run(arguments: argparse.Namespace) -> int:
 def _score(arguments: argparse.Namespace) -> int:
     """Compare a stored run's logprobs with transformers, later or on another machine, and update its reports. It needs
     no server, and exits with the verdict of the whole run."""
-    report = score_run(
-        arguments.run,
-        arguments.model,
-        arguments.models,
-        arguments.reference,
-        arguments.reference_dtype,
-        print,
-        arguments.suites,
-        arguments.max_kl,
-    )
+    model = (arguments.model, arguments.models, arguments.reference, arguments.reference_dtype)
+    with _display(arguments) as say:
+        report = score_run(arguments.run, *model, say, arguments.suites, arguments.max_kl)
     return _conclude(arguments, report, arguments.run)
 
 
@@ -331,14 +325,16 @@ def _audit(arguments: argparse.Namespace) -> int:
         **{name: getattr(arguments, name) for name in (*named, "waivers", "baseline", "out")},
         command=command_line(),
     )
-    run = audit_sources(read_files(arguments.files), options, _progress)
+    with _display(arguments) as say:
+        run = audit_sources(read_files(arguments.files), options, say)
     return _conclude(arguments, run.report, run.folder.path)
 
 
 def _upgrade(arguments: argparse.Namespace) -> int:
     """Check two servers one after the other, with the same requests. It fails if the second has a new fault, breaks a
     named client, or cannot be checked where the first could."""
-    run = upgrade(arguments.before, arguments.after, _options(arguments), arguments.workers, _progress)
+    with _display(arguments) as say:
+        run = upgrade(arguments.before, arguments.after, _options(arguments), arguments.workers, say)
     return _conclude(arguments, run.report, run.folder.path.parent, terminal.upgrade_screen)
 
 
@@ -386,7 +382,8 @@ def _bisect(arguments: argparse.Namespace) -> int:
     """Replay one clause on the releases between two, to find the first on which it fails. It exits with 0 once it has
     found that release."""
     run = StoredRun.open_live(arguments.run, "bisect")
-    found = bisect(run, arguments.clause, arguments.good, arguments.bad, _options(arguments), _progress)
+    with _display(arguments) as say:
+        found = bisect(run, arguments.clause, arguments.good, arguments.bad, _options(arguments), say)
     lines = [f"First bad release: {found.bad}", f"Last good release: {found.good}", f"  {found.symptom}"]
     if found.skipped:
         lines.append(f"It may have begun in one that was skipped: {', '.join(found.skipped)}")
@@ -400,13 +397,13 @@ def _matrix(arguments: argparse.Namespace) -> int:
     if not arguments.specs and (arguments.ray or find_spec("vllm") is None):
         raise ConformanceError("Give --vllm for each release to check.")
     options = _options(arguments)
-    with ExitStack() as joined:
-        runner: Runner = Local(free_gpus(), _progress)
+    with _display(arguments) as say, ExitStack() as joined:
+        runner: Runner = Local(free_gpus(), say)
         if arguments.ray is not None:
             try:
-                runner = joined.enter_context(Cluster(arguments.ray, _progress))
+                runner = joined.enter_context(Cluster(arguments.ray, say))
             except NoClusterError as error:
-                _progress(f"error: {without_passwords(error)}")
+                say(f"error: {without_passwords(error)}")
                 runner = NoCluster(error)
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own.
         beside_gpus = bool(runner.most_gpus if arguments.ray else gpu_count())
@@ -418,7 +415,7 @@ def _matrix(arguments: argparse.Namespace) -> int:
             beside_gpus,
             runner.most_gpus,
         )
-        result = run_matrix(jobs, runner, options, arguments.workers, arguments.seed is not None, _progress)
+        result = run_matrix(jobs, runner, options, arguments.workers, arguments.seed is not None, say)
     cells, folder, room = result.cells, result.folder, terminal.room_on(sys.stdout)
     screen = terminal.matrix_screen(cells, folder) if options.verbose else terminal.matrix_summary(cells, folder, room)
     terminal.show(screen, sys.stdout)

@@ -72,9 +72,9 @@ def test_it_serves_and_then_ends_with_its_children(managed):
 def test_a_slow_start_shows_progress(managed, monkeypatch, capsys):
     answers = iter([False, True])
     monkeypatch.setattr(launch, "_healthy", lambda client, url: next(answers))
-    monkeypatch.setattr(launch, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("vllm_conformance.progress._FIRST_SILENCE", 0)
     with managed():
-        assert "Still starting after" in capsys.readouterr().out
+        assert re.search(r"^Starting vLLM .* \(\d+ s so far\)", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_a_router_its_workers_and_a_render_server_restart_and_end_together(managed):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_conformance.rollout_files.rollout import Damage, Found, Rollout, Unstarted
-from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
 
 MOST_DAMAGE_LISTED = 1000
 _MOST_DAMAGE_TOLD = 5
@@ -20,7 +19,6 @@ Source = tuple[str, Iterable[Found]]
 @dataclass
 class Intake:
     sources: Sequence[Source]
-    say: Say
     labels: list[str | int] = field(default_factory=list)
     """Each rollout's id, or else its line number. With several files, a line number comes after the file's name."""
     files: list[dict[str, Any]] = field(default_factory=list)
@@ -30,7 +28,7 @@ class Intake:
 
     def chunks(self, budget: float | None) -> Iterator[list[Rollout]]:
         """Of a `budget` in seconds it takes at most half, or a minute."""
-        chunk, tokens, told = list[Rollout](), 0, time.monotonic()
+        chunk, tokens = list[Rollout](), 0
         deadline = None
         for rollout in self._rollouts():
             chunk.append(rollout)
@@ -44,9 +42,6 @@ class Intake:
             if deadline and time.monotonic() > deadline:
                 self.stopped_at = rollout
                 return
-            if time.monotonic() - told > PROGRESS_SECONDS:
-                told = time.monotonic()
-                self.say(f"Read {len(self.labels):,} rollouts so far, now from {rollout.file}")
         if chunk:
             yield chunk
 

@@ -3,7 +3,6 @@
 import math
 import pickle
 import tempfile
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -18,11 +17,12 @@ from vllm_conformance.auditing.replies import completion_of
 from vllm_conformance.auditing.spool import Spool, size_of
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.progress import working
 from vllm_conformance.reference.jobs import Job, Orders, Scores
 from vllm_conformance.reference.launch import orders_for, score_batches
 from vllm_conformance.reference.left_out import LeftOut
 from vllm_conformance.servers.catalog import ModelEntry
-from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
+from vllm_conformance.servers.process import Say
 from vllm_conformance.servers.weight_sizes import parameters_in
 from vllm_conformance.wire.policy import Policy
 
@@ -31,8 +31,6 @@ _JUDGED_TOKENS, _JUDGED_ROLLOUTS, _MOST_HELD_TOKENS = 16_000, 8, 500_000
 """So many are judged together, so that the pooled limits bite and a rollout has others to be held against."""
 _SMALL_BATCH = 1_000
 _BATCHES_IN_A_BUDGET = 8
-_OUTWEIGHS_LOADING = 120
-"""In seconds."""
 _PASSES_OF_THE_FIRST = 2.5
 """The first checkpoint's work, in passes of another: it is scored again in the engine's precision."""
 
@@ -46,7 +44,6 @@ class Scoring:
         self._orders = [self._checked_orders(entry) for entry in entries]
         self._tokens, self._busy_seconds = 0, 0.0
         """Of the pass that is under way."""
-        self._told = time.monotonic()
         self.left_out = LeftOut()
         self.summary: dict[str, Any] = {}
         """What the reference process says about itself."""
@@ -72,16 +69,18 @@ class Scoring:
         due, *others = [replace(each, longest=self._spool.longest) for each in self._orders]
         dealt: list[list[int]] = []
         work = len(others) + _PASSES_OF_THE_FIRST if others else 1
-        plan: Iterable[list[int]] = self._dealing(dealt, seconds and seconds / work)
+        one_pass = seconds and seconds / work
+        plan: Iterable[list[int]] = self._dealing(dealt, one_pass)
         with ExitStack() as stack:
             files: dict[Policy, IO[bytes]] = {}
             for entry, its in zip(self._entries[1:], others, strict=True):
                 file = files[Policy(entry.name)] = stack.enter_context(tempfile.TemporaryFile())
-                for _, scores in self._scored(entry, its, plan, rival_jobs, LeftOut()):
+                for _, scores in self._scored(entry, its, plan, rival_jobs, LeftOut(), one_pass):
                     pickle.dump(scores, file)
                 file.seek(0)
                 plan = dealt
-            for questions, scores in self._scored(self._entries[0], due, plan, _jobs, self.left_out):
+            rest = one_pass and one_pass * (work - len(others))
+            for questions, scores in self._scored(self._entries[0], due, plan, _jobs, self.left_out, rest):
                 rivals = {policy: pickle.load(file) for policy, file in files.items()}
                 answer(questions, scores, rivals, self.summary["fits"], self._options.noise, self.left_out)
                 yield [each.member for each in questions]
@@ -119,8 +118,9 @@ class Scoring:
         plan: Iterable[list[int]],
         jobs_of: Callable[[Sequence[Question]], list[Job]],
         left_out: LeftOut,
+        seconds: float | None,
     ) -> Iterator[tuple[list[Question], list[Scores]]]:
-        waiting, started = deque[list[Question]](), time.monotonic()
+        waiting = deque[list[Question]]()
         self._tokens, self._busy_seconds = 0, 0.0
         total = sum(map(self._spool.tokens, range(len(self._spool))))
 
@@ -129,30 +129,27 @@ class Scoring:
                 waiting.append([question(self._member(nth), self._target, left_out) for nth in batch])
                 yield jobs_of(waiting[-1])
 
-        def tell(_: float = 0.0, passed: int = 0) -> None:
-            if time.monotonic() - self._told < PROGRESS_SECONDS:
-                return
-            self._told, tokens = time.monotonic(), float(self._tokens)
-            if passed and (jobs := jobs_of(waiting[0])):
-                passes = 1 if jobs[0].is_rival or orders.precision == "float32" else 2
-                share = min(passed / (passes * sum(len(job.tokens) for job in jobs)), 1)
-                tokens += share * sum(self._spool.tokens(each.member.nth) for each in waiting[0])
-            minutes = math.ceil((total - tokens) / max(tokens, 1) * (self._told - started) / 60)
-            is_telling = not self._options.budget and (self._tokens or self._told - started > _OUTWEIGHS_LOADING)
-            left = f"; the rest will take about {minutes:,} min" * bool(is_telling and 0 < tokens < total)
-            self._say(f"Scored {math.floor(100 * tokens / total)}% of the tokens with {entry.name}{left}")
+        def tell(of_the_batch: float) -> None:
+            if tokens := self._tokens + (of_the_batch and of_the_batch * self._tokens_in(waiting[0])):
+                # A budget ends the sample long before the last token, so the pace would mislead.
+                work.report(f"{math.floor(100 * tokens / total)}% of the tokens", None if budget else tokens / total)
+            else:
+                work.report("loading the model")
 
-        sample = f"a {self._options.budget:g}-minute sample of " if self._options.budget else ""
-        self._say(f"Scoring {sample}{len(self._spool):,} rollouts with {entry.name}")
-        with closing(score_batches(orders, asked(), tell)) as answers:
+        budget = self._options.budget
+        sample = f"a {budget:g}-minute sample of " if budget else ""
+        title = f"Scoring {sample}{len(self._spool):,} rollouts with {entry.name}"
+        with working(self._say, title) as work, closing(score_batches(orders, asked(), tell)) as answers:
+            work.task.expect(None, seconds)
             for self.summary, scores in answers:
                 questions = waiting.popleft()
-                if not self._tokens:  # Loading the model is no part of the pace.
-                    started = time.monotonic() - self.summary["busy_seconds"]
-                self._tokens += sum(self._spool.tokens(each.member.nth) for each in questions)
+                self._tokens += self._tokens_in(questions)
                 self._busy_seconds += max(self.summary.pop("busy_seconds"), 1e-3)
-                tell()
+                tell(0.0)
                 yield questions, scores
+
+    def _tokens_in(self, questions: Sequence[Question]) -> int:
+        return sum(self._spool.tokens(each.member.nth) for each in questions)
 
     def _member(self, nth: int) -> Audited:
         rollout = self._spool[nth]

@@ -33,6 +33,7 @@ from vllm_conformance.judging.conclude import conclude
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.tally import each_note_once
 from vllm_conformance.judging.waivers import read_waivers, require_waivable
+from vllm_conformance.progress import working
 from vllm_conformance.reference.launch import is_installed
 from vllm_conformance.reference.left_out import GAPS
 from vllm_conformance.results.folder import DEFAULT_PARENT, RunFolder
@@ -61,9 +62,11 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     waivers = _waivers(options.waivers) if options.waivers else []
     baseline = StoredRun.open(options.baseline) if options.baseline else None
 
-    intake = Intake(sources, say)
+    intake = Intake(sources)
     chunks = intake.chunks(seconds)
-    if not (first := next(chunks, None)):
+    with working(say, "Reading the rollouts", opening=""):
+        first = next(chunks, None)
+    if not first:
         raise ConformanceError(" ".join(["There is no rollout to audit.", *intake.problems()]))
     mode, how = stated_mode(options, first[0].trainer)
     target = target_of(entries, options, mode, say)
@@ -75,12 +78,14 @@ def audit_sources(sources: Sequence[Source], options: AuditOptions, say: Say) ->
     with _naming_a_full_disk(), tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as scratch:
         spool, rules = Spool(file), ReplyRules(clause_bodies([]), target, options)
         scoring, clock = Scoring(spool, entries, target, options, say), time.monotonic()
-        for chunk in chain([first], chunks):
-            require_one_mode(options, intake.formats)
-            members = [_spooled(rollout, spool, options) for rollout in chunk]
-            rules.read(members)
-            for inspector in inspectors:
-                inspector.read(members)
+        with working(say, "Reading the rollouts", opening="") as work:
+            for chunk in chain([first], chunks):
+                require_one_mode(options, intake.formats)
+                members = [_spooled(rollout, spool, options) for rollout in chunk]
+                rules.read(members)
+                for inspector in inspectors:
+                    inspector.read(members)
+                work.report(f"{len(intake.labels):,} so far, now from {chunk[-1].file}")
         figures = Figures(target, spool, intake.labels, scratch)
         for batch in scoring.batches(seconds and max(seconds - (time.monotonic() - clock), seconds / 2)):
             for inspector in inspectors:

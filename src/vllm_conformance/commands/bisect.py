@@ -42,7 +42,7 @@ def bisect(run: StoredRun, clause: str, good: str, bad: str, options: RunOptions
     say(f"{len(releases)} releases from {releases[0]} to {releases[-1]}; their runs go to {folder}")
 
     def attempt(spec: str) -> Trial:
-        trial = _trial(replace(options, vllm=spec), clause, folder / re.sub(r"[^\w.]+", "-", spec))
+        trial = _trial(replace(options, vllm=spec), clause, folder / re.sub(r"[^\w.]+", "-", spec), say)
         say(f"{spec}: {'skipped' if trial.fails is None else 'bad' if trial.fails else 'good'}. {trial.why}".strip())
         return trial
 
@@ -69,9 +69,9 @@ def search(releases: Sequence[str], attempt: Callable[[str], Trial]) -> Boundary
     return Boundary(releases[good], releases[bad], last.why, list(releases[good + 1 : bad]))
 
 
-def _trial(options: RunOptions, clause: str, out: Path) -> Trial:
+def _trial(options: RunOptions, clause: str, out: Path, say: Say = lambda line: None) -> Trial:
     child = ChildRun(replace(options, out=out), 0, log_of(out))
-    child.finish()
+    child.finish(say, f"Trying {options.vllm}")
     folder = RunFolder(out)
     result = next((each for each in folder.load().clauses if each.id == clause), None) if folder.finished else None
     if result is None:

@@ -1,17 +1,20 @@
 """A run in a process of its own, since pytest leaves its modules and signal handlers behind."""
 
 import os
-import shutil
 import sys
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from vllm_conformance.options import RunOptions
-from vllm_conformance.results.text import printable
+from vllm_conformance.progress import TICK_SECONDS, Say, progress_of, working
+from vllm_conformance.progress.relay import Receiver, Relay
+from vllm_conformance.progress.tasks import Status
 from vllm_conformance.runner.session import run_suites
 from vllm_conformance.servers.process import ProcessGroup, killing
 from vllm_conformance.servers.spec import Spec
@@ -25,7 +28,9 @@ class ChildRun:
 
     def __init__(self, options: RunOptions, workers: int, log: Path, environment: Mapping[str, str] = {}) -> None:
         self._log = log.open("w", encoding="utf-8", buffering=1)
-        orders = msgspec.json.encode((options, workers), enc_hook=_as_typed).decode()
+        self._receiver = Receiver()
+        self._tail: deque[str] = deque(maxlen=20)
+        orders = msgspec.json.encode((replace(options, verbose=True), workers), enc_hook=_as_typed).decode()
         self._process = ProcessGroup(
             [sys.executable, "-P", "-u", "-m", __name__],
             env={**os.environ, **environment, _ORDERS: orders},
@@ -42,8 +47,18 @@ class ChildRun:
             self._log.close()
 
     def _keep(self, line: str) -> None:
-        with suppress(OSError):  # The run itself reports a full disk.
-            self._log.write(line + "\n")
+        if (text := self._receiver.take(line)) is not None:
+            self._tail.append(text.rstrip())
+            with suppress(OSError):  # The run itself reports a full disk.
+                self._log.write(text + "\n")
+
+    @property
+    def status(self) -> Status | None:
+        return self._receiver.status
+
+    def pass_on_faults(self, say: Say, name: str) -> None:
+        while self._receiver.faults:
+            progress_of(say).announce(f"{name}: {self._receiver.faults.pop(0)}")
 
     def ask_to_stop(self) -> None:
         self._process.terminate()
@@ -51,20 +66,25 @@ class ChildRun:
     def wait(self, seconds: float) -> int | None:
         return self._process.wait(seconds)
 
-    def finish(self) -> int:
-        """On a terminal, the run's latest line shows in place until it ends."""
-        with self:
-            while (status := self.wait(0.5)) is None:
-                _show((self._process.tail or [""])[-1])
-        _show("")
-        return status
+    def finish(self, say: Say = lambda line: None, title: str = "", name: str | None = None) -> int:
+        """Its progress shows under `title`. With a `name`, its faults are announced too."""
+        with working(say, title, opening="") as work, self:
+            while True:
+                status = self.wait(TICK_SECONDS)
+                if name:
+                    self.pass_on_faults(say, name)
+                if status is not None:
+                    return status
+                if its := self.status:
+                    work.task.expect(its.share, its.left)
+                work.report(": ".join(filter(None, [its.title, its.detail])) if its else "")
 
     @property
     def error(self) -> str:
         """Why it ended without a verdict."""
         if how := killing(self._process.exit_status() or 0):
             return f"The run {how}."
-        lines = list(self._process.tail)
+        lines = list(self._tail)
         start = next((nth for nth, line in enumerate(lines) if line.startswith("error: ")), max(len(lines) - 1, 0))
         return " ".join(" ".join(lines[start:]).removeprefix("error: ").split()) or "The run ended without a word."
 
@@ -77,15 +97,8 @@ def log_of(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.log")
 
 
-def _show(line: str) -> None:
-    if sys.stderr.isatty():
-        print(
-            f"\r\x1b[K{printable(line)[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True
-        )
-
-
 if __name__ == "__main__":
     given = msgspec.json.decode(
         os.environ.pop(_ORDERS), type=tuple[RunOptions, int], dec_hook=lambda kind, text: kind(text)
     )
-    sys.exit(run_suites(*given))
+    sys.exit(run_suites(*given, Relay()))

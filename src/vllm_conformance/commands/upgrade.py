@@ -34,8 +34,10 @@ def upgrade(before: str, after: str, options: RunOptions, workers: int, say: Say
     try:
         for serving in servings:
             serving.prepare()
-        _run(replace(old, out=folder / "from"), workers, say)
-        run = _run(replace(new, out=folder / "to", baseline=folder / "from", same_cases=True), workers, say)
+        _run(replace(old, out=folder / "from"), workers, say, is_last=False)
+        run = _run(
+            replace(new, out=folder / "to", baseline=folder / "from", same_cases=True), workers, say, is_last=True
+        )
         if run.report.changes is None:
             raise ConformanceError(f"{new.url or new.vllm} was not checked. {' '.join(run.report.problems)}")
     except (ConformanceError, KeyboardInterrupt) as error:  # CI looks for the reports here, whatever has happened.
@@ -54,13 +56,14 @@ def _aimed_at(side: str, options: RunOptions) -> RunOptions:
     return replace(options, vllm=side)
 
 
-def _run(options: RunOptions, workers: int, say: Say) -> StoredRun:
+def _run(options: RunOptions, workers: int, say: Say, is_last: bool) -> StoredRun:
+    """What the first side finds is no news: it is what the user has today."""
     assert options.out
     side = options.url or options.vllm
     log = log_of(options.out)
     say(f"Checking {side}; its log is {log}")
     child = ChildRun(options, workers, log)
-    child.finish()
+    child.finish(say, f"Run {1 + is_last} of 2", str(side) if is_last else None)
     if not RunFolder(options.out).finished:
         raise ConformanceError(f"{side} was not checked. {child.error}")
     return StoredRun.open(options.out)

@@ -20,6 +20,7 @@ from vllm_conformance.probe.survey import survey as survey_engine
 from vllm_conformance.probe.tools import probe_tools
 from vllm_conformance.probe.updating import probe_updating
 from vllm_conformance.probe.vocabulary import probe_vocabulary
+from vllm_conformance.progress import mention
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.hub import start_resident_worker
 from vllm_conformance.servers.model_facts import model_location
@@ -83,13 +84,13 @@ def probe(
     if isinstance(found, Megatron):
         target = _with_surroundings(megatron_target(connection, found, model, setup.seconds), setup)
         server = probing(target.served_name, target.dialect)
-        say(f"Probing Megatron at {connection.url}")
+        mention(say, f"Probing Megatron at {connection.url}")
     else:
         vocabulary = probe_vocabulary(connection, found.served_name, model)
         server = probing(found.served_name, Dialect())
         if no_prompt_logprobs(found):
             server.precaution = lambda request: request.with_params(prompt_logprobs=None)
-        say(f"Probing vLLM {found.version or '(no version)'} at {connection.url}, serving {found.served_name}")
+        mention(say, f"Probing vLLM {found.version or '(no version)'} at {connection.url}, serving {found.served_name}")
         target = survey_engine(server, found, vocabulary, setup.entry, model, setup.disruptive)
         target = probe_adapters(connection, found, replace(target, served_root=found.root))
         target = probe_control(server, _with_surroundings(target, setup), setup.disruptive, setup.has_key)

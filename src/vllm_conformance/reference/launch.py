@@ -6,7 +6,6 @@ import pickle
 import re
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.progress import working
 from vllm_conformance.reference.jobs import POLL_SECONDS, PROGRESS, Job, Orders, Scores, folder_of_batch
 from vllm_conformance.reference.placement import arrange
 from vllm_conformance.servers.catalog import ModelEntry
@@ -23,7 +23,7 @@ from vllm_conformance.servers.driver import cuda_of_torch, too_old_for
 from vllm_conformance.servers.gpus import gpu_count, gpu_numbering
 from vllm_conformance.servers.hub import download_weights
 from vllm_conformance.servers.model_facts import model_location
-from vllm_conformance.servers.process import PROGRESS_SECONDS, ProcessGroup, killing
+from vllm_conformance.servers.process import ProcessGroup, killing
 from vllm_conformance.servers.weight_sizes import weigh
 
 NOT_INSTALLED = (
@@ -60,9 +60,12 @@ def run_worker(
     """Returns what the process says about itself, and the scores of each job `up_to` the length that `fits`."""
     longest = max((len(job.tokens) for job in jobs), default=0)
     orders = orders_for(entry, device, dtype, vocab_size, say, precision, longest)
-    with closing(
-        score_batches(orders, [jobs], lambda seconds, _: say(f"Still scoring after {seconds:.0f} s"))
-    ) as scored:
+    with (
+        working(say, "Scoring with transformers", opening="") as work,
+        closing(
+            score_batches(orders, [jobs], lambda share: work.report("" if share else "loading", share or None))
+        ) as scored,
+    ):
         return next(scored)
 
 
@@ -83,10 +86,10 @@ def orders_for(
 
 
 def score_batches(
-    orders: Orders, batches: Iterable[Sequence[Job]], waiting: Callable[[float, int], None]
+    orders: Orders, batches: Iterable[Sequence[Job]], waiting: Callable[[float], None]
 ) -> Generator[tuple[dict[str, Any], list[Scores]], None, None]:
-    """One process scores them all, and works on the next batch while the caller has the last. `waiting` is told the
-    seconds so far, every so often, and the tokens of the batch that have been through a pass."""
+    """One process scores them all, and works on the next batch while the caller has the last. `waiting` is told, again
+    and again, what share of the batch's passes are done."""
     passed: list[int] = []
 
     def note_progress(line: str) -> None:
@@ -100,9 +103,11 @@ def score_batches(
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, **gpu_numbering()}
         command: list[str | Path] = [sys.executable, "-P", "-m", "vllm_conformance.reference.worker", root]
         with ProcessGroup(command, env=environment, on_line=note_progress) as worker:
-            started = told = time.monotonic()
-            sent = (_send(jobs, folder_of_batch(root, nth)) for nth, jobs in enumerate(batches))
-            for folder, _ in pairwise(chain(sent, [root])):
+            sent = (
+                (_send(jobs, folder_of_batch(root, nth)), _tokens_to_pass(jobs, orders))
+                for nth, jobs in enumerate(batches)
+            )
+            for (folder, tokens), _ in pairwise(chain(sent, [(root, 0)])):
                 while not (folder / "summary.json").is_file():
                     if (status := worker.wait(POLL_SECONDS)) is not None and not (folder / "summary.json").is_file():
                         worker.stop()
@@ -111,10 +116,15 @@ def score_batches(
                         ).rstrip(".")
                         how = killing(status) or f"ended with status {status}: {last_words}"
                         raise ConformanceError(f"The reference process {how}.")
-                    if time.monotonic() - told > PROGRESS_SECONDS:
-                        waiting((told := time.monotonic()) - started, sum(passed))
+                    waiting(min(sum(passed) / max(tokens, 1), 1.0))
                 passed.clear()
                 yield _collect(folder)
+
+
+def _tokens_to_pass(jobs: Sequence[Job], orders: Orders) -> int:
+    """A second pass, in the server's precision, measures what rounding explains."""
+    again = orders.precision != "float32"
+    return sum(len(job.tokens) * (1 + (again and bool(job.ids) and not job.is_rival)) for job in jobs)
 
 
 def _send(jobs: Sequence[Job], folder: Path) -> Path:
@@ -141,7 +151,7 @@ def _fetch(entry: ModelEntry, device: str, dtype: str, say: Callable[[str], None
     if (weights := weigh(entry, say)).missing:
         arrange(weights.parameters, device, dtype, _usable_gpus(), ask_gpu=lambda index: sys.maxsize)
         weights.require_disk(entry.source)
-    return download_weights(entry.source, entry.revision, say).folder
+    return download_weights(entry.source, entry.revision, say, weights.missing).folder
 
 
 def _usable_gpus() -> int:

@@ -10,6 +10,7 @@ from vllm_conformance.checks.track import Track
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.contract.target import Target
 from vllm_conformance.contract.tolerance import Tolerance
+from vllm_conformance.progress import mention
 from vllm_conformance.reference import fit
 from vllm_conformance.reference.causes import MISROUTED, diagnose_alternatives
 from vllm_conformance.reference.compared import Compared, most_used
@@ -112,7 +113,7 @@ def reference_pass(
     asked, drawn = list(ask(sources, target, left_out)), draw_jobs(sources)
     of_policies = list(ask_of_policies(aside, target, left_out))
     tokens = sum(len(each.positions) for each in (*asked, *(each.asked for each in of_policies)))
-    say(f"Scoring {tokens} tokens with transformers")
+    mention(say, f"Scoring {tokens} tokens with transformers")
     size, precision, noise = target.model.vocab_size, str(target.precision), target.tolerance.noise
     jobs = [*(replace(each.job, noise=noise) for each in asked), *(job for _, job in drawn)]
     own_jobs = len(jobs)

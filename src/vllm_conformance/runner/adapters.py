@@ -15,6 +15,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import RunOptions
 from vllm_conformance.probe.adapters import RUNTIME_LOADING, no_loading
+from vllm_conformance.progress import working
 from vllm_conformance.results.report import BASE_RELOAD
 from vllm_conformance.runner.provision import Needs, Provision
 from vllm_conformance.servers.adapter_digest import adapter_digest
@@ -144,12 +145,12 @@ def _complete(needs: Needs, wanted: Adapters, target: Target, connection: Connec
 def _derived(needs: Needs, target: Target) -> dict[str, Origin]:
     """The first fills a slot, so that ranks which are cut off show. The second does not, so that leftovers do."""
     model, full = needs.model_folder(), min(target.max_adapter_rank or ADAPTER_RANK, _LARGEST_DERIVED_RANK)
-    needs.say(f"Deriving {len(_DERIVED)} adapters from the model")
     origins = {}
-    for seed, (name, rank) in enumerate(zip(_DERIVED, (full, min(full, _SMALL_RANK)), strict=True), 1):
-        needs.scratch.reserve(derived_adapter_bytes(model, rank), "deriving an adapter")
-        folder = needs.scratch.write(name, partial(derive_adapter, model, seed=seed, rank=rank))
-        origins[name] = Origin(str(folder), seed, rank=rank)
+    with working(needs.say, f"Deriving {len(_DERIVED)} adapters from the model"):
+        for seed, (name, rank) in enumerate(zip(_DERIVED, (full, min(full, _SMALL_RANK)), strict=True), 1):
+            needs.scratch.reserve(derived_adapter_bytes(model, rank), "deriving an adapter")
+            folder = needs.scratch.write(name, partial(derive_adapter, model, seed=seed, rank=rank))
+            origins[name] = Origin(str(folder), seed, rank=rank)
     return origins
 
 

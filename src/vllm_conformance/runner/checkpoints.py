@@ -16,6 +16,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import AUTO
 from vllm_conformance.probe.updating import NEEDS_A_GPU
+from vllm_conformance.progress import working
 from vllm_conformance.results.report import REFUSED_UPDATE, RELOAD
 from vllm_conformance.runner.provision import Needs, Provision
 from vllm_conformance.servers import transfer_engine, unfit
@@ -147,11 +148,13 @@ def _derived(needs: Needs, home: Path, asked: bool) -> dict[str, Origin]:
     if (size := derived_bytes(home)) > _LARGEST_UNASKED and not asked:
         raise ConformanceError(f"it writes {len(_DERIVED)} checkpoints of {gib(size)} each; {_ASK}")
     needs.scratch.reserve(len(_DERIVED) * size, f"deriving {len(_DERIVED)} checkpoints")
-    needs.say(f"Deriving {len(_DERIVED)} checkpoints of {gib(size)} from the model")
-    return {
-        name: Origin(str(needs.scratch.write(f"weights-{name}", partial(derive_checkpoint, home, seed=seed))), seed)
-        for name, seed in _DERIVED.items()
-    }
+    origins: dict[str, Origin] = {}
+    with working(needs.say, f"Deriving {len(_DERIVED)} checkpoints of {gib(size)} from the model") as work:
+        for name, seed in _DERIVED.items():
+            work.report(share=len(origins) / len(_DERIVED))
+            folder = needs.scratch.write(f"weights-{name}", partial(derive_checkpoint, home, seed=seed))
+            origins[name] = Origin(str(folder), seed)
+    return origins
 
 
 def _given(folders: Sequence[Path], home: Path) -> dict[str, Origin]:

@@ -16,9 +16,11 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.judge import Judgement
 from vllm_conformance.judging.watch import Harvest
 from vllm_conformance.options import RunOptions
+from vllm_conformance.progress import Progress
+from vllm_conformance.progress.display import Log
 from vllm_conformance.results.report import EXIT_STATUS, Report
 from vllm_conformance.results.terminal import last_screen, report_summary, room_on, show
-from vllm_conformance.results.text import printable
+from vllm_conformance.results.text import for_a_log
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.items import (
@@ -39,9 +41,11 @@ from vllm_conformance.wire.interrupts import interrupt
 
 
 class Controller:
-    def __init__(self, config: pytest.Config, options: RunOptions) -> None:
+    def __init__(self, config: pytest.Config, options: RunOptions, display: Log | None = None) -> None:
+        """Without a `display`, pytest shows the clauses' progress, and our lines go between its own."""
         self._config = config
-        self._run = Run(options, self._say)
+        self._display = display
+        self._run = Run(options, display or Progress(self._say, options.verbose))
         self._session: pytest.Session
         self._clauses: dict[str, Clause] = {}
         self._briefing: Briefing | None = None
@@ -57,6 +61,8 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.showfspath = False  # The phases go through each file several times.
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
@@ -135,6 +141,7 @@ class Controller:
         judgement = properties.get(JUDGEMENT_PROPERTY)
         if HARVEST_PROPERTY in properties and report.when == "call":
             self._config.stash[JUDGE].gathered.merge(Harvest.from_text(str(properties[HARVEST_PROPERTY])))
+            self._run.news.look_at_the_reply_rules(self._config.stash[JUDGE])
         if judgement is None and report.failed:
             self._run.add_problem(f"{clause.id} could not run: {report.longreprtext.strip().splitlines()[-1]}")
         elif judgement is not None and report.when == "call":
@@ -156,6 +163,8 @@ class Controller:
     def pytest_unconfigure(self) -> None:
         """pytest gets here even when it skips `pytest_sessionfinish`."""
         self._end()
+        if self._display:
+            self._display.close()
         show(self._screen, sys.stdout if self._briefing else sys.stderr)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
@@ -201,14 +210,14 @@ class Controller:
             lines = [f"In flight: {each.curl}" for finding in report.findings for each in finding.exchanges]
             lines.append(f"Results:  {self._run.folder.path}")
         problems = "\n".join(dict.fromkeys(self._run.tally.problems)) or "The run did not start."
-        return [printable(line) for line in (*lines, *map(without_passwords, f"error: {problems}".splitlines()))]
+        return [for_a_log(line) for line in (*lines, *map(without_passwords, f"error: {problems}".splitlines()))]
 
     def _say(self, line: str) -> None:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal:
-            terminal.write_line(printable(line))
+            terminal.write_line(for_a_log(line))
         else:
-            print(printable(line), flush=True)
+            print(for_a_log(line), flush=True)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         self._ignore_signals()
@@ -238,7 +247,7 @@ OPTIONS = pytest.StashKey[RunOptions]()
 CONTROLLER = pytest.StashKey[Controller]()
 
 
-def take_control(config: pytest.Config, options: RunOptions) -> Controller:
-    controller = config.stash[CONTROLLER] = Controller(config, options)
+def take_control(config: pytest.Config, options: RunOptions, display: Log | None = None) -> Controller:
+    controller = config.stash[CONTROLLER] = Controller(config, options, display)
     config.pluginmanager.register(controller, "vllm-conformance-controller")
     return controller

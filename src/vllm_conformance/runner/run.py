@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -22,6 +22,7 @@ from vllm_conformance.probe import identify, probe
 from vllm_conformance.probe.defaults import probe_defaults, probe_output_cap
 from vllm_conformance.probe.megatron import UNVERIFIED
 from vllm_conformance.probe.openapi import request_fields
+from vllm_conformance.progress import Work, mention, progress_of, working
 from vllm_conformance.reference.reference import absent_features
 from vllm_conformance.results.folder import DISK_FULL, RunFolder
 from vllm_conformance.results.report import Report
@@ -30,9 +31,11 @@ from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.budget import Budget
 from vllm_conformance.runner.checkpoints import not_restored, provide_checkpoints
 from vllm_conformance.runner.death import add_death
+from vllm_conformance.runner.forecast import Forecast
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.kept_failures import failures_folder, keep_failures, recall_failures
 from vllm_conformance.runner.live_judge import LiveJudge
+from vllm_conformance.runner.news import News
 from vllm_conformance.runner.own_traffic import REFERENCE, refused_in_a_replay
 from vllm_conformance.runner.provision import Needs, Provision
 from vllm_conformance.runner.recall import Recall, has_own_traffic, recall_baseline, recall_for_replay
@@ -53,8 +56,11 @@ class Run:
         self.options = options
         self.folder: RunFolder | None = None
         self.tally = Tally(options)
-        self._say = say
-        self._serving = Serving(options, say)
+        self._say = progress_of(say)
+        self._serving = Serving(options, self._say)
+        self._checking = ExitStack()
+        self._work: tuple[Work, Forecast] | None = None
+        self.news = News(self._say.announce, options.strict, [], None)
         self.scratch = Scratch(shared=options.url is not None)
         self._scored = False
         self._saved = 0.0
@@ -65,6 +71,8 @@ class Run:
     def read_inputs(self) -> None:
         self.inputs = Inputs.read_unchecked(self.options)
         self.tally.waivers = self.inputs.waivers
+        baseline = self.inputs.baseline.report if self.inputs.baseline else None
+        self.news = News(self._say.announce, self.options.strict, self.inputs.waivers, baseline)
 
     def start(self, clauses: Sequence[Clause], planned: Sequence[Clause] = (), workers: int = 1) -> Briefing:
         """`planned` also has the traffic and the guards. A mistyped option ends the run before there is a folder."""
@@ -88,12 +96,16 @@ class Run:
             self.tally.server_flags = list(managed.flags)
             self.tally.notes += managed.warnings
 
-        target = self.tally.target = self._probe(provisions)
+        with working(self._say, "Probing the server", opening=""):
+            target = self.tally.target = self._probe(provisions)
         folder.write_json(folder.target, asdict(target))
         folder.write_json(folder.contracts, asdict(self.inputs.contracts))
         recalled_only = self._recall(folder, target)
         self._say(f"Running {len(self.tally.clauses)} clauses, profile {options.profile}, seed {options.seed}")
         budget = Budget.start(options, target, planned, workers)
+        work = self._checking.enter_context(working(self._say, "Checking clauses", opening=""))
+        self._work = work, Forecast(planned, target, options, budget, workers)
+        self._tell_how_far()
         return Briefing(options, folder.path, serving.api_key, budget, recalled_only)
 
     def _probe(self, provisions: Sequence[Provision]) -> Target:
@@ -181,11 +193,14 @@ class Run:
         is_news = clause.id == REFERENCE and judgement.result.outcome != "not-applicable"
         if is_news and self.inputs.wants_every_rule and clause not in self.tally.clauses:
             self.tally.clauses.append(clause)  # The other rules that were not selected are listed only if they fail.
-        if not self.tally.add(clause, judgement):
+        is_reported = self.tally.add(clause, judgement)
+        self._tell_how_far(clause)
+        if not is_reported:
             return
+        self.news.add(judgement)
         if judgement.result.reason != STOPPED_EARLY:
             done = f"[{len(self.tally.judgements):2}/{len(self.tally.clauses)}]"
-            self._say(f"{done} {judgement.result.outcome:14} {clause.id}")
+            mention(self._say, f"{done} {judgement.result.outcome:14} {clause.id}")
         # Saving takes milliseconds, which would add up over the many clauses that take less.
         if judgement.findings or time.monotonic() - self._saved > _SAVE_SECONDS:
             self._saved = time.monotonic()
@@ -193,6 +208,14 @@ class Run:
                 self._open_folder().save(self.tally.report([_UNFINISHED]))
             except OSError as error:
                 self.halt(DISK_FULL if is_full_disk(error) else f"The report cannot be written: {error}")
+
+    def _tell_how_far(self, ended: Clause | None = None) -> None:
+        if self._work:
+            work, forecast = self._work
+            if ended:
+                forecast.note(ended, work.task.own_seconds)
+            work.task.expect(forecast.share(work.task.own_seconds), forecast.left())
+            work.report(f"{len(self.tally.judgements)} of {len(self.tally.clauses)}")
 
     def add_problem(self, problem: str) -> None:
         self.tally.problems.append(problem)
@@ -219,6 +242,11 @@ class Run:
 
     def finish(self, judge: LiveJudge | None) -> Report | None:
         """Stops the server and writes the report, if the run got as far as a folder."""
+        self._checking.close()
+        with working(self._say, "Finishing", opening=""):
+            return self._finish(judge)
+
+    def _finish(self, judge: LiveJudge | None) -> Report | None:
         self.stop_server(judge)
         if self.folder is None:
             return None

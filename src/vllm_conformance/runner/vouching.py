@@ -6,6 +6,7 @@ from dataclasses import replace
 from vllm_conformance.contract.expect import Ledger, recording_into
 from vllm_conformance.contract.target import Target
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.progress import mention
 from vllm_conformance.reference.reference import reference_pass
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.process import Say
@@ -17,7 +18,7 @@ def fit_the_model(
     target: Target, entry: ModelEntry, device: str, dtype: str, say: Say, answers: Sequence[Reply]
 ) -> bool | None:
     """`None` if the reference cannot tell."""
-    say("Checking that the server has the weights of --model, since those are what it will be left with")
+    mention(say, "Checking that the server has the weights of --model, since those are what it will be left with")
     public = [target.dialect.read(replace(each.exchange, purpose="check")) for each in answers]
     try:
         reference = reference_pass(public, target, entry, device, dtype, say)

@@ -39,6 +39,8 @@ class Demand:
     flags: Sequence[str]
     held: int = 0
     """The least that one `vllm serve` holds of weights, over all its processes. 0 if that cannot be told."""
+    missing: int = 0
+    """The bytes of its weights that are still to be fetched."""
 
     def allot(self, visible: Sequence[str] | None) -> Allotment:
         """`visible` is None for a CPU build."""
@@ -141,10 +143,10 @@ def demand_of(entry: ModelEntry, facts: ModelFacts, extra_flags: Sequence[str], 
     weights = Weights() if command.has_dummy_weights(flags) else weigh(command.at_given_revision(entry, flags), say)
     weights.require_disk(entry.source)
     if command.has_flag(flags, *command.SHRINKING) or not command.sizes_are_known(flags):
-        return Demand(entry, flags)
+        return Demand(entry, flags, missing=weights.missing)
     served = min(weights.size, 2 * weights.parameters)  # vLLM serves float32 in 16 bits
     replicas = 1 if facts.moe else command.parallel_size(flags, "data")  # The replicas of an MoE divide its experts.
-    return Demand(entry, flags, served * replicas)
+    return Demand(entry, flags, served * replicas, weights.missing)
 
 
 def require_gpu_count(entry: ModelEntry, cpu: bool) -> None:

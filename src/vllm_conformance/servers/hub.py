@@ -7,12 +7,14 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.progress import TICK_SECONDS, Work, working
 from vllm_conformance.servers.process import ProcessGroup, Say, killing
 
 WORKER = Path(__file__).with_name("hub_worker.py")
@@ -30,16 +32,25 @@ class Snapshot:
         return Path(self.folder).name
 
 
-def download_weights(source: str, revision: str | None, say: Say) -> Snapshot:
-    answer = ask_worker("download", source, say, revision=revision, patterns=["*.safetensors"])
-    return Snapshot(**answer)
+def download_weights(source: str, revision: str | None, say: Say, missing: int = 0) -> Snapshot:
+    """`missing` is how many bytes are to come, if that is known."""
+    arguments = {"revision": revision, "patterns": ["*.safetensors"]}
+    with working(say, f"Fetching the weights of {source}") as work:
+        return Snapshot(**_ask("download", source, arguments, work, missing))
 
 
 def ask_worker(
     task: Literal["facts", "download", "listing"], model: str, say: Say, **arguments: object
 ) -> dict[str, Any]:
-    """Call the worker's function of that name. Only a download that has stopped growing is cut short."""
-    size, grew_at = cached_bytes(model), 0.0
+    """Call the worker's function of that name."""
+    with working(say, f"Reading the files of {model}", opening="") as work:
+        return _ask(task, model, arguments, work)
+
+
+def _ask(task: str, model: str, arguments: Mapping[str, object], work: Work, missing: int = 0) -> dict[str, Any]:
+    """Only a download that has stopped growing is cut short."""
+    size = at_first = cached_bytes(model)
+    grew_at = 0.0
 
     def progress(seconds: float) -> None:
         nonlocal size, grew_at
@@ -47,13 +58,17 @@ def ask_worker(
             size, grew_at = now, seconds
         if seconds - grew_at > _STALL_SECONDS:
             raise ConformanceError(f"Nothing of {model} has arrived for {_STALL_SECONDS // 60} minutes. Try again.")
-        say(f"Fetching {model}: {size / 1e6:,.0f} MB after {seconds:.0f} s")
+        if (arrived := size - at_first) > 0:
+            amount = f"{arrived / 1e6:,.0f}" + f" of {missing / 1e6:,.0f}" * bool(missing)
+            work.report(f"{amount} MB", arrived / missing if missing else None)
+        else:
+            work.report()
 
     with tempfile.TemporaryDirectory() as scratch:
         request, answer = Path(scratch, "request.json"), Path(scratch, "answer.json")
         request.write_text(json.dumps([task, model, arguments]), encoding="utf-8")
         worker = ProcessGroup([sys.executable, "-P", WORKER, request, answer])
-        status = worker.finish(progress)
+        status = worker.finish(progress, TICK_SECONDS)
         if not answer.is_file():
             if how := killing(status):
                 raise ConformanceError(f"The process that loads {model} {how}.")

@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.progress import mention, working
 from vllm_conformance.servers.cache import cache_folder, cache_key, unwritable
 from vllm_conformance.servers.driver import cuda_of_torch, require_driver, too_old_for
 from vllm_conformance.servers.gpus import gpu_count
@@ -193,8 +194,8 @@ def _locked(folder: Path, say: Say) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            say(f"Waiting for another run that is installing into {folder}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            with working(say, f"Waiting for another run that is installing into {folder}"):
+                fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
@@ -221,13 +222,13 @@ def _build_router(folder: Path, requirement: Requirement, say: Say) -> None:
 
 def _new_environment(folder: Path, requirement: Requirement, say: Say) -> tuple[str | Path, ...]:
     """Returns uv's arguments for installing into it."""
-    say(f"Installing {without_passwords(requirement)} into {folder}")
+    mention(say, f"Installing {without_passwords(requirement)} into {folder}")
     run_uv(requirement, say, "venv", "--python", _PYTHON, folder)
     return ("pip", "install", "--python", folder / "bin" / "python")
 
 
 def _extract_rust_frontend(folder: Path, requirement: Requirement, say: Say) -> None:
-    say(f"This build lacks the Rust frontend; taking it from the wheel of {requirement}")
+    mention(say, f"This build lacks the Rust frontend; taking it from the wheel of {requirement}")
     wheel = folder / "wheel"
     only_the_wheel = ("--no-deps", "--only-binary", ":all:", "--target", wheel)
     run_uv(requirement, say, "pip", "install", "--python", _PYTHON, *only_the_wheel, str(requirement))

@@ -15,6 +15,7 @@ import httpx
 
 from vllm_conformance.contract.model_facts import ModelFacts
 from vllm_conformance.errors import ConformanceError
+from vllm_conformance.progress import Work, mention, working
 from vllm_conformance.servers import command, transfer_engine
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.fit import Allotment, Demand, demand_of, require_gpu_count
@@ -22,7 +23,7 @@ from vllm_conformance.servers.gpus import VISIBLE, await_release, busy_gpus, gpu
 from vllm_conformance.servers.hub import download_weights
 from vllm_conformance.servers.install import Installation, install_router, install_rust_frontend
 from vllm_conformance.servers.model_facts import model_location
-from vllm_conformance.servers.process import PROGRESS_SECONDS, Say
+from vllm_conformance.servers.process import Say
 from vllm_conformance.servers.program import Program
 from vllm_conformance.wire.address import API_KEY_VARIABLE, api_key_from_environment
 
@@ -60,6 +61,8 @@ class ManagedServer:
         self._extra_flags = list(extra_flags)
         self._given_flags = [*entry.flags, *extra_flags]
         self._say = say
+        self._last_start: float | None = None
+        """How many seconds it took. Only a restart has that to go by."""
         self._added_environment = dict(environment or {})
         self._programs: list[Program] = []
         self._allotment: Allotment | None = None
@@ -154,9 +157,8 @@ class ManagedServer:
         entry = self.entry
         if not entry.on_hub or command.has_dummy_weights(self._given_flags):
             return entry, False
-        self._say(f"Fetching the weights of {entry.source}")
         revision = command.at_given_revision(entry, self._given_flags).revision
-        snapshot = download_weights(entry.source, revision, self._say)
+        snapshot = download_weights(entry.source, revision, self._say, self._demand.missing)
         # Unpinned, the server could gather its files from two commits.
         return replace(entry, revision=snapshot.commit), snapshot.offline
 
@@ -210,23 +212,29 @@ class ManagedServer:
         return self.log_path if role == "server" else self.log_path.with_stem(f"{self.log_path.stem}-{role}")
 
     def _bring_up(self) -> None:
-        started = reported = time.monotonic()
+        with working(self._say, f"Starting vLLM {self.installation.version} with {self.entry.name}", "") as work:
+            work.task.expect(None, self._last_start)
+            self._spawn_and_wait(work)
+        self._last_start = work.task.seconds
+        mention(self._say, f"vLLM is ready at {self.url} after {self._last_start:.0f} s")
+
+    def _spawn_and_wait(self, work: Work) -> None:
         waiting = list(self._programs)
         with httpx.Client(trust_env=False, timeout=2) as client:
             while waiting:
                 for program in waiting:
                     if program.process is None and program.after not in waiting:
-                        self._say(f"Starting {program.name} with {self.entry.name}; its log is {program.log_path}")
+                        mention(
+                            self._say, f"Starting {program.name} with {self.entry.name}; its log is {program.log_path}"
+                        )
                         program.spawn(command.secrets(self._given_flags, os.environ))
                 time.sleep(_POLL_SECONDS)
                 waiting = [each for each in waiting if not (each.process and _healthy(client, each.url))]
                 for program in self._programs:
                     if reason := program.why_hopeless(healthy=program not in waiting):
                         raise self._failure(program, reason)
-                if waiting and (log := waiting[0].log) and (now := time.monotonic()) - reported >= PROGRESS_SECONDS:
-                    reported = now
-                    self._say(f"Still starting after {now - started:.0f} s: {textwrap.shorten(log.latest, 90)}")
-        self._say(f"vLLM is ready at {self.url} after {time.monotonic() - started:.0f} s")
+                if waiting and (log := waiting[0].log):
+                    work.report(log.latest)
 
     def _failure(self, program: Program, reason: str) -> ConformanceError:
         killed = program.killing  # Our own signal must not be taken for the cause.

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from vllm_conformance.errors import ConformanceError
-
-Say = Callable[[str], None]
+from vllm_conformance.progress import Say as Say
 
 PROGRESS_SECONDS = 15.0
 _GRACE_SECONDS = 5.0
@@ -86,11 +85,11 @@ class ProcessGroup:
             self._process.wait(seconds)
         return self.exit_status()
 
-    def finish(self, progress: Callable[[float], None]) -> int:
+    def finish(self, progress: Callable[[float], None], every: float = PROGRESS_SECONDS) -> int:
         """Wait for the command to end, and call `progress` with the seconds spent every so often."""
         started = time.monotonic()
         with self:
-            while (status := self.wait(PROGRESS_SECONDS)) is None:
+            while (status := self.wait(every)) is None:
                 progress(time.monotonic() - started)
         return status
 

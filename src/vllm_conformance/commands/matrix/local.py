@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from vllm_conformance.commands.child import ChildRun, log_of
 from vllm_conformance.commands.matrix.plan import Job
+from vllm_conformance.progress import mention, working
 from vllm_conformance.servers.gpus import VISIBLE, busy_gpus, gpu_numbering
 from vllm_conformance.servers.process import Say
 
@@ -27,7 +28,7 @@ class Local:
         """The largest go first, and smaller ones fill what is left. CPU cells take all the cores, so they queue."""
         waiting = sorted(jobs, key=lambda job: -job.gpus)
         running: list[tuple[Job, ChildRun, list[str]]] = []
-        with ExitStack() as children:
+        with working(self.say, "Checking cells", opening="") as work, ExitStack() as children:
             try:
                 while waiting or running:
                     for job in list(waiting):
@@ -36,8 +37,12 @@ class Local:
                             running.append((job, children.enter_context(self._start(job, held, workers)), held))
                     while waiting and not running:
                         ended(waiting.pop(0), "other jobs have taken the GPUs that it needs")
+                    done = len(jobs) - len(waiting) - len(running)
+                    doing = [f"{job.name}: {child.status}" for job, child, _ in running if child.status]
+                    work.report("; ".join([f"{done} of {len(jobs)} done", *doing]), done / len(jobs))
                     time.sleep(_POLL_SECONDS)
                     for job, child, held in list(running):
+                        child.pass_on_faults(self.say, job.name)
                         if child.wait(0) is not None:
                             running.remove((job, child, held))
                             child.finish()
@@ -56,5 +61,5 @@ class Local:
     def _start(self, job: Job, held: list[str], workers: int) -> ChildRun:
         assert job.options.out
         gpus = ",".join(held) if job.gpus else ""
-        self.say(f"Starting {job.name} on {f'GPU {gpus}' if gpus else 'the CPU'}")
+        mention(self.say, f"Starting {job.name} on {f'GPU {gpus}' if gpus else 'the CPU'}")
         return ChildRun(job.options, workers, log_of(job.options.out), gpu_numbering() | {VISIBLE: gpus})

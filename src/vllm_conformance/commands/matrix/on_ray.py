@@ -23,6 +23,7 @@ from vllm_conformance.commands.matrix.policies import with_absolute_folders
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import contract_file, shipped_files
 from vllm_conformance.options import RunOptions
+from vllm_conformance.progress import mention, working
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.runner.suites import is_python, load_suites
 from vllm_conformance.servers.process import Say
@@ -84,24 +85,32 @@ class Cluster:
         cores = min(self._most("CPU"), _CORES_OF_A_CPU_CELL)
         pending = {}
         for job in jobs:
-            self._say(f"Submitting {job.name}")
+            mention(self._say, f"Submitting {job.name}")
             needs = {"num_gpus": job.gpus, "num_cpus": 0 if job.gpus else cores, "name": job.name}
             options = with_absolute_folders(job.options)
             pending[task.options(**needs).remote(options, workers, _pack(_inputs(options)), version)] = job
-        while pending:
-            for done in ray.wait(list(pending), timeout=1)[0]:
-                job = pending.pop(done)
-                try:
-                    archive, scratch, error = ray.get(done)
-                except ray.exceptions.RayError as failure:
-                    error = f"Ray could not run it: {str(failure).strip().splitlines()[-1]}"
-                else:
-                    _bring_back(archive, scratch, job.options)
-                ended(job, error)
-            gpus, cpus = self.most_gpus, self._most("CPU")
-            for stranded in [each for each, job in pending.items() if (job.gpus > gpus if job.gpus else cores > cpus)]:
-                ray.cancel(stranded)  # Ray would wait for ever for such a node to join.
-                ended(pending.pop(stranded), "the nodes that could hold it have left the cluster")
+        with working(self._say, "Checking cells", opening="") as work:
+            while pending:
+                done = len(jobs) - len(pending)
+                work.report(f"{done} of {len(jobs)} done", done / len(jobs))
+                self._collect(pending, cores, ended)
+
+    def _collect(self, pending: dict[Any, Job], cores: int, ended: Callable[[Job, str], None]) -> None:
+        """Takes from `pending` what ends within a second, or can never begin."""
+        ray = self._ray
+        for done in ray.wait(list(pending), timeout=1)[0]:
+            job = pending.pop(done)
+            try:
+                archive, scratch, error = ray.get(done)
+            except ray.exceptions.RayError as failure:
+                error = f"Ray could not run it: {str(failure).strip().splitlines()[-1]}"
+            else:
+                _bring_back(archive, scratch, job.options)
+            ended(job, error)
+        gpus, cpus = self.most_gpus, self._most("CPU")
+        for stranded in [each for each, job in pending.items() if (job.gpus > gpus if job.gpus else cores > cpus)]:
+            ray.cancel(stranded)  # Ray would wait for ever for such a node to join.
+            ended(pending.pop(stranded), "the nodes that could hold it have left the cluster")
 
 
 def _require_a_listener(address: str) -> None:
