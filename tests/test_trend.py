@@ -230,6 +230,12 @@ def test_an_upgrades_first_side_counts_only_where_no_run_is_earlier(tmp_path, tr
     found, _ = trend(tmp_path / "2", tmp_path / "1")
     assert found["series"][0]["clauses"][STOP] == ["pass", "fail", "fail"]
     assert [each["path"] for each in found["left_out"]] == [str(tmp_path / "2" / "from")]
+    assert "the run on vLLM 0.32.0" in trend(tmp_path / "1")[0]["answer"]
+
+
+def test_runs_of_one_day_are_told_apart():
+    series = only_series(night(day, {STOP: "."}) for day in (1, 2, 2.5, 2.5001))
+    assert series.labels == ["2026-12-01", "2026-12-02 02:17", "2026-12-02 14:17:00", "2026-12-02 14:17:08"]
 
 
 def snapshot(folder):

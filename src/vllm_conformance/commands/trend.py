@@ -137,6 +137,8 @@ class _Finder:
                 unstarted.append(cell)
             else:
                 self.left_out.append(LeftOut(path / cell.folder, "its report.json is missing", damaged=True))
+        if not unstarted:
+            return
         # A cell without a report has no time of its own.
         matrix = (path, str(state.seed))
         saved = datetime.fromtimestamp(int((path / "matrix.json").stat().st_mtime), UTC)

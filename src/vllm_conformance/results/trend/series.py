@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import Literal
 
@@ -14,6 +15,7 @@ from vllm_conformance.results.trend.night import Night
 
 State = Literal["fail", "excused", "incomplete", "flaky", "pass"]
 STATES: tuple[State, ...] = ("fail", "excused", "incomplete", "flaky", "pass")
+_TIMES = ("%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y-%m-%d %H:%M:%S")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class SetupChange:
 class Series:
     nights: list[Night]
     by_release: bool = False
-    """Its runs are the cells of one matrix, and stand in the order of their releases."""
+    """Its runs are the cells of one matrix, in the order of their releases, or the two sides of one upgrade."""
     qualifier: str | None = None
     """What tells it from another series of the same model and variant."""
 
@@ -44,12 +46,15 @@ class Series:
 
     @cached_property
     def labels(self) -> list[str]:
-        """What each run is called: its release or its day, with the time if some day has several."""
+        """What each run is called: its release or its day, with the time if that day has several."""
         if self.by_release:
             return [f"vLLM {each.release}" if "release" in each.setup else str(each.spec) for each in self.nights]
-        days = [f"{each.started:%Y-%m-%d}" for each in self.nights]
-        runs = Counter(days)
-        return [day + f" {each.started:%H:%M}" * (runs[day] > 1) for day, each in zip(days, self.nights, strict=True)]
+        uses = Counter(each.started.strftime(form) for each in self.nights for form in _TIMES)
+
+        def shortest(start: datetime) -> str:
+            return next((text for text in map(start.strftime, _TIMES) if uses[text] == 1), start.strftime(_TIMES[-1]))
+
+        return [shortest(each.started) for each in self.nights]
 
     @cached_property
     def faults(self) -> list[History]:
@@ -121,7 +126,8 @@ def _by_release(nights: list[Night], source: str | None) -> Iterator[Series]:
     matrices = _grouped(cells, lambda each: each.matrix)
     specs = {each.spec for matrix in matrices if len({cell.spec for cell in matrix}) > 1 for each in matrix}
     if not specs:
-        yield Series(nights, qualifier=source)
+        is_an_upgrade = nights[0].before_upgrade and len(nights) == len({each.release for each in nights} - {None}) == 2
+        yield Series(nights, is_an_upgrade and nights[0].folder.parent == nights[1].folder.parent, source)
         return
     if len(matrices) == 1 and len(cells) == len(specs):
         others = [each for each in nights if not each.matrix]

@@ -21,9 +21,9 @@ def sentence(every: Sequence[Series], damaged: int = 0) -> str:
     else:
         parts = [*_now(told, named=bool(others)), *_news(every, _worst(told))]
     if troubled := sum(each.state in ("fail", "excused") for each in others):
-        parts.append(f"{troubled} of the {len(every)} series {'is' if troubled == 1 else 'are'} broken too")
+        parts.append(f"{troubled} other series {'is' if troubled == 1 else 'are'} broken too")
     if unsure := sum(each.state == "incomplete" for each in others):
-        parts.append(f"{unsure} more series {'was' if unsure == 1 else 'were'} not checked in full")
+        parts.append(f"{unsure} other series {'was' if unsure == 1 else 'were'} not checked in full")
     if damaged:
         parts.append(f"{counted(damaged, 'damaged folder')} had to be left out")
     words = "; ".join(parts)
@@ -144,7 +144,8 @@ def shortfall(series: Series) -> str:
 
 
 def since(history: History, series: Series) -> str:
-    if series.by_release:
+    start = series.nights[history.spell_start].started
+    if series.by_release or (history.since == start and start.date() == series.latest.started.date()):
         return series.labels[history.spell_start]
     return day_and_distance(history.since, series.latest.started)
 
