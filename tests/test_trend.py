@@ -68,6 +68,7 @@ def trend(tmp_path):
         ("F.F.", "comes and goes", 2, 4, "flaky"),
         ("F.F" + "." * 13 + " ", "comes and goes", 2, 16, "flaky"),
         ("F.F" + "." * 14, "gone", 2, 17, "pass"),
+        ("F" + "." * 10 + "F" + "." * 19, "comes and goes", 2, 31, "flaky"),
         ("F." + "F" * 14, "lasting", 15, 16, "fail"),
     ],
 )

@@ -12,7 +12,7 @@ Status = Literal["new", "lasting", "seen once", "comes and goes", "gone"]
 SEEN, CLEAN, UNCHECKED = "x", ".", "?"
 
 SETTLED = 14
-"""A fault that came and went is called lasting, or gone, after so many checks in a row that agree: two weeks."""
+"""A fault that came and went is called lasting, or gone, after at least so many checks in a row that agree."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,10 @@ def _spell_start(course: str) -> int:
 
 def _status(course: str, is_older: bool) -> Status:
     checks = course.replace(UNCHECKED, "")
-    if SEEN + CLEAN in checks.rstrip(CLEAN) and len(set(checks[-SETTLED:])) > 1:
+    pause = max(map(len, checks.strip(CLEAN).split(SEEN)))
+    # A rare fault has stayed away for long before, so its absence proves less.
+    steady = max(SETTLED, 2 * pause) if checks.endswith(CLEAN) else SETTLED
+    if pause and len(set(checks[-steady:])) > 1:
         return "comes and goes"
     if checks.endswith(CLEAN):
         return "gone"

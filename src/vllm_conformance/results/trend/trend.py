@@ -21,7 +21,7 @@ KEYS = {
     "series[].faults": "Each fault once, with `headline`, `harm`, `first_seen`, `last_seen`, `runs_seen` and "
     "`runs_checked`.",
     "series[].faults[].status": "`new`, `lasting`, `gone`, `comes and goes`, or `seen once` where no other run tells "
-    f"more. One that came and went is `lasting` or `gone` after {SETTLED} checks in a row that agree.",
+    f"more. One that came and went is `lasting` or `gone` after {SETTLED} or more checks in a row that agree.",
     "series[].faults[].course": "A sign for each run: `x` showed it, `.` checked and did not, `?` could not tell.",
     "series[].changes": "Where the release, model revision, checkpoint or logprobs mode changed. `run` counts from 0.",
     "left_out": "What is not shown, each with `path`, `reason` and whether it is `damaged`.",
