@@ -98,9 +98,9 @@ def hand_on(baseline: Report, report: Report, also_had: Mapping[str, Iterable[st
                 clause.first_seen[key] = min([*found, *filter(None, [now])]).isoformat()
     report.not_rechecked = {}
     for name, dates in earlier.items():
-        for key, when in dates.items():
+        for key, date in dates.items():
             if key not in shown.get(name, ()) and not checked.covers(name, key):
-                report.not_rechecked.setdefault(name, {})[key] = when
+                report.not_rechecked.setdefault(name, {})[key] = date
 
 
 def _dates(report: Report, also_had: Mapping[str, Iterable[str]]) -> Dates:

@@ -63,7 +63,7 @@ class Series:
     @cached_property
     def changes(self) -> list[SetupChange]:
         """A run that did not get to learn a value has not changed it."""
-        found, known = [], dict[str, str]()
+        found, known = list[SetupChange](), dict[str, str]()
         for nth, night in enumerate(self.nights):
             differing = (what for what, now in night.setup.items() if known.get(what, now) != now)
             differing = (what for what in differing if not (self.by_release and what == "release"))
@@ -87,7 +87,7 @@ class Series:
 def series_of(nights: Iterable[Night]) -> list[Series]:
     """Those in most trouble first. The first side of an upgrade is kept only where it begins a series."""
     in_order = sorted(nights, key=lambda each: (each.started, not each.before_upgrade, each.folder))
-    found = []
+    found: list[Series] = []
     for alike in _grouped(in_order, _subject(in_order)):
         kept = [each for each in alike if each is alike[0] or not each.before_upgrade]
         sources = list(dict.fromkeys(each.source for each in kept if each.source and not each.is_audit))

@@ -123,7 +123,7 @@ def tone(history: History) -> str:
 
 def fault_lists(series: Series) -> list[tuple[str, list[History], bool]]:
     """Each with its title, and whether it is folded. A known fault is news only when it has just come or gone."""
-    shown, known, gone = [], [], []
+    shown, known, gone = list[History](), list[History](), list[History]()
     for each in series.faults:
         if each.status == "gone" and each.course.count(CLEAN, each.last) >= (2 if each.is_known else SETTLED):
             gone.append(each)
