@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from proxy import Raw, proxy
 from runs import COMMAND, RELEASED_RUN, VLLM, call
+from summaries import as_read
 
 from vllm_conformance.cli import main
 from vllm_conformance.errors import ConformanceError
@@ -57,7 +58,8 @@ def assert_left_its_reports(result, cause):
     result.assert_refused(cause, f"Results:  {result.folder}")
     assert (result.report["verdict"], cause in result.report["problems"][0]) == ("incomplete", True)
     error = ElementTree.parse(result.folder / "junit.xml").find(".//testcase[@name='run']/error")
-    assert cause in error.get("message") and cause in (result.folder / "summary.md").read_text()
+    for view in (error.get("message"), as_read((result.folder / "summary.md").read_text())):
+        assert cause.lower().replace("`", "") in view.lower().replace("`", "")
 
 
 def test_a_dead_url(run, dead_url):

@@ -106,6 +106,7 @@ def test_cells_are_packed_onto_the_free_gpus(run, machine):
         ("0", "1")
     ] * 2 + [("2", "0")]
     assert f"{cells(result)['two']['folder']}/report.html" in (result.folder / "report.html").read_text()
+    assert (result.folder / "summary.md").read_text().count("\n- **") == len(suites)
 
 
 @pytest.mark.live
