@@ -26,7 +26,7 @@ class Bullets:
     """Its heading then stands in HTML, so it may hold only our own words."""
 
     def within(self, room: int) -> str:
-        lines = []
+        lines: list[str] = []
         for item in self.items:
             if (room := room - len(item) - 3) < 0:
                 lines.append(f"- and {len(self.items) - len(lines)} more in the HTML report")
