@@ -88,11 +88,10 @@ def _reasons(answer: Answer) -> list[Block]:
 
 
 def _of_the_run(report: Report) -> Block:
-    mode, reached, only = figures.logprobs_mode(report.server), text.depth(report), report.settings.get("only")
+    mode, reached = figures.logprobs_mode(report.server), text.depth(report)
     past = figures.past_thresholds(report.reference)
     lines = [
         text.tally(report) + (f" Depth: up to {reached}." if reached else ""),
-        only and f"No clause outside {code(', '.join(only), 150)} was checked, unless a named client relies on it.",
         mode and f"The server returns {prose(mode)}.",
         prose(figures.logprob_gap(report.reference)),
         past and f"▲ {prose(past)}",

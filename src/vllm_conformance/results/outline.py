@@ -14,6 +14,7 @@ from vllm_conformance.results.report import Breach, ClientResult, client_id
 
 CODE = re.compile("`([^`]+)`")
 """How an answer's texts mark code."""
+FLAG = re.compile(r"(?<![\w-])(--[a-z][a-z-]*)")
 
 _MOST_SPELLED_OUT = 3
 _DOTS: dict[Harm | None, str] = {"silent": "●●●", "loud": "●●○", "cosmetic": "●○○"}

@@ -114,7 +114,7 @@ def policy_gaps(reference: dict[str, Any]) -> list[tuple[str, int, str, str]]:
 
 
 def weighed_findings(report: Report) -> list[tuple[Finding, str | None]]:
-    """Each with its excuse, if every clause that it breaks has one. Those that weigh most come first."""
+    """Each with its excuse, if every clause that it breaks has one. A name of 0.1.0: the views use `faults` now."""
     excuses = {clause.id: clause.excused for clause in report.clauses}
     found = [
         (finding, excuses.get(finding.clause) if all(map(excuses.get, finding.also_breaks)) else None)
