@@ -94,11 +94,15 @@ def test_every_view_of_a_run_begins_with_the_same_words(made):
 
 def test_so_does_every_view_of_a_diff_and_of_a_matrix(tmp_path):
     changes = Changes("a", "b", regressed=[Change("x", "y")], answer="Do not use `b`.", next_steps=["Keep a."])
+    changes.notes = ["Logprobs were not compared: there are none."]
     html, summary = changes_html(changes), changes_markdown(changes)
     assert heads(html, summary) == {said(answer_of_changes(changes)).replace("`", "")}
-    assert "Keep a." in Page(html).sections["verdict"] and "Keep a." in summary
+    for view in (Page(html).sections["verdict"], summary):
+        assert in_order(view, "Keep a.", "Could not be checked", "Logprobs were not compared: there are none")
 
     cells = [Cell("0.30", "m", None, "a", "pass", "all hold"), Cell("0.32", "m", None, "b", "fail", "tokens are lost")]
+    cells.append(Cell("0.32", "big", None, "c", "not-run", "it needs 2 GPUs"))
+    assert in_order(Page(matrix_html("fail", cells)).sections["verdict"], "Could not be checked", "0.32 big")
     answer, summary = answer_of_matrix(cells), matrix_markdown(cells)
     assert heads(matrix_html("fail", cells), summary) == {said(answer).replace("`", "")}
     assert in_order(as_read(summary), "FAIL 0.32 m: tokens are lost", "PASS 0.30 m: all hold")

@@ -162,6 +162,7 @@ def test_prose_keeps_every_word_and_makes_nothing_but_code(parts):
 def test_a_sentence_in_markdown_is_code_only_where_it_must_be():
     sentence = "Do not upgrade to 0.32.0: my-grpo would crash, because `token` became `token_id` (in 1,200 replies)."
     assert prose(sentence) == sentence
+    assert prose("(of exp(x)), [1, 2].") == "(of `exp(x)`), `[1, 2]`."
     assert prose("Ask @me, with --strict.") == "Ask `@me`, with `--strict`."
 
 

@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from vllm_conformance.results import figures, outline, text
-from vllm_conformance.results.answer import answer_of, answer_of_changes, answer_of_matrix
+from vllm_conformance.results.answer import answer_of
 from vllm_conformance.results.audit import facts
 from vllm_conformance.results.audit.plots import audit_plots
 from vllm_conformance.results.audit.tokens import coloured, steps
@@ -46,7 +46,8 @@ def report_html(report: Report) -> str:
 
 
 def changes_html(changes: Changes) -> str:
-    return page("changes.html", changes=changes, answer=answer_of_changes(changes))
+    answer, changes = outline.of_a_diff(changes)
+    return page("changes.html", changes=changes, answer=answer)
 
 
 def matrix_html(verdict: str, cells: list[Cell]) -> str:
@@ -54,7 +55,7 @@ def matrix_html(verdict: str, cells: list[Cell]) -> str:
     rows: dict[tuple[str, str | None], list[Cell]] = {}
     for cell in cells:
         rows.setdefault((cell.model, cell.variant), []).append(cell)
-    answer = replace(answer_of_matrix(cells), verdict=cast(Verdict, verdict))
+    answer = replace(outline.of_a_matrix(cells), verdict=cast(Verdict, verdict))
     return page("matrix.html", answer=answer, cells=cells, releases=releases, rows=rows, link=_link)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from vllm_conformance.results import outline
-from vllm_conformance.results.answer import Answer, answer_of, answer_of_matrix
+from vllm_conformance.results.answer import Answer, answer_of
 from vllm_conformance.results.answer.faults import Fault
 from vllm_conformance.results.audit import facts
 from vllm_conformance.results.cells import Cell
@@ -40,7 +40,7 @@ def junit_xml(report: Report) -> bytes:
 
 def matrix_junit_xml(cells: Sequence[Cell], folder: Path) -> bytes:
     """One suite for each cell: a case for its verdict, and its own."""
-    answer, root = answer_of_matrix(cells), ElementTree.Element("testsuites")
+    answer, root = outline.of_a_matrix(cells), ElementTree.Element("testsuites")
     for cell in cells:
         suite = _suite(root, answer, name=printable(cell.label))
         verdict = ElementTree.SubElement(suite, "testcase", classname="run", name="verdict")
@@ -79,7 +79,7 @@ def _after_the_sentence(answer: Answer) -> Iterator[str]:
     for fault in outline.standing(answer, "excused"):
         yield f"Excused, but still there: {fault.headline} ({fault.excuse})"
     for gap in outline.spelled_out(answer):
-        yield f"Could not be checked: {': '.join(dict.fromkeys([gap.topic, gap.reason]))}"
+        yield f"Could not be checked: {outline.gap_words(gap)}"
     if others := outline.topics(outline.only_named(answer)):
         yield f"Could not be checked: {others}"
     if others := outline.topics(answer.does_not_concern):

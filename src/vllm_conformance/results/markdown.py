@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_conformance.results import figures, outline, text
-from vllm_conformance.results.answer import Answer, answer_of, answer_of_changes, answer_of_matrix
+from vllm_conformance.results.answer import Answer, answer_of
 from vllm_conformance.results.answer.faults import Fault
 from vllm_conformance.results.answer.unchecked import Unchecked
 from vllm_conformance.results.audit import facts
@@ -45,18 +45,18 @@ def report_markdown(report: Report) -> str:
 
 
 def changes_markdown(changes: Changes) -> str:
-    answer = answer_of_changes(changes)
+    answer, changes = outline.of_a_diff(changes)
     about = f"From {prose(changes.before)} to {prose(changes.after)}"
     return comment([*_answer(answer, about, changes.problems), *_changes(changes), *_reasons(answer)])
 
 
 def matrix_markdown(cells: Sequence[Cell]) -> str:
-    answer, order = answer_of_matrix(cells), ["fail", "incomplete", "not-run", "pass"]
+    answer, order = outline.of_a_matrix(cells), ["fail", "incomplete", "not-run", "pass"]
     lines = [
         f"**{cell.outcome.upper()}** {code(cell.label)}: {prose(cell.reason, 400)}"
         for cell in sorted(cells, key=lambda cell: order.index(cell.outcome))
     ]
-    return comment([*_answer(answer, "", []), Bullets("### Cells", lines), *_reasons(answer)])
+    return comment([*_answer(answer, "", []), Bullets("### Cells", lines)])
 
 
 def _answer(answer: Answer, about: str, problems: Sequence[str], concern: str = "this server") -> list[Block]:
@@ -75,8 +75,7 @@ def _answer(answer: Answer, about: str, problems: Sequence[str], concern: str = 
 
 
 def _gap(gap: Unchecked) -> str:
-    topic = f"{prose(gap.topic)}: " if gap.topic != gap.reason else ""
-    return f"{'**needed** ' * gap.needed}{topic}{prose(gap.reason)}"
+    return "**needed** " * gap.needed + prose(outline.gap_words(gap))
 
 
 def _reasons(answer: Answer) -> list[Block]:

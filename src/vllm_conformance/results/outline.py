@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from vllm_conformance.results.answer import Answer
+from vllm_conformance.results.answer import Answer, answer_of_changes, answer_of_matrix
 from vllm_conformance.results.answer.faults import Fault
 from vllm_conformance.results.answer.matrix import LASTING
 from vllm_conformance.results.answer.unchecked import Unchecked
+from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.harm import HARMS, Harm
 from vllm_conformance.results.report import Breach, ClientResult, client_id
@@ -17,7 +18,24 @@ CODE = re.compile("`([^`]+)`")
 FLAG = re.compile(r"(?<![\w-])(--[a-z][a-z-]*)")
 
 _MOST_SPELLED_OUT = 3
+_A_GAP = re.compile(r"were not (compared|checked)|^Only the first \w+ checked")
 _DOTS: dict[Harm | None, str] = {"silent": "●●●", "loud": "●●○", "cosmetic": "●○○"}
+
+
+def of_a_diff(changes: Changes) -> tuple[Answer, Changes]:
+    """A comparison keeps what it left out among its notes. Those move up, into the answer."""
+    gaps = [each for each in changes.notes if _A_GAP.search(each)]
+    parted = (each.removesuffix(".").partition(": ") for each in gaps)
+    unchecked = [Unchecked(topic, reason or topic, []) for topic, _, reason in parted]
+    rest = replace(changes, notes=[each for each in changes.notes if each not in gaps])
+    return replace(answer_of_changes(changes), could_not_check=unchecked), rest
+
+
+def of_a_matrix(cells: Sequence[Cell]) -> Answer:
+    answer = answer_of_matrix(cells)
+    unanswered = [each for each in cells if each.outcome in ("incomplete", "not-run")]
+    gaps = [Unchecked(each.label, each.reason, [each.folder]) for each in unanswered]
+    return replace(answer, could_not_check=gaps)
 
 
 def harm_label(harm: Harm | None) -> str:
@@ -79,6 +97,10 @@ def only_named(answer: Answer) -> list[Unchecked]:
     """The other gaps."""
     spelled = spelled_out(answer)
     return [each for each in answer.could_not_check if each not in spelled]
+
+
+def gap_words(gap: Unchecked) -> str:
+    return gap.topic if gap.reason in gap.topic else f"{gap.topic}: {gap.reason}"
 
 
 def topics(groups: Sequence[Unchecked], most: int = 12) -> str:

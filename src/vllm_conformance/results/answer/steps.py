@@ -41,7 +41,8 @@ def _stay(report: Report) -> Iterator[str]:
 
 def _lost_coverage(report: Report) -> Iterator[str]:
     if report.changes and report.changes.lost:
-        yield "Give both runs the same options and server flags, so that the second can check all that the first did."
+        given = "options and fields" if report.audit else "options and server flags"
+        yield f"Give both runs the same {given}, so that the second can check all that the first did."
 
 
 def _commands(faults: Sequence[Fault], report: Report) -> Iterator[str]:
