@@ -80,6 +80,12 @@ def test_a_fault_names_the_client_that_it_breaks():
     assert "my-grpo would crash: its parser fails" in prose(summary(report))
 
 
+def test_a_pass_says_if_a_named_client_wants_other_logprobs():
+    notes = ["Raw media is not checked.", "Start vLLM with --logprobs-mode processed_logprobs."]
+    shown = prose(summary(report_of(clients=[ClientResult("my-grpo", "1", True, notes=notes)])))
+    assert ("PASS" in shown, "--logprobs-mode processed_logprobs" in shown) == (True, True)
+
+
 def test_known_faults_take_a_line_each_and_the_silent_ones_come_first():
     lines = summary(report_of(*(known(f"k{nth}", "loud") for nth in range(50)), known("quiet", "silent")))
     listed = lines[lines.index(next(line for line in lines if line.startswith("51 known faults"))) :]
@@ -109,7 +115,7 @@ def test_changes_are_shown_if_they_fail_or_matter_and_else_counted():
     fields = [*(Change(f"field{nth}", "added") for nth in range(26)), Change("token", "removed", matters=True)]
     changes = Changes("old", "new", lost=[Change("a.rule", "pass -> not-run")], fields=fields)
     shown = prose(changes_summary(changes, LOG))
-    assert in_order(shown, "FAIL", "a.rule: pass -> not-run", "token: removed", "fields 26 more", "Verdict: FAIL")
+    assert in_order(shown, "FAIL", "a.rule: pass -> not-run", "token: removed", "fields (26)", "Verdict: FAIL")
     assert "field0" not in shown
 
 

@@ -169,7 +169,7 @@ def test_0_32_breaks_prime_rl_and_bisect_finds_where(run):
     result = run("--from", VLLM_WITH_ROUTING, "--to", VLLM, *few, verbose=False, **UPGRADE)
     screen = result.output[result.output.index("FAIL: ") :]
     assert (result.status, "`token`" in screen, "prime-rl would crash" in screen) == (1, True, True), screen
-    assert len(screen.splitlines()) <= 32
+    assert len(screen.splitlines()) <= 39
     assert changes_of(result)["flags"]
     found = run(result.folder, "client.prime-rl", "--good", VLLM_WITH_ROUTING, "--bad", VLLM, **BISECT)
     assert (found.status, f"First bad release: {VLLM}" in found.output) == (0, True), found.output

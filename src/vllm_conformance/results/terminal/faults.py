@@ -10,7 +10,6 @@ from vllm_conformance.results.harm import HARMS, gravity
 from vllm_conformance.results.report import Finding
 from vllm_conformance.results.terminal.layout import INDENT, Room
 
-_NO_HARM = "harm not stated"
 _MOST_CLIENTS = 3
 _LONGEST_EXPECTED = 75
 
@@ -20,7 +19,7 @@ def counting(faults: Sequence[Fault], room: Room, in_full: int, in_a_line: int, 
     lines = []
     for nth, fault in enumerate(faults[:in_full], 1):
         number = f" {nth} of {len(faults)}" * (len(faults) > 1)
-        lines += room.headed(f"Fault{number} ({HARMS[fault.harm] if fault.harm else _NO_HARM})", fault.headline, 2)
+        lines += room.headed(f"Fault{number} ({_harm(fault)})", fault.headline, 2)
         for label, text, most in _facts(fault, depth):
             lines += room.wrap(f"{INDENT}{label + ':':10}", text, most)
     if rest := faults[in_full:]:
@@ -44,8 +43,7 @@ def known(faults: Sequence[Fault], room: Room, most: int) -> list[str]:
     if not faults:
         return []
     shown = [fault for fault in faults if fault.harm != "cosmetic"][:most]
-    heading = f"{counted(len(faults), 'known fault')} of vLLM"
-    lines = room.headed(heading, f"{_by_harm(faults)} Only --strict fails on them.")
+    lines = room.headed(f"{counted(len(faults), 'known fault')} of vLLM (only --strict counts these)", _by_harm(faults))
     for fault in shown:
         its = next((each.known_fault for each in fault.findings if each.known_fault), None)
         fixed = f"(fixed in {its.fixed_in})" if its and its.fixed_in else ""
@@ -58,9 +56,9 @@ def known(faults: Sequence[Fault], room: Room, most: int) -> list[str]:
 def _facts(fault: Fault, depth: int) -> Iterator[tuple[str, str, int]]:
     finding = fault.findings[0] if fault.findings else None
     if finding:
-        yield "Evidence", _evidence(finding), max(depth, 2)
-        if (cause := finding.likely_cause) and cause not in fault.headline:
-            yield "Cause", cause.removesuffix(".") + f" ({finding.cause})" * bool(finding.cause), depth
+        yield "Evidence", _evidence(finding, with_place=depth > 2), max(depth, 2)
+        if cause := _cause(finding, fault.headline):
+            yield "Cause", cause, depth
         if finding.rollouts:
             yield "Rollouts", f"{share(finding)}: {facts.some(finding.rollouts)}", depth
     elif fault.breaches:
@@ -81,10 +79,19 @@ def _facts(fault: Fault, depth: int) -> Iterator[tuple[str, str, int]]:
         yield "Clause" + "s" * (len(fault.clauses) > 1), named, 1
 
 
-def _evidence(finding: Finding) -> str:
+def _cause(finding: Finding, headline: str) -> str:
+    """Where the headline has told it, only its word and what more there is to say."""
+    story = finding.likely_cause or ""
+    start = story.partition(" (")[0]
+    return f"{finding.cause or 'as above'}{story.removeprefix(start)}" if start and start in headline else story
+
+
+def _evidence(finding: Finding, with_place: bool) -> str:
     """A long expected value must not push out the observed one."""
     expected = Room(_LONGEST_EXPECTED).clip(finding.expected)
-    return f"{finding.subject}: expected {expected}, observed {finding.observed}"
+    place = f" ({finding.where})" * bool(with_place and finding.where)
+    subject = "" if finding.expected.startswith(finding.subject) else f"{finding.subject}: "
+    return f"{subject}expected {expected}, observed {finding.observed}{place}"
 
 
 def _clients(fault: Fault) -> list[str]:
@@ -101,7 +108,13 @@ def _named(fault: Fault, with_clause: bool = True) -> str:
     return f"{fault.clauses[0]}: {fault.headline}" if with_clause and fault.clauses else fault.headline
 
 
+def _harm(fault: Fault) -> str:
+    return HARMS[fault.harm] if fault.harm else "harm not stated"
+
+
 def _by_harm(faults: Sequence[Fault]) -> str:
+    if len(faults) == 1:
+        return f"{_harm(faults[0])}."
     counts = Counter(sorted((each.harm for each in faults), key=gravity))
     words = {"silent": "with silently wrong data", "loud": "with a loud failure", "cosmetic": "cosmetic"}
     return ", ".join(f"{count} {words.get(harm or '', 'of unstated harm')}" for harm, count in counts.items()) + "."

@@ -17,10 +17,10 @@ _ENDS_IN_A_COMMAND = re.compile(r"(.*?)`((?:vllm-conformance|vllm|curl|pip|pytes
 
 @dataclass(frozen=True)
 class Room:
-    """The defaults are for a log. They leave lines for the progress before the screen, within 45 in all."""
+    """The defaults are for a log, and the most that a terminal gets."""
 
     width: int = 120
-    height: int = 32
+    height: int = 39
 
     def wrap(self, lead: str, text: str, most: int | None = None, hanging: int | None = None) -> list[str]:
         """`lead` is ours. After `most` lines the rest is cut off."""
@@ -44,10 +44,10 @@ class Room:
         return (whole_words if len(whole_words) > 0.7 * len(kept) else kept).rstrip(" ,;:.") + "..."
 
     def labelled(self, label: str, text: str, most: int | None = None) -> list[str]:
-        return self.wrap(f"{label}:".ljust(_LABEL - 1) + " ", text, most)
+        return self.wrap((f"{label}: " if label else "").ljust(_LABEL), text, most)
 
     def headed(self, heading: str, text: str, most: int | None = None) -> list[str]:
-        return self.wrap(f"{heading}: ", text, most, len(INDENT))
+        return self.wrap(f"{heading}: ", text, most, len(heading) - len(heading.lstrip()) + len(INDENT))
 
     def item(self, text: str, most: int | None = None) -> list[str]:
         return self.wrap(f"{INDENT}- ", text, most)
@@ -66,12 +66,13 @@ class Room:
         return [*self.item(found[1]), for_a_log(f"{3 * INDENT}{found[2]}")]
 
     def listing(self, heading: str, names: Sequence[str], most: int) -> list[str]:
-        """As many as fit in `most` lines. The rest are counted."""
+        """As many as fit in `most` lines, and at least one. The rest are counted."""
+        lines: list[str] = []
         for shown in range(len(names), 0, -1):
             rest = f" and {len(names) - shown} more" * (shown < len(names))
             if len(lines := self.headed(heading, ", ".join(names[:shown]) + rest)) <= most:
-                return lines
-        return self.headed(heading, ", ".join(names), most) if names else []
+                break
+        return lines
 
 
 def paragraphs(*blocks: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ from vllm_conformance.results.harm import HARMS
 from vllm_conformance.results.terminal.layout import Room
 
 _NARROWEST = 40
-_PROMPT_LINES = 1
+_PROMPT_LINES = 2
 _VERDICT = r"(?:^|(?<=^Verdict:  ))"
 _STYLES = {
     r"^[A-Z][^:]{,40}:": "bold",
@@ -18,9 +18,9 @@ _STYLES = {
     rf"{_VERDICT}FAIL\b|^Broken:|^Problem:|^error:": "bold red",
     rf"{_VERDICT}(INCOMPLETE|NOT-RUN|KNOWN|EXCUSED)\b": "bold yellow",
     rf"^Fault( \d+ of \d+)? \({HARMS['silent']}\):": "bold red",
+    r"(?<=\d )is past\b": "bold yellow",
     r"(?<=^ {6})(vllm-conformance|vllm|curl|pip|pytest) .*": "cyan",
 }
-"""By how a line starts, which is always in our own words."""
 
 
 def console_on(stream: TextIO) -> Console:

@@ -17,6 +17,7 @@ from vllm_conformance.results.terminal.layout import INDENT, Room, paragraphs
 from vllm_conformance.results.text import for_a_log
 
 _MORE = "; -v shows more"
+_MODE_FLAG = "--logprobs-mode"
 _STATUS = {"works": "works", "broken": "breaks", "unchecked": "could not be checked"}
 
 
@@ -29,21 +30,25 @@ class Extent(NamedTuple):
     """Further faults that count or are excused, changes, problems and gaps."""
     known: int
     depth: int
-    """Lines for one fact."""
+    """Lines for one fact about a fault or a change."""
+    aside: int
+    """Lines for one that does not bear on the verdict. With 0 it is left out."""
     spaced: bool = True
 
 
 _EXTENTS = [
-    Extent(3, 8, 6, 4),
-    Extent(3, 6, 4, 3),
-    Extent(3, 5, 2, 2),
-    Extent(2, 5, 0, 2),
-    Extent(1, 5, 0, 2),
-    Extent(1, 3, 0, 2),
-    Extent(1, 3, 0, 2, spaced=False),
-    Extent(1, 2, 0, 1, spaced=False),
-    Extent(1, 1, 0, 1, spaced=False),
+    Extent(3, 8, 6, 4, 3),
+    Extent(3, 6, 4, 3, 2),
+    Extent(3, 5, 2, 3, 2),
+    Extent(3, 5, 0, 2, 1),
+    Extent(2, 5, 0, 2, 1),
+    Extent(1, 4, 0, 2, 1),
+    Extent(1, 3, 0, 2, 1, spaced=False),
+    Extent(1, 2, 0, 2, 0, spaced=False),
+    Extent(1, 1, 0, 1, 0, spaced=False),
 ]
+_HEIGHT_OF_A_PASS = 32
+"""With the progress of a slow server above it, that makes at most 45 lines."""
 
 
 def report_summary(report: Report, folder: Path, room: Room) -> list[str]:
@@ -53,25 +58,27 @@ def report_summary(report: Report, folder: Path, room: Room) -> list[str]:
         [each for each in answer.faults if each.standing == standing] for standing in ("counts", "excused", "known")
     )
 
+    verdict = f"Verdict:  {report.verdict.upper()} ({wording.counts(report)}) in {report.seconds:.0f} s"
+
     def blocks(extent: Extent) -> list[list[str]]:
-        # Beside a fault that counts, those that do not are a distraction.
-        aside = 0 if counting else extent.known
+        # Beside a fault that counts, the known ones are a distraction.
+        of_vllm = faults.known(known, room, 0 if counting else extent.known) if extent.aside or not counting else []
         return [
             _head(answer, room),
             [*_problems(report.problems, answer, room, extent), *_next_steps(answer, room)],
             _unchecked(answer, room, extent),
             faults.counting(counting, room, extent.in_full, extent.in_a_line, extent.depth),
             _changes(report.changes, answer, room, extent, told=bool(counting)) if report.changes else [],
-            [*faults.excused(excused, room, extent.in_a_line), *faults.known(known, room, aside)],
+            [*faults.excused(excused, room, extent.in_a_line), *of_vllm],
             [
                 *(_of_the_audit if report.audit else _of_the_server)(report, room, extent),
-                *_waivers_and_notes(report, room, extent),
+                *_waivers_and_notes(report, answer, room, extent),
                 for_a_log(f"Results:  {folder}"),
-                f"Verdict:  {report.verdict.upper()} ({wording.counts(report)}) in {report.seconds:.0f} s{_MORE}",
+                verdict + _MORE * (len(verdict + _MORE) <= room.width),
             ],
         ]
 
-    return _fitted(blocks, room)
+    return _fitted(blocks, Room(room.width, min(room.height, _HEIGHT_OF_A_PASS)) if report.verdict == "pass" else room)
 
 
 def changes_summary(changes: Changes, room: Room) -> list[str]:
@@ -137,7 +144,7 @@ def _problems(problems: Sequence[str], answer: Answer, room: Room, extent: Exten
 
 
 def _some(label: str, texts: Sequence[str], room: Room, extent: Extent, others: int = 0) -> list[str]:
-    shown = texts[: extent.in_a_line // 2]
+    shown = texts[: min(extent.in_a_line // 2, 2)]
     found = [line for text in shown for line in room.labelled(label, text, extent.depth)]
     if rest := len(texts) - len(shown) + others:
         found += room.labelled(f"{label}s", f"{rest}{' more' * bool(shown)}, which -v and the report show")
@@ -151,9 +158,11 @@ def _unchecked(answer: Answer, room: Room, extent: Extent) -> list[str]:
     topics = list(dict.fromkeys(each.topic for each in answer.could_not_check if each not in explained))
     found = [f"{wording.OPEN}:"] * bool(explained)
     found += [line for each in explained for line in room.item(wording.unchecked(each), max(extent.depth, 2) + 1)]
-    found += room.listing(f"{INDENT}- Also" if explained else wording.OPEN, topics, extent.depth)
+    found += room.listing(
+        f"{INDENT}- Also" if explained else wording.OPEN, topics, max(extent.aside + (answer.verdict == "pass"), 1)
+    )
     aside = list(dict.fromkeys(each.topic for each in answer.does_not_concern))
-    return [*found, *room.listing(wording.ASIDE, aside, min(extent.depth, 2))]
+    return [*found, *room.listing(wording.ASIDE, aside, min(extent.aside, 2))] if extent.aside else found
 
 
 def _changes(changes: Changes, answer: Answer, room: Room, extent: Extent, told: bool) -> list[str]:
@@ -171,10 +180,10 @@ def _changes(changes: Changes, answer: Answer, room: Room, extent: Extent, told:
         for each in shown:
             found += room.item(f"{section.title}: {each.what}: {each.how}", extent.depth)
         if rest := len(section.changes) - len(shown):
-            others.append(f"{section.title.lower()} {rest}{' more' * bool(shown)}")
+            others.append(f"{section.title.lower()} ({rest})")
     if others:
-        found += room.item(f"Not shown: {'; '.join(others)}")
-    if changes.drift and (extent.spaced or changes.drift.mean > changes.drift.noise):
+        found += room.item(f"Changes that -v lists: {', '.join(others)}")
+    if changes.drift and (extent.aside > 1 or changes.drift.mean > changes.drift.noise):
         found += room.item(f"Logprobs of the same tokens moved by {changes.drift}")
     return found if changes.sections or changes.drift else [*found, *room.item("None was found.")]
 
@@ -183,27 +192,45 @@ def _of_the_server(report: Report, room: Room, extent: Extent) -> list[str]:
     told = {
         "Server": wording.server(report.server) if report.server else "",
         "Logprobs": figures.logprobs_mode(report.server),
-        "Gap": f"{figures.logprob_gap(report.reference)} {figures.past_thresholds(report.reference)}".strip(),
+        "Gap": figures.logprob_gap(report.reference),
+        "": figures.past_thresholds(report.reference),
         "Clients": ", ".join(f"{each.name} {_STATUS[each.status]}" for each in report.clients if each.named),
     }
     if others := [each.name for each in report.clients if each.status == "broken" and not each.named]:
         unnamed = f"{', '.join(others)} would break, which counts only with --client"
         told["Clients"] = "; ".join(filter(None, [told["Clients"], unnamed]))
-    return [line for label, text in told.items() if text for line in room.labelled(label, text, extent.depth + 1)]
+    return _labelled(list(told.items()), room, extent)
 
 
 def _of_the_audit(report: Report, room: Room, extent: Extent) -> list[str]:
     told = [*facts.of_the_audit(report), ("Metrics", figures.audit_past_thresholds(report.audit))]
-    return [line for label, text in told if text for line in room.labelled(label, text, extent.depth + 1)]
+    return _labelled(sorted(told, key=lambda each: each[0] not in ("Read", "Logprobs")), room, extent)
 
 
-def _waivers_and_notes(report: Report, room: Room, extent: Extent) -> list[str]:
-    """A waiver that holds is told with its fault. A clause's note explains a detail, so it is only counted."""
-    stale = sorted((each for each in report.waivers if each.status in ("expired", "unneeded")), key=lambda w: w.status)
-    ids = {clause.id for clause in report.clauses}
-    notes = [*report.notes, *(report.changes.notes if report.changes else ())]
-    of_the_run = [note for note in notes if note.partition(": ")[0].split(", ")[0] not in ids]
+def _labelled(told: Sequence[tuple[str, str]], room: Room, extent: Extent) -> list[str]:
+    """The first two say what was checked, so even the shortest screen has them."""
+    if not extent.aside:
+        return [line for label, text in told[:2] if text for line in room.labelled(label, text, 1)]
+    return [line for label, text in told if text for line in room.labelled(label, text, extent.aside + 1)]
+
+
+def _waivers_and_notes(report: Report, answer: Answer, room: Room, extent: Extent) -> list[str]:
+    """A waiver that holds is told with its fault. A note on one clause or client is a detail, and is only counted,
+    unless the client wants other logprobs than the server gives."""
+    expired, unneeded = (
+        [each for each in report.waivers if each.status == status] for status in ("expired", "unneeded")
+    )
+    names = {*(clause.id for clause in report.clauses), *(client.name for client in report.clients)}
+    of_clients = [f"{client.name}: {note}" for client in report.clients if client.named for note in client.notes]
+    notes = list(dict.fromkeys([*report.notes, *of_clients, *(report.changes.notes if report.changes else ())]))
+    is_advised = any(_MODE_FLAG in step for step in answer.next_steps)
+    weighty = [
+        note
+        for note in notes
+        if note.partition(" ")[0].rstrip(",:") not in names
+        or (note in of_clients and _MODE_FLAG in note and not is_advised)
+    ]
     return [
-        *_some("Waiver", list(map(wording.waiver, stale)), room, extent),
-        *_some("Note", of_the_run, room, extent, len(notes) - len(of_the_run)),
+        *_some("Waiver", list(map(wording.waiver, [*expired, *unneeded])), room, extent),
+        *_some("Note", weighty, room, extent, len(notes) - len(weighty)),
     ]
