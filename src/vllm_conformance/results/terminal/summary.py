@@ -61,8 +61,12 @@ def report_summary(report: Report, folder: Path, room: Room) -> list[str]:
     verdict = f"Verdict:  {report.verdict.upper()} ({wording.counts(report)}) in {report.seconds:.0f} s"
 
     def blocks(extent: Extent) -> list[list[str]]:
-        # Beside a fault that counts, the known ones are a distraction.
-        of_vllm = faults.known(known, room, 0 if counting else extent.known) if extent.aside or not counting else []
+        # Beside a fault that counts the known ones are a distraction, and in a small window so is all the rest.
+        of_vllm = faults.known(known, room, 0 if counting else extent.known)
+        about = (_of_the_audit if report.audit else _of_the_server)(report, room, extent)
+        about += _waivers_and_notes(report, answer, room, extent)
+        if counting and not extent.aside:
+            of_vllm, about = [], about[:1] * (extent != _EXTENTS[-1])
         return [
             _head(answer, room),
             [*_problems(report.problems, answer, room, extent), *_next_steps(answer, room)],
@@ -71,8 +75,7 @@ def report_summary(report: Report, folder: Path, room: Room) -> list[str]:
             _changes(report.changes, answer, room, extent, told=bool(counting)) if report.changes else [],
             [*faults.excused(excused, room, extent.in_a_line), *of_vllm],
             [
-                *(_of_the_audit if report.audit else _of_the_server)(report, room, extent),
-                *_waivers_and_notes(report, answer, room, extent),
+                *about,
                 for_a_log(f"Results:  {folder}"),
                 verdict + _MORE * (len(verdict + _MORE) <= room.width),
             ],
