@@ -131,7 +131,7 @@ def test_chunked_prefill_changes_nothing(server: Server, target: Target, case: C
     if alone and alone.positions and changed:
         differs = changed.positions != alone.positions
         expect(changed, alone).that(
-            "logprobs after other first tokens", differs, expected="others", observed="the same"
+            "logprobs after other first tokens", differs, expected="different logprobs", observed="the same ones"
         )
 
 
@@ -207,6 +207,9 @@ def test_allowed_ids_stay_in_their_request(server: Server, case: Case) -> None:
     masker, *neighbours = server.send([confined, free, free, free, free])
     for completion in completions_of(neighbours):
         first = completion.token_ids[:3]
-        expect(completion, masker, where="send both at once, right after a like batch").that(
-            "first tokens beside allowed ids", first != confined.favoured_ids * 3, expected="free ones", observed=first
+        expect(completion, masker, where="to see it again, send both at once, twice in a row").that(
+            "first tokens beside allowed ids",
+            first != confined.favoured_ids * 3,
+            expected="any tokens, not only those that its neighbour is confined to",
+            observed=first,
         )

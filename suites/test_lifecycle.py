@@ -112,7 +112,7 @@ def test_pause_and_resume_lose_nothing(server: Server, target: Target, case: Cas
     the server is resumed."""
     unbroken = server.send_alone(case[0])
     if (early := answered_while_paused(server, case[0].with_params(max_tokens=1))) is not None:
-        expect(early).that("request during a pause", False, expected="to wait", observed="an answer")
+        expect(early).that("request during a pause", False, expected="no answer until the resume", observed="an answer")
     for mode, clear_cache in PAUSES_THAT_KEEP:
         if (reply := send_across_a_pause(server, case[0], mode, clear_cache)) is None:
             return

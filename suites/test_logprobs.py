@@ -139,8 +139,10 @@ def test_alternatives_are_in_order(completions: list[Completion], target: Target
             "ranks",
             from_one & (count_distinct(ranks) == ranked.sum(axis=1)) & never_rise(by_rank),
             among=several & ordered & ranked.any(axis=1),
-            expected="from 1, by logprob",
-            observed=lambda index: [other.rank for other in completion.positions[index].alternatives],
+            expected="distinct ranks from 1, with the lowest on the best logprob",
+            observed=lambda index: [
+                f"rank {other.rank} for {other.logprob:.3f}" for other in completion.positions[index].alternatives
+            ],
         )
 
 

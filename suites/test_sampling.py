@@ -306,7 +306,7 @@ def test_draws_follow_the_distribution(completions: Iterable[Completion], target
     the filters define. A correct sampler fails this in fewer than 1 run in 5,000."""
     for name, pool in pools(completions, target).items():
         evidence, threshold = float(log_evidence(pool.log_ratios)), log_threshold(name)
-        where = f"{pool.tokens} tokens pooled for {name}; no one request shows it"
+        where = f"{pool.tokens} tokens pooled for {name}; no single request shows it"
         expect(pool.most_telling, where=where, cause=pool.likeliest.description).at_most(
             "log likelihood ratio of a wrong sampler", observed=evidence, limit=threshold
         )

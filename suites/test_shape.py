@@ -76,7 +76,9 @@ def test_prompt_ids_come_back(replies: list[Reply], target: Target) -> None:
     """On routes that return the prompt's ids on request, they are there, and are the ids that were sent."""
     for reply in (each for each in replies if each.request.asks_for_prompt_ids):
         if reply.request.route == "chat" or not reply.request.prompt:
-            expect(reply).that("prompt ids", bool(reply.echoed_prompt), expected="some", observed=reply.echoed_prompt)
+            expect(reply).that(
+                "prompt ids", bool(reply.echoed_prompt), expected="at least one", observed=reply.echoed_prompt
+            )
         elif target.dialect.has_prompt_ids(reply.request.route):
             expect(reply).equal("prompt ids", observed=reply.echoed_prompt, expected=reply.request.prompt)
 

@@ -115,7 +115,9 @@ def test_exactly_one_finish(server: Server, case: Case) -> None:
     for reply, stream in send_streamed(server, case):
         for pieces in stream.pieces.values() if expect_no_error(reply) else ():
             finishing = [nth for nth, piece in enumerate(pieces) if piece.get("finish_reason")]
-            expect(reply).equal("chunks with a finish reason", observed=finishing, expected=[len(pieces) - 1])
+            expect(reply, where="by their places, from 0").equal(
+                "chunks with a finish reason", observed=finishing, expected=[len(pieces) - 1]
+            )
 
 
 @clause(
@@ -131,7 +133,9 @@ def test_done_ends_the_stream(server: Server, case: Case) -> None:
     for reply, stream in send_streamed(server, case):
         places = [nth for nth, event in enumerate(stream.events) if event == DONE]
         if expect(reply).equal("text after the last whole event", observed=repr(stream.leftover), expected="''"):
-            expect(reply).equal("events that are [DONE]", observed=places, expected=[len(stream.events) - 1])
+            expect(reply, where="by their places, from 0").equal(
+                "events that are [DONE]", observed=places, expected=[len(stream.events) - 1]
+            )
 
 
 @clause(

@@ -52,9 +52,9 @@ def assert_incomplete_with_results(result, cause):
     assert sum(1 for _ in read_exchanges(StoredRun.open(result.folder).folder.exchanges)) == result.report["requests"]
 
 
-def assert_names_the_requests_in_flight(result, cause):
+def assert_names_the_requests_in_flight(result, state):
     finding = result.report["findings"][0]
-    assert finding["observed"].startswith(cause)
+    assert finding["observed"] == state
     assert finding["exchanges"]
     assert all(each["status"] != 200 and each["curl"] in result.output for each in finding["exchanges"])
     assert "curl " in (result.folder / "junit.xml").read_text()
@@ -90,7 +90,7 @@ def test_a_server_that_dies(run, miniature, tmp_path, then):
         result = run("--url", url, "--workers", 2)
     assert_incomplete_with_results(result, "The server died")
     assert result.outcomes["shape.schema"] == "pass"
-    assert_names_the_requests_in_flight(result, "The server died")
+    assert_names_the_requests_in_flight(result, "dead")
 
 
 def test_a_server_that_dies_under_the_probes(run, miniature):
@@ -116,7 +116,7 @@ def test_a_server_that_dies_after_its_last_answer(run, miniature, tmp_path, was_
     with proxy(miniature, ails, every_path=True) as url:
         result = run("--url", url, "--only", "finish.immediate-stop", "--workers", 0)
     assert (result.status, result.outcomes) == (status, {"finish.immediate-stop": "pass"}), result.output
-    assert ("The server died: after the last request" in result.output) == was_well
+    assert ("The server died. After the last request" in " ".join(result.report["problems"])) == was_well
 
 
 @pytest.mark.extended
@@ -140,7 +140,7 @@ def test_an_engine_that_hangs_behind_a_healthy_frontend(run, miniature, tmp_path
         result = run("--url", url, "--timeout", 5, "--workers", 0)
         released.set()
     assert_incomplete_with_results(result, "The server hangs")
-    assert_names_the_requests_in_flight(result, "The server hangs")
+    assert_names_the_requests_in_flight(result, "hung")
 
 
 def drip():

@@ -203,7 +203,7 @@ def test_a_server_that_returns_no_logprobs_blocks_the_clauses_that_need_them(run
         result = run("--url", url, "--only", "logprobs", "--workers", 0)
     assert (result.status, result.having("pass")) == (1, {"logprobs.prompt"}), result.output
     assert [finding["clause"] for finding in result.report["findings"]] == ["logprobs.one-per-token"]
-    assert "blocked by logprobs.one-per-token" in result.output
+    assert "already break logprobs.one-per-token" in result.output
 
 
 def test_an_added_field_is_drift_not_a_failure(run, miniature):

@@ -135,7 +135,7 @@ def test_a_death_by_signal_is_not_blamed_on_an_old_error(managed, number, how):
 
 
 def test_a_start_that_is_killed_is_not_blamed_on_an_old_error(managed):
-    with pytest.raises(ConformanceError, match=r"did not start: it was killed by SIGKILL.*\nIts full log"):
+    with pytest.raises(ConformanceError, match=r"did not start: it was killed by SIGKILL[^:]*\. Its full log"):
         managed("--get-killed").start()
 
 

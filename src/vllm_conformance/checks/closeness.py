@@ -124,8 +124,8 @@ def rule_on_sequence(
     limit = tolerance.widening * tolerance.sequence + token / len(counted)
     worst = float(sizes.max())
     if tolerance.single_tokens_count and (share := min(worst, outliers_above) / token) > mean / limit:
-        return Ruling(share, f"within {token:.3g}", f"{worst:.3g} off at position {sizes.argmax()}")
-    return Ruling(mean / limit, f"within {limit:.3g} on average", f"{mean:.3g} off on average", "sequence")
+        return Ruling(share, f"a gap of at most {token:.3g}", f"a gap of {worst:.3g} at position {sizes.argmax()}")
+    return Ruling(mean / limit, f"a mean gap of at most {limit:.3g}", f"a mean gap of {mean:.3g}", "sequence")
 
 
 def rule_on_stretches(track: Track, tolerance: Tolerance) -> Ruling | None:
@@ -141,9 +141,10 @@ def rule_on_stretches(track: Track, tolerance: Tolerance) -> Ruling | None:
         means, explained = ((each[width:] - each[:-width]) / width for each in (sums, healthy))
         limits = np.maximum(sequence, 3 * explained) + _OUTLIERS_IN_A_STRETCH * token / width
         at = int(np.argmax(means / limits))
-        observed = f"{means[at]:.3g} off at positions {track.positions[at]} to {track.positions[at + width - 1]}"
+        first, last = track.positions[at], track.positions[at + width - 1]
+        observed = f"a mean gap of {means[at]:.3g} at positions {first} to {last}"
         rulings.append(
-            Ruling(float(means[at] / limits[at]), f"within {limits[at]:.3g} on average", observed, "sequence")
+            Ruling(float(means[at] / limits[at]), f"a mean gap of at most {limits[at]:.3g}", observed, "sequence")
         )
         width *= 4
     return max(rulings, key=lambda each: each.share, default=None)
@@ -173,8 +174,8 @@ def rule_on_mean(sizes: Sequence[float] | Floats, tolerance: Tolerance, distinct
         return None
     mean, error = float(np.mean(sizes)), float(np.std(sizes, ddof=1)) / math.sqrt(distinct)
     limit = tolerance.widening * (tolerance.mean + _STANDARD_ERRORS * error)
-    observed = f"{mean:.3g} off over {len(sizes)} tokens"
-    return Ruling(mean / limit, f"a pooled mean within {limit:.3g}", observed, "mean")
+    observed = f"a mean gap of {mean:.3g} over {len(sizes)} tokens"
+    return Ruling(mean / limit, f"a mean gap of at most {limit:.3g} over all replies", observed, "mean")
 
 
 def sequence_rulings(comparisons: Sequence[Comparison], tolerance: Tolerance) -> dict[int, Ruling]:

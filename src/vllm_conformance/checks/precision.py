@@ -59,5 +59,8 @@ def _expect_fine(about: Completion | Reply, subject: str, rows: Floats, counts: 
             cause = next((cause for cause, is_coarse in COARSE.items() if all(map(is_coarse, values))), None)
             if cause or counts:
                 expect(about, cause=cause).that(
-                    f"precision of the {subject}", not cause, expected="float32's", observed=list(map(repr, values))
+                    f"precision of the {subject}",
+                    not cause,
+                    expected="that of float32",
+                    observed=list(map(repr, values)),
                 )

@@ -6,6 +6,7 @@ from vllm_conformance.errors import ServerLostError
 from vllm_conformance.results.report import KILLED_SERVER
 from vllm_conformance.strategies.parameters import GREEDY
 from vllm_conformance.wire.completion import Reply
+from vllm_conformance.wire.losses import signs_of, state_after
 from vllm_conformance.wire.request import Request
 from vllm_conformance.wire.server import Server
 
@@ -24,17 +25,19 @@ def expect_alive(
 ) -> bool:
     try:
         afterwards = server.send_alone(harmless(target))
-        ailment = None if afterwards.exchange.status == 200 else server.connection.key.hidden_in(afterwards.answer)
+        said = server.connection.key.hidden_in(afterwards.answer)
+        ailment = None if afterwards.exchange.status == 200 else f"unable to answer the next one, which got {said}"
     except ServerLostError as error:
         # Other users can fill a healthy server's queue. That ends the run, but it is no fault of a refused request.
         if may_be_busy and server.connection.ask("/health").status == 200:
             raise
-        ailment = str(error)
+        ailment = state_after(str(error)) or str(error)
     if ailment:
         server.killed = True
         server.was_killed(culprit)
         if not server.is_ours:
             note("The server did not survive this clause. It has to be restarted.")
-        where = f"it got {culprit.answer}"
+        said = culprit.answer
+        where = (signs_of(said) if state_after(said) else f"the request got {said}").removesuffix(".")
         expect(culprit, *beside, where=where).that(subject, False, expected="alive", observed=ailment)
     return ailment is None

@@ -124,7 +124,8 @@ class Ledger:
             return
         known_fault = self.recognise(violation)
         # A clause may pass any value, and a ledger has to travel between processes.
-        violation = replace(violation, expected=shown(violation.expected), observed=shown(violation.observed))
+        expected, observed = (shown(each) or "an empty text" for each in (violation.expected, violation.observed))
+        violation = replace(violation, expected=expected, observed=observed)
         symptom = self.symptoms.setdefault((violation.subject, known_fault), Symptom(violation, known_fault))
         symptom.exchange_ids.add(first.id)
         symptom.paths.update(exchange.path for exchange in violation.exchanges)

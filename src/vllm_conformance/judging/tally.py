@@ -23,6 +23,7 @@ from vllm_conformance.servers.command import masked
 from vllm_conformance.servers.gpus import hardware
 from vllm_conformance.servers.weights import fingerprint
 from vllm_conformance.wire.address import without_passwords
+from vllm_conformance.wire.losses import with_a_stop
 
 
 @dataclass
@@ -108,7 +109,11 @@ class Tally:
             return {}
         absent, entry = self.target.absent, self.entry
         required = [name for name in entry.requires if not (name == "chat" and self.target.frontend == "dynamo")]
-        return {name: f"{entry.name} requires {name}: {absent[name]}" for name in required if name in absent}
+        return {
+            name: with_a_stop(f"The model entry {entry.name} requires {name}, which is missing: {absent[name]}")
+            for name in required
+            if name in absent
+        }
 
     def _settings(self) -> dict[str, Any]:
         options = self.options

@@ -12,6 +12,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.vocabulary import Vocabulary
 from vllm_conformance.wire.completion import Reply
 from vllm_conformance.wire.connection import error_message
+from vllm_conformance.wire.losses import with_a_stop
 from vllm_conformance.wire.request import NEUTRAL, Request
 from vllm_conformance.wire.server import Server
 
@@ -43,7 +44,9 @@ def probe_features(server: Server, vocabulary: Vocabulary, has_tokenizer: bool, 
         # A router answers the first contact itself, so only now does a worker without the route show.
         advice = " From vLLM 0.30 on, it needs --enable-scale-out." * (bias.exchange.status != 401)
         said = server.connection.key.hidden_in(error_message(bias.exchange.response))
-        raise ConformanceError(f"The server refuses to generate: {said}{advice}")
+        raise ConformanceError(
+            with_a_stop(f"The server refuses to generate (HTTP {bias.exchange.status}): {said}") + advice
+        )
     speculative = _refusal(bias, "speculative")
     server.greedy_only = bool(speculative) and may_be_on_a_cpu
     logprobs, choices, min_p, stop = server.send(

@@ -7,6 +7,7 @@ from vllm_conformance.contract.target import Feature, Target
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.probe.reach import listed_workers
 from vllm_conformance.wire import metrics
+from vllm_conformance.wire.losses import got
 from vllm_conformance.wire.server import Server
 
 _ONE_WORKERS_METRICS = "a router's /metrics is that of any one worker; give a worker's own --url"
@@ -63,7 +64,7 @@ def _no_workers(server: Server, target: Target) -> str | None:
         cards = answer.json().get("data")
         names = [card.get("id") for card in cards if isinstance(card, dict)] if isinstance(cards, list) else []
         if target.served_name not in names:
-            raise ConformanceError(f"The worker {url} does not serve {target.served_name}: /v1/models gave {answer}.")
+            raise ConformanceError(f"The worker {url} does not serve {target.served_name}: {got('/v1/models', answer)}")
     # With data parallelism a worker is listed once for each rank, as URL@RANK.
     count = len({url.partition("@")[0] for url in listed})
     if len(workers) < max(count, 2):

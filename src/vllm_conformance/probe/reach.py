@@ -7,6 +7,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.wire.adapters import is_an_adapter
 from vllm_conformance.wire.address import API_KEY_VARIABLE
 from vllm_conformance.wire.connection import Connection
+from vllm_conformance.wire.losses import got
 from vllm_conformance.wire.metrics import cache_config
 from vllm_conformance.wire.rendering import NO_SUCH_ROUTE
 from vllm_conformance.wire.request import PATHS
@@ -114,12 +115,12 @@ def _model_cards(connection: Connection, has_key: bool) -> list[dict[str, Any]]:
     if answer.status is None:
         raise ConformanceError(f"Cannot reach {url}: {answer}. Is the server up, and is that its host and port?")
     if answer.status in (401, 403):
-        advice = (
-            f"It refused the API key in {API_KEY_VARIABLE}." if has_key else f"Put its API key in {API_KEY_VARIABLE}."
+        wish = f"refused the API key in {API_KEY_VARIABLE}" if has_key else "wants an API key"
+        raise ConformanceError(
+            f"The server at {url} {wish} (HTTP {answer.status}). Put the key of its --api-key in {API_KEY_VARIABLE}."
         )
-        raise ConformanceError(f"{url} answered HTTP {answer.status}. {advice}")
     if answer.status >= 500:
-        raise ConformanceError(f"{url} is not ready, or is not a vLLM server: GET /v1/models gave {answer}")
+        raise ConformanceError(f"{url} is not ready, or is not a vLLM server: {got('GET /v1/models', answer)}")
     listed = answer.json().get("data")
     cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
     models = list(filter(_is_a_model, cards))

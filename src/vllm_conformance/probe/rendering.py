@@ -9,6 +9,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.strategies.pictures import picture, showing
 from vllm_conformance.wire import rendering
 from vllm_conformance.wire.connection import error_message
+from vllm_conformance.wire.losses import got
 from vllm_conformance.wire.placeholders import safe_features, spans_in
 from vllm_conformance.wire.schemas import first_problem
 from vllm_conformance.wire.server import Server
@@ -53,7 +54,7 @@ def _no_render_server(server: Server, target: Target) -> str | None:
         return Irrelevant("there is no `vllm launch render` server; give --render-url, or --variant render-server")
     answer = server.connection.ask(target.render_url + rendering.RENDER, {})
     if answer.status in (None, 401, *rendering.NO_SUCH_ROUTE):
-        raise ConformanceError(f"--render-url {target.render_url} does not render: {rendering.RENDER} gave {answer}")
+        raise ConformanceError(f"--render-url {target.render_url} does not render: {got(rendering.RENDER, answer)}")
     return None
 
 

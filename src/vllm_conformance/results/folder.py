@@ -19,7 +19,7 @@ from vllm_conformance.results.markdown import changes_markdown, report_markdown
 from vllm_conformance.results.report import FORMAT, Report, report_from_json
 
 DEFAULT_PARENT = Path("runs")
-DISK_FULL = "The run folder has no room left: the disk is full."
+DISK_FULL = "The run folder has no room left: the disk is full. Free some space, or give --out on another disk."
 
 REPORTS = ("report.json", "junit.xml", "report.html", "summary.md")
 CONTENTS = {

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from vllm_conformance.results.harm import gravity
 from vllm_conformance.results.report import ClauseResult, Finding
+from vllm_conformance.results.words import listed
 
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
@@ -47,6 +48,10 @@ def point_to_findings(
     if clause.outcome != "not-run" or clause.reason is not None:
         return clause
     failed = list(dict.fromkeys(finding.clause for finding in findings if finding.outcome == "fail"))
-    blockers = [other for other in failed if clause.id in spoiled.get(other, ())] or failed
-    reason = f"blocked by {', '.join(blockers)}" if blockers else "no reply met the rule's condition"
+    if blockers := [other for other in failed if clause.id in spoiled.get(other, ())]:
+        reason = f"its replies already break {listed(blockers)}; fix that first"
+    elif blockers := failed:
+        reason = f"no reply showed the case that it checks, perhaps because of the fault in {listed(failed)}"
+    else:
+        reason = "no reply showed the case that it checks; another --seed, or --profile nightly, sends other requests"
     return replace(clause, reason=reason, see=blockers)

@@ -1,14 +1,17 @@
-"""Names the suspects when a server dies or hangs: the requests that were in flight, whichever process sent them."""
+"""When a server dies or hangs: the cause, if its log shows one, and the requests that were in flight."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from vllm_conformance.contract.consequences import with_harm
 from vllm_conformance.judging.judge import evidence_of
 from vllm_conformance.results.folder import RunFolder
-from vllm_conformance.results.report import LOST_SERVER, ClauseResult, Finding, Report
+from vllm_conformance.results.report import KILLED_SERVER, LOST_SERVER, ClauseResult, Finding, Report
+from vllm_conformance.results.words import counted
 from vllm_conformance.runner.suites import all_clauses
-from vllm_conformance.wire.connection import HUNG_UP, LOSSES
+from vllm_conformance.wire.connection import HUNG_UP
 from vllm_conformance.wire.exchange import Exchange, read_exchanges
+from vllm_conformance.wire.losses import DIED, LOSSES, signs_of, state_after
 from vllm_conformance.wire.request import ROUTES
 
 _CLAUSE = "shape.accepted"
@@ -26,8 +29,8 @@ def add_death(report: Report, folder: RunFolder, url: str, has_key: bool) -> Non
         clause.rule,
         LOST_SERVER,
         expected="alive",
-        observed=loss,
-        where=f"{len(suspects)} in flight, oldest first, from {senders}",
+        observed=state_after(loss) or loss,
+        where=f"{counted(len(suspects), 'request')} of {senders} in flight, listed oldest first",
         exchanges=[evidence_of(each, url, folder, has_key) for each in suspects],
         seen_in=[each.id for each in suspects],
         judged=report.requests,
@@ -38,7 +41,22 @@ def add_death(report: Report, folder: RunFolder, url: str, has_key: bool) -> Non
         result = ClauseResult(_CLAUSE, clause.rule, "not-run", harm=clause.harm, effect=clause.effect)
         report.clauses.insert(0, result)
     if result.outcome in ("pass", "not-run"):
-        result.outcome, result.reason = "not-run", "the server was lost with requests in flight"
+        result.outcome, result.reason = "not-run", "the server was lost before it had answered every request"
+
+
+def explain_deaths(report: Report, end: str | None, kills: Mapping[str, str], log: Path | None) -> None:
+    """Only a server of the run's own has a `log`, and tells its `end`. `kills` has that for each clause that killed
+    it. The connection's account and the log's become one problem, since they tell of one death."""
+    where = f"The server's full log is {log}." if log else "Look for the cause in the server's own log."
+    loss = next((problem for problem in report.problems if problem.startswith(LOSSES)), None)
+    if loss or end:
+        opening = f"{DIED} when {end} {signs_of(loss or '')}".strip() if end else loss
+        others = [problem for problem in report.problems if problem != loss]
+        others.insert(report.problems.index(loss) if loss else 0, f"{opening} {where}")
+        report.problems = others
+    for finding in report.findings:
+        if finding.subject == KILLED_SERVER and not finding.known_fault:
+            report.notes.append(" ".join(filter(None, [f"{finding.clause}:", kills.get(finding.clause), where])))
 
 
 def in_flight(exchanges: Iterable[Exchange]) -> list[Exchange]:

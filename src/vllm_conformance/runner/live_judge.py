@@ -76,13 +76,14 @@ class LiveJudge(Judge):
     def _revive(self) -> None:
         """Only when there is more to send, since a start takes a minute."""
         if killer := self.killed_by:
-            cause = f"The server did not survive {killer.exchange.sender} (exchange {killer.exchange.id})"
+            cause = f"The server did not survive {killer.exchange.sender}"
         elif self.custody.given_up and self.restart:
             cause = "The server's weights could not be put back"
         else:
             return
         if self.restart is None:
-            raise ServerLostError(f"{cause}. Only a server that the run starts (--vllm) can be restarted.")
+            advice = "Restart it; the run can do that only for a server that it starts itself (--vllm)."
+            raise ServerLostError(f"{cause}, so the remaining clauses did not run. {advice}")
         try:
             self.restart()
         except ConformanceError as error:

@@ -30,7 +30,7 @@ from vllm_conformance.runner.adapters import provide_adapters
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.budget import Budget
 from vllm_conformance.runner.checkpoints import not_restored, provide_checkpoints
-from vllm_conformance.runner.death import add_death
+from vllm_conformance.runner.death import add_death, explain_deaths
 from vllm_conformance.runner.forecast import Forecast
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.runner.kept_failures import failures_folder, keep_failures, recall_failures
@@ -63,6 +63,10 @@ class Run:
         self.news = News(self._say.announce, options.strict, [], None)
         self.scratch = Scratch(shared=options.url is not None)
         self._scored = False
+        self._end: str | None = None
+        """How our own server ended, unless a finding accounts for that."""
+        self._kills: dict[str, str] = {}
+        """The same, by the clause that killed it."""
         self._saved = 0.0
         self._request_fields: dict[str, str] = {}
         self.interrupted = False
@@ -165,7 +169,7 @@ class Run:
 
     def prepare_for(self, clause: Clause, judge: LiveJudge) -> None:
         """The server goes before the reference comes, so that both fit one GPU."""
-        judge.restart = self._serving.managed.restart if self._serving.managed else None
+        judge.restart = partial(self._restart, judge) if self._serving.managed else None
         if entry := self.tally.entry:
             judge.custody.started_on_the_model = partial(started_on_the_model, judge.target, entry)
         if entry and judge.target.has("reference"):
@@ -182,6 +186,15 @@ class Run:
                 )
             except ConformanceError as error:
                 judge.no_reference = f"{error} Mend that and use `vllm-conformance score`, or give --reference off."
+
+    def _restart(self, judge: LiveJudge) -> None:
+        assert self._serving.managed
+        self._keep_the_kill(judge)
+        self._serving.managed.restart()
+
+    def _keep_the_kill(self, judge: LiveJudge | None) -> None:
+        if judge and judge.killed_by and (death := self._serving.death):
+            self._kills.setdefault(judge.killed_by.exchange.sender, death)
 
     def _reference_device(self, target: Target) -> str:
         """A server that is not ours keeps running, and may need the GPU memory that looks free."""
@@ -234,8 +247,9 @@ class Run:
 
     def stop_server(self, judge: LiveJudge | None = None) -> None:
         death_is_a_finding = judge and (judge.killed_by or judge.custody.given_up)
-        if (death := self._serving.death) is not None and not death_is_a_finding:
-            self.add_problem(death)
+        self._keep_the_kill(judge)
+        if not death_is_a_finding:
+            self._end = self._end or self._serving.death
         if judge and not (death_is_a_finding or judge.folder.halted()) and (death := self._serving.look_last()):
             self.add_problem(death)
         self._serving.stop()
@@ -259,6 +273,7 @@ class Run:
         report = self.tally.report([halted] if halted else [], self.interrupted or halted == DISK_FULL)
         report.requests = count_exchanges(self.folder.exchanges)
         add_death(report, self.folder, self._serving.url, self._serving.api_key is not None)
+        explain_deaths(report, self._end, self._kills, self.folder.server_log if self.options.url is None else None)
         if judge:
             self._complete(report, judge, self.folder)
         self.folder.publish(report)

@@ -25,6 +25,7 @@ from vllm_conformance.servers.install import Installation, install_router, insta
 from vllm_conformance.servers.model_facts import model_location
 from vllm_conformance.servers.process import Say
 from vllm_conformance.servers.program import Program
+from vllm_conformance.servers.server_log import with_the_error
 from vllm_conformance.wire.address import API_KEY_VARIABLE, api_key_from_environment
 
 _POLL_SECONDS = 0.25
@@ -239,9 +240,9 @@ class ManagedServer:
     def _failure(self, program: Program, reason: str) -> ConformanceError:
         killed = program.killing  # Our own signal must not be taken for the cause.
         self.stop()
-        errors = [] if killed or not program.log else [textwrap.indent(program.log.last_error(), "  ")]
-        lines = [f"{program.name} did not start: {reason}.", *errors, f"Its full log is {program.log_path}"]
-        return ConformanceError("\n".join(lines))
+        error = "" if killed or not program.log else program.log.last_error()
+        failure = with_the_error(f"{program.name} did not start: {reason}", error)
+        return ConformanceError(f"{failure} Its full log is {program.log_path}.")
 
 
 def require_gpus(entry: ModelEntry, installation: Installation) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm_conformance.servers import command
 from vllm_conformance.servers.process import ProcessGroup, killing
-from vllm_conformance.servers.server_log import ServerLog
+from vllm_conformance.servers.server_log import ServerLog, with_the_error
 
 _DOOMED_SECONDS = 3  # for the traceback to arrive; the frontend may take far longer to give up
 _SILENT_SECONDS = 1200  # compiling kernels for a large model prints nothing for minutes
@@ -56,9 +56,9 @@ class Program:
         if self.killing:
             return f"{self.name} {self.killing}."
         if self.log and self.log.engine_ended:
-            return f"{self.name} lost its engine. {self.last_error()}"
+            return with_the_error(f"{self.name} lost its engine", self.last_error())
         if (status := self.exit_status()) is not None:
-            return f"{self.name} exited by itself, with status {status}. {self.last_error()}".strip()
+            return with_the_error(f"{self.name} exited with status {status}", self.last_error())
         return None
 
     def why_hopeless(self, healthy: bool) -> str | None:

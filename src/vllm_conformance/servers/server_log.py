@@ -10,6 +10,7 @@ from vllm_conformance.errors import ConformanceError
 from vllm_conformance.servers.command import MASK
 from vllm_conformance.servers.process import killing
 from vllm_conformance.wire.address import without_passwords
+from vllm_conformance.wire.losses import with_a_stop
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(
@@ -80,6 +81,12 @@ def root_error(lines: Sequence[str]) -> str:
     last_lines = [text for _, _, text in map(_split, lines[-_RECENT_LINES:]) if text.strip()][-5:]
     chosen = list(dict.fromkeys(engine))[:2] or recent[-1:] or last_lines
     return "\n".join(line[:500] for text in chosen for line in text.splitlines())
+
+
+def with_the_error(what_happened: str, error: str) -> str:
+    """One sentence on one line, so that a run's answer can quote it whole."""
+    said = "; ".join(filter(None, (line.strip().rstrip(".:") for line in error.splitlines())))
+    return with_a_stop(f"{what_happened}, and its log says: {said}" if said else what_happened)
 
 
 def _tells_of_the_end(line: str) -> bool:

@@ -143,6 +143,9 @@ class Usage:
     completion_tokens: int
     total_tokens: int
 
+    def __str__(self) -> str:
+        return f"{self.prompt_tokens} prompt, {self.completion_tokens} completion and {self.total_tokens} total tokens"
+
 
 @dataclass(frozen=True)
 class Reply:

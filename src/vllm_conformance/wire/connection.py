@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import resource
 import ssl
 import time
@@ -18,6 +19,8 @@ from vllm_conformance.errors import ConformanceError, ServerLostError
 from vllm_conformance.wire.address import is_this_machine
 from vllm_conformance.wire.api_key import ApiKey
 from vllm_conformance.wire.exchange import BROKE_OFF, NO_SECOND_TRY
+from vllm_conformance.wire.losses import DIED, HANGS, STOPPED_ANSWERING, got
+from vllm_conformance.wire.losses import LOSSES as LOSSES
 from vllm_conformance.wire.text import as_text
 
 MAX_BODY_BYTES = 64 * 2**20
@@ -32,9 +35,9 @@ OWN_CONNECTION = {"Connection": "close"}
 """A call with this header gets a new connection, which nothing uses after it."""
 
 HUNG_UP = "the client hung up"
-LOSSES = _DIED, _STOPPED_ANSWERING, _HANGS = "The server died", "The server stopped answering", "The server hangs"
-"""How the message begins when a server is gone."""
 
+_POINTER_TO_ITS_LOG = re.compile(r" ?See stack trace \(above\) for the root cause\.?")
+"""vLLM says this in a reply too, where there is no trace above."""
 _HEALTH = "/health"
 _HEALTH_PAUSE = 3.0
 _SECOND_LOOK_SECONDS = 0.2
@@ -114,7 +117,8 @@ def _allow_sockets(count: int) -> None:
 def describe(status: int | None, body: str) -> str:
     if status is None:
         return body
-    return "HTTP 200" if status == 200 else f"HTTP {status}: {error_message(body)}"
+    said = "" if status == 200 else _POINTER_TO_ITS_LOG.sub("", error_message(body))
+    return f"HTTP {status}: {said}" if said else f"HTTP {status}"
 
 
 def json_object(body: str) -> dict[str, Any]:
@@ -237,7 +241,7 @@ class Connection:
     def death(self) -> str | None:
         """Why the server counts as dead, if it does. It is for when no request is under way."""
         ailment = self._loop.run(self._ailment(HEALTH_SECONDS))
-        return f"{_DIED}: after the last request, {_HEALTH} got {ailment}." if ailment else None
+        return f"{DIED}. After the last request, {got(_HEALTH, ailment)}" if ailment else None
 
     def begin(self, calls: Sequence[Call], on_answer: Callable[[int, Answer], None]) -> Transfers:
         """Sends each call once, with no time limit and no verdict on the server's health."""
@@ -296,17 +300,18 @@ class Connection:
         for pause in (*RETRY_PAUSES, None):
             answer = await self._attempt(call, seconds)
             if answer.status is None and answer.seconds >= seconds:
-                return answer, f"{_HANGS}: {call} got {answer}. If it is only slow, raise --timeout."
+                return answer, f"{HANGS}: {got(call, answer)} If it is only slow, raise --timeout."
             if answer.too_large:
-                return answer, f"The server does not stop sending: {call} got {answer}."
+                return answer, f"The server does not stop sending: {got(call, answer)}"
             undelivered = answer.status is None or answer.status in BUSY_STATUSES
             if (undelivered or (answer.status or 0) >= 500) and (ailment := await self._ailment(health_seconds)):
-                return answer, f"{_DIED}: {call} got {answer}; then {_HEALTH} got {ailment}."
+                return answer, f"{DIED}. {got(call, answer)} After that, {got(_HEALTH, ailment)}"
             if not undelivered or answer.text.startswith(BROKE_OFF):
                 return answer, None
             if pause:
                 await asyncio.sleep(pause)
-        return answer, f"The server gives no answer: {call} got {answer}, {len(RETRY_PAUSES) + 1} times."
+        tries = f"{call} failed {len(RETRY_PAUSES) + 1} times, though {_HEALTH} is well"
+        return answer, f"The server gives no answer: {tries}. {got('The last try', answer)}"
 
     async def _ailment(self, seconds: float) -> Answer | None:
         """A kept connection may be one that a live server has just closed. Even a new one can be reset once, or reach a
@@ -324,7 +329,7 @@ class Connection:
             await asyncio.sleep(_HEALTH_PAUSE)
             ailment = await self._ailment(seconds)
             misses = misses + 1 if ailment else 0
-        raise ServerLostError(f"{_STOPPED_ANSWERING}: {_HEALTH} got {ailment}.")
+        raise ServerLostError(f"{STOPPED_ANSWERING}: {got(_HEALTH, ailment)}")
 
     async def _watch_halt(self) -> None:
         while not (reason := self._halted()):

@@ -116,10 +116,10 @@ class Doubts(defaultdict[Claim, Doubt]):
         """One that is neither cleared nor proved is no check."""
         for claim, doubt in self.items():
             if doubt.example and (doubt.cleared or doubt.log_evidence > self.threshold):
-                side = "least" if doubt.seen < doubt.expected else "most"
-                expect(doubt.example, where=f"{claim.where}; no one request shows it", cause=claim.cause).that(
+                side = "more" if doubt.seen < doubt.expected else "fewer"
+                expect(doubt.example, where=f"{claim.where}; no single request shows it", cause=claim.cause).that(
                     claim.subject,
                     doubt.cleared,
-                    expected=f"at {side} about {doubt.expected:.0f}",
+                    expected=f"about {doubt.expected:.0f} or {side}",
                     observed=f"{doubt.seen} of {doubt.trials}",
                 )

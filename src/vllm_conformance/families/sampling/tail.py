@@ -31,7 +31,7 @@ def expect_the_whole_tail(samples: Sequence[Draws]) -> None:
         doubts = {cut: weigh(pool, cut) for cut in CUTS}
         cut = max(doubts, key=lambda each: doubts[each].log_evidence)
         if (worst := doubts[cut]).log_evidence > threshold and worst.example:
-            where = f"{worst.trials} draws pooled for {name}; no one request shows it"
+            where = f"{worst.trials} draws pooled for {name}; no single request shows it"
             cause = LikelyCause("hidden-filter", f"a hidden {cut}, or a filter a little narrower")
             expect(worst.example, where=where, cause=cause).that(
                 "draws from the tail", False, expected=f"about {worst.expected / _TRUST:.0f}", observed=worst.seen

@@ -83,4 +83,4 @@ def _expect_kept(earlier: Reply, later: Reply, tokens: list[int], limit: int, en
     )
     if check.at_least("tokens kept from the call's turn", observed=kept, limit=limit) and end:
         holds = _holds(prompt, end)
-        expect(later, earlier).that("the call's ids in the next prompt", holds, expected=end, observed="others")
+        expect(later, earlier).that("the call's ids in the next prompt", holds, expected=end, observed="other ids")
