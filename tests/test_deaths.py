@@ -36,7 +36,7 @@ def test_the_death_of_our_own_server_is_one_problem_with_its_cause_and_log(probl
     explain_deaths(report := Report({}, problems=problems), END, {}, Path("run/server.log"))
     death, other = report.problems
     assert death.startswith(
-        f"{DIED} when vLLM 0.32.0 lost its engine, and its log says: RuntimeError: boom; in a kernel."
+        f"{DIED} when vLLM 0.32.0 lost its engine, and its log shows: RuntimeError: boom; in a kernel."
     )
     assert death.endswith(". The server's full log is run/server.log.")
     assert ("POST /x" in death, other) == (LOSS in problems, "Another.")

@@ -150,7 +150,7 @@ def test_a_restarted_server_is_not_blamed_for_the_death_before(tmp_path):
 @pytest.mark.parametrize("flag", ["--crash", "--lose-engine"])
 def test_a_failed_start_shows_the_error_and_the_log(managed, flag):
     server = managed(flag)
-    with pytest.raises(ConformanceError, match=r"\n  ValueError: no room for the KV cache\n.*server\.log"):
+    with pytest.raises(ConformanceError, match=r"shows: ValueError: no room for the KV cache\. .*server\.log"):
         server.start()
     assert all(map(ends, logged_pids(server)))
 

@@ -68,7 +68,7 @@ class Conclusion:
     checked: int
     """How many rollouts met the rule's condition."""
     faults: Sequence[Fault] = ()
-    not_applicable: str = "no rollout shows the case that it checks"
+    not_applicable: str = "no rollout shows the case that the rule is about"
     """The reason, if none did."""
     notes: Sequence[str] = ()
     figures: dict[str, Any] = field(default_factory=dict)

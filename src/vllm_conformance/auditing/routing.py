@@ -84,7 +84,7 @@ class SavedRouting(Inspector):
             is_clear = bool(found.how or replay_hurts or (weights_are_near and found.overlap < self._halfway_to_chance))
         elif off_in_replay and replay_hurts:
             how = "the experts are near-ties of the right ones, as from another pass over the same tokens"
-            observed, is_clear = f"logprobs {off_in_replay} in the replay", False
+            observed, is_clear = f"logprobs with {off_in_replay} in the replay", False
         else:
             self._still_off += bool(off_in_replay)
             return

@@ -163,7 +163,7 @@ def _rule_on_bias(signed: Floats, owners: Integers, tolerance: Tolerance) -> Rul
         residuals = np.bincount(owners, signed - bias)
         error = max(error, math.sqrt(count / (count - 1) * (residuals**2).sum()) / len(signed))
     limit = tolerance.widening * (tolerance.bias + _STANDARD_ERRORS * error)
-    observed = f"{bias:+.3g} over {len(signed)} tokens"
+    observed = f"a bias of {bias:+.3g} over {len(signed)} tokens"
     return Ruling(float(abs(bias) / limit), f"a signed bias within {limit:.3g}", observed, "bias")
 
 

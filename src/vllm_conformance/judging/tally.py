@@ -16,7 +16,7 @@ from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.judging.waivers import apply_waivers
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.age import hand_on
-from vllm_conformance.results.merge import merge_findings, point_to_findings
+from vllm_conformance.results.merge import NOT_MET, merge_findings, point_to_findings
 from vllm_conformance.results.report import EDITION, ClauseResult, Report, Waiver
 from vllm_conformance.servers.catalog import ModelEntry
 from vllm_conformance.servers.command import masked
@@ -63,12 +63,13 @@ class Tally:
         judgements = [self.judgements[each.id] for each in self.clauses if each.id in self.judgements]
         findings = merge_findings(finding for judgement in judgements for finding in judgement.findings)
         spoiled = {judgement.result.id: set(judgement.spoiled_senders) for judgement in judgements}
+        otherwise = STOPPED_EARLY if problems else NOT_MET
         report = Report(
             settings=self._settings(),
             strict=self.options.strict,
             server=self._server_facts(self.target) if self.target else {},
             seconds=round(time.time() - self.started, 1),
-            clauses=[point_to_findings(self._result(each), findings, spoiled) for each in self.clauses],
+            clauses=[point_to_findings(self._result(each), findings, spoiled, otherwise) for each in self.clauses],
             findings=findings,
             problems=list(dict.fromkeys([*problems, *self.problems, *self._missing_requirements().values()])),
             notes=[*self.notes, *each_note_once(judgements)],

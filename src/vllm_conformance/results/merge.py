@@ -8,6 +8,8 @@ from vllm_conformance.results.harm import gravity
 from vllm_conformance.results.report import ClauseResult, Finding
 from vllm_conformance.results.words import listed
 
+NOT_MET = "no reply showed the case that the rule is about; another --seed, or --profile nightly, sends other requests"
+
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Folds a finding into one of the same known fault, or of the same family that covers all its exchanges.
@@ -40,18 +42,19 @@ def _explains(first: Finding, second: Finding) -> bool:
 
 
 def point_to_findings(
-    clause: ClauseResult, findings: Sequence[Finding], spoiled: Mapping[str, AbstractSet[str]]
+    clause: ClauseResult, findings: Sequence[Finding], spoiled: Mapping[str, AbstractSet[str]], otherwise: str = NOT_MET
 ) -> ClauseResult:
-    """`spoiled` maps a clause to the senders whose exchanges it found at fault."""
+    """`spoiled` maps a clause to the senders whose exchanges it found at fault. `otherwise` is the reason for a clause
+    that judged nothing in a run without a failure."""
     if clause.outcome in ("fail", "known"):
         return replace(clause, see=[finding.clause for finding in findings if clause.id in finding.also_breaks])
     if clause.outcome != "not-run" or clause.reason is not None:
         return clause
     failed = list(dict.fromkeys(finding.clause for finding in findings if finding.outcome == "fail"))
     if blockers := [other for other in failed if clause.id in spoiled.get(other, ())]:
-        reason = f"its replies already break {listed(blockers)}; fix that first"
+        reason = f"the replies already break {listed(blockers)}; fix that first"
     elif blockers := failed:
-        reason = f"no reply showed the case that it checks, perhaps because of the fault in {listed(failed)}"
+        reason = f"no reply showed the case that the rule is about, perhaps because of the fault in {listed(failed)}"
     else:
-        reason = "no reply showed the case that it checks; another --seed, or --profile nightly, sends other requests"
+        reason = otherwise
     return replace(clause, reason=reason, see=blockers)

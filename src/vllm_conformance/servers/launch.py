@@ -2,7 +2,6 @@
 
 import os
 import socket
-import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack

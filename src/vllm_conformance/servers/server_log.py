@@ -86,7 +86,7 @@ def root_error(lines: Sequence[str]) -> str:
 def with_the_error(what_happened: str, error: str) -> str:
     """One sentence on one line, so that a run's answer can quote it whole."""
     said = "; ".join(filter(None, (line.strip().rstrip(".:") for line in error.splitlines())))
-    return with_a_stop(f"{what_happened}, and its log says: {said}" if said else what_happened)
+    return with_a_stop(f"{what_happened}, and its log shows: {said}" if said else what_happened)
 
 
 def _tells_of_the_end(line: str) -> bool:

@@ -9,7 +9,6 @@ from vllm_conformance.results.caveats import Caveat, caveats_by_topic
 from vllm_conformance.results.report import ClauseResult, Report, client_id, is_client
 
 _MOST_NAMED = 3
-_LONGEST_REASON_IN_A_TOPIC = 45
 _RANKS = {topic: rank for rank, topic in enumerate(dict.fromkeys([*OF_SAVED_ROLLOUTS.values(), *OF_FEATURES.values()]))}
 _IRRELEVANT_IN_OLDER_RUNS = (
     *("the model is dense", "has no experts", "is not a multimodal model", "prefix caching is off"),
@@ -145,11 +144,9 @@ def _name_of(clauses: Sequence[ClauseResult], report: Report) -> str:
     """For clauses that have only their reason in common."""
     if len(clauses) <= 2:
         return " and ".join(each.id for each in clauses)
-    count = f"{'all ' * (len(clauses) == len(report.clauses))}{len(clauses)} clauses"
-    reason = clauses[0].reason
-    if reason and len(reason) <= _LONGEST_REASON_IN_A_TOPIC:
-        return f"{count} ({reason})"
-    return f"{count} such as {clauses[0].id}"
+    if len(clauses) == len(report.clauses):
+        return f"all {len(clauses)} clauses"
+    return f"{len(clauses)} clauses such as {clauses[0].id}"
 
 
 def _reasons(clauses: Sequence[ClauseResult]) -> str:
