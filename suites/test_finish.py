@@ -22,7 +22,7 @@ from vllm_conformance.wire.completion import completions_of
     "finish.length",
     uses_generate=False,
     harm="silent",
-    effect="outputs run past `max_tokens`, or say `length` before they reach it",
+    effect="outputs are cut short of `max_tokens`, or run past it",
 )
 def test_length_exactly_when_due(completions: list[Completion], target: Target) -> None:
     """An output never exceeds `max_tokens`, and reaches it unless something stops it. Its finish reason is `length`
@@ -112,6 +112,7 @@ def test_every_stop_id_ends_the_output(server: Server, case: Case) -> None:
     needs=["stop_strings"],
     harm="silent",
     effect="outputs do not end exactly at their stop string",
+    harm_by_subject={"text": ("silent", "the text of a reply is not cut exactly at its stop string")},
 )
 def test_stop_string_ends_the_output(server: Server, target: Target, case: Case) -> None:
     """A stop string ends the output, with `stop`, at the token that completes it. Chat's text is cut before it."""
@@ -161,7 +162,7 @@ def test_immediate_stop(server: Server, case: Case) -> None:
     cases=finish.stops_on_the_last_token,
     tokens=30,
     harm="silent",
-    effect="outputs that stop on their last allowed token end wrongly",
+    effect="outputs that stop on their last allowed token lose it or say `length`",
 )
 def test_stop_wins_over_length(server: Server, case: Case) -> None:
     """A stop on the last token that `max_tokens` allows gives `stop`, not `length`."""

@@ -103,7 +103,7 @@ def test_the_cache_is_keyed_by_the_whole_prefix(server: Server, target: Target, 
     needs=["prefix_cache"],
     quiet=True,
     harm="silent",
-    effect="the prefix cache ignores `cache_salt`, so stale blocks are reused",
+    effect="a new `cache_salt` does not keep a request from reusing cached blocks",
 )
 def test_the_cache_is_keyed_by_the_salt(server: Server, case: Case) -> None:
     """On every route, a block that was cached under one `cache_salt` does not serve a request with another."""

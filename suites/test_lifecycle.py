@@ -126,7 +126,7 @@ def test_pause_and_resume_lose_nothing(server: Server, target: Target, case: Cas
     phase=Phase.DISRUPTIVE,
     private=True,
     harm="silent",
-    effect="requests that a pause aborts lose tokens or logprobs, or do not say `abort`",
+    effect="a pause in mode `abort` does not end requests with their tokens so far",
 )
 def test_a_pause_can_abort(server: Server, case: Case) -> None:
     """A pause in mode `abort` ends each running request as an abort does, and the server works after the resume."""

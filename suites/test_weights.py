@@ -128,7 +128,7 @@ def test_routing_follows_the_weights(server: Server, target: Target, case: Steps
     cases=cases.one_reload,
     needs=[*RELOADS, "odd_updates"],
     harm="silent",
-    effect="a reload without a path loads other weights than `/v1/models` names",
+    effect="a reload without a path does not load the weights that `/v1/models` names",
 )
 def test_a_reload_without_a_path(server: Server, target: Target, case: Steps) -> None:
     """A reload without a path loads the model that `/v1/models` names, whichever path an earlier reload had."""
