@@ -16,6 +16,7 @@ from vllm_conformance.results.trend.page import trend_html
 from vllm_conformance.results.trend.series import series_of
 from vllm_conformance.results.trend.summary import trend_markdown
 from vllm_conformance.results.trend.trend import LeftOut, Trend
+from vllm_conformance.runner.older_runs import add_missing_harm
 from vllm_conformance.wire.address import without_passwords
 
 _LEVELS = 2
@@ -114,6 +115,7 @@ class _Finder:
         digest = hashlib.sha256((path / "report.json").read_bytes()).digest()
         if (original := self._contents.setdefault(digest, path)) != path:
             return f"a copy of {original}"
+        add_missing_harm(report)
         try:
             self.nights.append(night_of(report, path))
         except (ValueError, TypeError, LookupError, AttributeError) as error:
