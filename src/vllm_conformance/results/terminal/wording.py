@@ -24,9 +24,10 @@ def waiver(each: Waiver) -> str:
 
 
 def unchecked(each: Unchecked) -> str:
-    if each.needed:
-        return f"{each.topic} (needed for a pass): {each.reason}"
-    return each.reason if each.topic.lower() in each.reason.lower() else f"{each.topic}: {each.reason}"
+    topic = each.topic + " (needed for a pass)" * each.needed
+    if each.reason.lower() in each.topic.lower():
+        return topic
+    return each.reason if topic.lower() in each.reason.lower() else f"{topic}: {each.reason}"
 
 
 def server(facts: Mapping[str, Any]) -> str:
