@@ -102,6 +102,7 @@ def test_an_install_is_measured_by_the_wheels_that_have_arrived():
     said = ["Resolved 9 packages in 1s", "Downloading torch (1.5GiB)", "Downloading numpy (512.0MiB)"]
     assert how_far(said[:1]) == (said[0], None)
     assert how_far([*said, " Downloaded numpy"]) == ("537 of 2,147 MB", 0.25)
+    assert how_far([*said, "Prepared 9 packages"]) == ("Prepared 9 packages", 1.0)
 
 
 def judged(*findings):

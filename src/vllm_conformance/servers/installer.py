@@ -48,7 +48,7 @@ def how_far(said: Sequence[str]) -> tuple[str, float | None]:
     sizes = {name: float(size) * _UNITS[unit] for name, size, unit in re.findall(_DOWNLOADING, text)}
     arrived = sum(sizes.get(name, 0) for name in set(re.findall(r"Downloaded (\S+)", text)))
     if arrived >= (total := sum(sizes.values())) or re.search(r"^Prepared \d", text, re.MULTILINE):
-        return said[-1].strip() if said else "", None
+        return said[-1].strip() if said else "", 1.0 if total else None
     return f"{arrived / 1e6:,.0f} of {total / 1e6:,.0f} MB", arrived / total
 
 
