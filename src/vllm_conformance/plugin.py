@@ -143,9 +143,10 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     pyfuncitem.user_properties.append((JUDGEMENT_PROPERTY, judgement.to_text()))
     result = judgement.result
     details = "\n".join(printable(line) for finding in judgement.findings for line in explanation(finding))
-    if result.outcome == "fail":
+    is_a_bystander = clause.family == "client" and not clause.judges  # Only one named with --client counts.
+    if result.outcome == "fail" and not is_a_bystander:
         pytest.fail(details, pytrace=False)
-    if result.outcome == "known":
+    if result.outcome in ("fail", "known"):
         pytest.xfail(details)
     if result.outcome != "pass":
         pytest.skip(f"{result.outcome}: {result.reason or 'nothing to judge'}")

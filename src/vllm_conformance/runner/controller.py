@@ -215,6 +215,8 @@ class Controller:
     def _say(self, line: str) -> None:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal:
+            if self._config.get_terminal_writer().width_of_current_line:  # pytest's dots
+                terminal.line("")
             terminal.write_line(for_a_log(line))
         else:
             print(for_a_log(line), flush=True)

@@ -26,6 +26,7 @@ from vllm_conformance.progress import Work, mention, progress_of, working
 from vllm_conformance.reference.reference import absent_features
 from vllm_conformance.results.folder import DISK_FULL, RunFolder
 from vllm_conformance.results.report import Report
+from vllm_conformance.results.words import counted
 from vllm_conformance.runner.adapters import provide_adapters
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.budget import Budget
@@ -105,7 +106,9 @@ class Run:
         folder.write_json(folder.target, asdict(target))
         folder.write_json(folder.contracts, asdict(self.inputs.contracts))
         recalled_only = self._recall(folder, target)
-        self._say(f"Running {len(self.tally.clauses)} clauses, profile {options.profile}, seed {options.seed}")
+        self._say(
+            f"Running {counted(len(self.tally.clauses), 'clause')}, profile {options.profile}, seed {options.seed}"
+        )
         budget = Budget.start(options, target, planned, workers)
         work = self._checking.enter_context(working(self._say, "Checking clauses", opening=""))
         self._work = work, Forecast(planned, target, options, budget, workers)

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from vllm_conformance.results.answer.faults import Fault
 from vllm_conformance.results.audit import facts
-from vllm_conformance.results.audit.answer import counted, share
+from vllm_conformance.results.audit.answer import share
 from vllm_conformance.results.harm import HARMS, gravity
 from vllm_conformance.results.report import Finding
 from vllm_conformance.results.terminal.layout import INDENT, Room
+from vllm_conformance.results.words import counted
 
 _MOST_CLIENTS = 3
 _LONGEST_EXPECTED = 75
