@@ -3,7 +3,7 @@
 from vllm_conformance import Case, Reply, Server, Target, expect
 from vllm_conformance.judging.clients.chunks import WHOLE_STREAM, flaw, whole
 from vllm_conformance.judging.clients.contract import Call, Contract
-from vllm_conformance.judging.clients.reading import assumption, is_declined, misreadings
+from vllm_conformance.judging.clients.reading import demand, is_declined, misreadings
 from vllm_conformance.judging.clients.references import UnusableError
 
 
@@ -34,7 +34,7 @@ def _is_sound(call: Call, reply: Reply) -> bool:
     if not check.that("answer to a valid request", as_due, expected=f"HTTP {call.status}", observed=reply.answer):
         return False
     held = [
-        check.that(read.field, wrong is None, expected=assumption(read), observed=wrong)
+        check.that(read.field, wrong is None, expected=demand(read), observed=wrong)
         for read in call.reads
         for wrong in misreadings(read, reply)
     ]

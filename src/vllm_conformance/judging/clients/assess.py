@@ -100,7 +100,9 @@ def _assess_calls(
     read: list[Reply] = []
     sound: dict[str, Reply] = {}
     for call in contract.calls:
-        spoilt = (f"it needs a sound reply to {name}" for name in call.sources if name not in sound)
+        spoilt = (
+            f"it was not sent, since it needs a correct reply to {name}" for name in call.sources if name not in sound
+        )
         reason = call.why_left_out(target) or next(spoilt, None)
         if not reason and (breach := _unusable(call, sound, target)):
             result.breaches.append(breach)
@@ -108,7 +110,7 @@ def _assess_calls(
         replies = [] if reason else replies_to(call, result)
         if not replies or is_declined(call, replies[0]):
             reason = replies[0].answer if replies else reason or "no such request got an answer in this run"
-            result.unchecked.append(f"{_answered(call)}: {reason}")
+            result.unchecked.append(f"its {'streamed ' * call.streams}request to {call.path}: {reason}")
             judged.append(call.optional)
             continue
         breaches = len(result.breaches)
@@ -194,7 +196,7 @@ def _assess_call(call: Call, replies: list[Reply], target: Target, result: Clien
         wrong = next(filter(None, judged), None)
         if not judged:
             complete = False
-            result.unchecked.append(f"{assumed}: the list around it was empty")
+            result.unchecked.append(f"{read.field} on {route}: the list around it was empty")
         elif wrong is None:
             result.held.append(assumed)
         elif (wrong.observed, read.breaks) not in seen:  # One missing field breaks every read below it.

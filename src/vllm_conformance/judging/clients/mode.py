@@ -25,7 +25,7 @@ def assess_mode(contract: Contract, target: Target, result: ClientResult, bindin
     assumed, edits = f"the logprobs mode is {wanted}", _edits(contract) if binding else []
     mode = str(target.mode) if target.mode_detected else target.declared_mode
     if mode not in _MEANING:
-        result.unchecked.append(f"{assumed}: the server did not show its mode")
+        result.unchecked.append(f"whether {assumed}: the server did not show its mode")
         return not edits
     differs = f"expects {_MEANING[wanted]}, but this server returns {_MEANING[mode]}"
     advice = f"Start vLLM with --logprobs-mode {wanted}."

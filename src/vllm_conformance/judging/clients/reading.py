@@ -39,7 +39,7 @@ class _Found:
 
 
 def misreadings(read: Read, reply: Reply) -> list[str | None]:
-    return [each and each.observed for each in read_values(read, reply)]
+    return [each.observed if each else None for each in read_values(read, reply)]
 
 
 def read_values(read: Read, reply: Reply) -> list[Misreading | None]:
@@ -57,6 +57,16 @@ def read_values(read: Read, reply: Reply) -> list[Misreading | None]:
 def is_declined(call: Call, reply: Reply) -> bool:
     """Whether the call is optional, and the server turns out not to have its route."""
     return call.optional and reply.exchange.status == 404 != call.status
+
+
+def demand(read: Read) -> str:
+    """What the client expects of the field. `assumption` names a breach, so its words stay as they are."""
+    demands = [
+        read.names_token and f"{read.names_token.replace('{}', 'N')}, where N is the token's id",
+        read.one_per and f"one item for each {read.one_per.replace('_', ' ')}",
+        read.fits and f"a value that fits {json.dumps(read.fits)}",
+    ]
+    return f"{' and '.join(each for each in demands if each) or 'a value'}{_CHUNKS[read.chunks]}"
 
 
 def assumption(read: Read) -> str:

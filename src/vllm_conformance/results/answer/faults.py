@@ -99,7 +99,7 @@ def _behind(breach: Breach, found: Sequence[Fault]) -> Fault | None:
 
 def _title(fault: Fault) -> str | None:
     known = fault.findings[0].known_fault
-    return known and known.title
+    return known.title if known else None
 
 
 def _add_evidence(finding: Finding, found: list[Fault], report: Report) -> None:

@@ -57,7 +57,7 @@ def _commands(faults: Sequence[Fault], report: Report) -> Iterator[str]:
     suites = [word for path in settings.get("suites", ()) for word in ("--suite", path)]
     clause = next((each for each in fault.clauses if not is_client(each)), fault.clauses[0])
     command = shlex.join(["vllm-conformance", "replay", folder, clause, *server, *suites])
-    yield f"To see whether a change mends it, send the failing requests again: `{command}`"
+    yield f"To see whether a change to the server mends it, send the failing requests again: `{command}`"
 
 
 def _to_complete(report: Report, faults: Sequence[Fault], open_questions: Sequence[Unchecked]) -> Iterator[str]:
