@@ -53,6 +53,9 @@ def assert_healthy(result, *lacking, known=UPSTREAM_FAULTS, deep=False, tools=Fa
     assert selected >= EVERY_CLAUSE - LETHAL - SPOILS_AN_MOE - (set() if deep else ROLLOUTS)
     assert result.having("not-applicable") == not_applicable
     assert result.having("pass") >= selected - known - not_applicable
+    irrelevant = {clause["id"] for clause in result.report["clauses"] if clause["irrelevant"]}
+    assert not_applicable & {"chat.megatron-fields", "errors.api-key", "shape.router-fields"} <= irrelevant
+    assert irrelevant.isdisjoint({"rollout.own-traffic", "rollout.crowd", "weights.transfer", "isolation.preemption"})
 
 
 def assert_fits_a_screen(result):

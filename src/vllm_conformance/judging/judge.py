@@ -132,7 +132,7 @@ class Judge:
         return judgement
 
     def _judgement(self, clause: Clause, body: Callable[..., object], arguments: dict[str, Any]) -> Judgement:
-        if reason := self.target.why_without(clause.all_needs):
+        if (reason := self.target.why_without(clause.all_needs)) is not None:
             return Judgement(_not_applicable(clause, reason))
         if "reference" in clause.needs and self.reference is None:
             return Judgement(ClauseResult(clause.id, clause.rule, "not-run", self.no_reference))
