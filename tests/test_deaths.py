@@ -22,6 +22,7 @@ END = with_the_error("vLLM 0.32.0 lost its engine", "RuntimeError: boom.\n  in a
     [
         (500, json.dumps({"error": {"message": ENGINE_DEAD}}), "HTTP 500: EngineCore encountered an issue."),
         (503, "", "HTTP 503."),
+        (503, "{}", "HTTP 503."),
         (500, json.dumps({"error": {"message": " "}}), "HTTP 500."),
         (502, "upstream said:", "HTTP 502: upstream said."),
         (None, "the answer broke off (reset)", "an answer that broke off (reset)."),

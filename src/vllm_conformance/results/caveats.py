@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vllm_conformance.results.report import KILLED_SERVER, Report
+from vllm_conformance.results.report import KILLED_SERVER, NOT_SURVIVED, Report
 
 
 class Caveat(NamedTuple):
@@ -30,7 +30,8 @@ def caveats_by_topic(report: Report) -> list[Caveat]:
 def _left_dead(report: Report) -> Iterator[Caveat]:
     """If a known fault or a waived one killed it, the verdict can be a pass."""
     killers = [finding.clause for finding in report.findings if finding.subject == KILLED_SERVER]
-    if killers and report.settings.get("url"):
+    is_told = any(problem.startswith(NOT_SURVIVED) for problem in report.problems)
+    if killers and report.settings.get("url") and not is_told:
         text = f"the server did not survive {killers[0]}, and has to be restarted"
         yield Caveat(f"the server since {killers[0]} killed it (restart it)", text)
 

@@ -44,6 +44,9 @@ LOST_SERVER = "server under valid requests"
 KILLED_SERVER = "server after this request"
 """The subject of a finding that names the request that killed the server."""
 
+NOT_SURVIVED = "The server did not survive"
+"""How the problem begins, if that ended the run."""
+
 
 AS_IN_THE_BASELINE = "as in the baseline"
 

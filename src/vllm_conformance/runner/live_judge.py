@@ -13,6 +13,7 @@ from vllm_conformance.judging.judge import Judge
 from vllm_conformance.judging.watch import Body
 from vllm_conformance.options import PROFILES
 from vllm_conformance.results.folder import RunFolder
+from vllm_conformance.results.report import NOT_SURVIVED
 from vllm_conformance.runner.briefing import Briefing
 from vllm_conformance.runner.precautions import with_precautions
 from vllm_conformance.runner.scenario import Scenario
@@ -76,7 +77,7 @@ class LiveJudge(Judge):
     def _revive(self) -> None:
         """Only when there is more to send, since a start takes a minute."""
         if killer := self.killed_by:
-            cause = f"The server did not survive {killer.exchange.sender}"
+            cause = f"{NOT_SURVIVED} {killer.exchange.sender}"
         elif self.custody.given_up and self.restart:
             cause = "The server's weights could not be put back"
         else:

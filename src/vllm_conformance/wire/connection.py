@@ -118,7 +118,7 @@ def describe(status: int | None, body: str) -> str:
     if status is None:
         return body
     said = "" if status == 200 else _POINTER_TO_ITS_LOG.sub("", error_message(body))
-    return f"HTTP {status}: {said}" if said else f"HTTP {status}"
+    return f"HTTP {status}: {said}" if said not in ("", "{}") else f"HTTP {status}"
 
 
 def json_object(body: str) -> dict[str, Any]:
