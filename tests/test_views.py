@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from hypothesis import assume, example, given
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from made_up import TARGET, exchange
 from summaries import as_read
@@ -150,7 +150,9 @@ def test_text_stays_text_in_markdown(view, made, words):
 
 
 @given(st.lists(st.sampled_from([*"`*_~[]()<>!\\&#@:|$=+-.'1a \n", "www", "GH-1", "decade1", "http://", "1. "])))
+@settings(deadline=None, derandomize=True)
 @example(["1. a"])
+@example(["a-www."])
 @example(["a ", ":smile:", " GH-12 a/b#3 www.a.b a@b.c deadbee"])
 def test_prose_keeps_every_word_and_makes_nothing_but_code(parts):
     words = "a" * (not "".join(parts).strip(" `")) + "".join(parts)

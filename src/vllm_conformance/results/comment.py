@@ -13,7 +13,7 @@ _LONGEST_TEXT = 400
 _WORD = re.compile(r"(?:`[^`]+`|\[[^][`]*\]|\{[^{}`]*\}|[^ ])+")
 _PUNCTUATED = re.compile(r"""([("']*)((?:\w\([^()]*\)|.)*?)((?:'s)?[)"',.:;?!]*)""")
 _PLAIN = re.compile(r"[a-z\d]+(?:[-'/][a-z\d]+)*|-?\d+(?:[.,]\d+)*(?:e-?\d+|%)?|[·→]|", re.IGNORECASE | re.ASCII)
-_LINKED = re.compile(r"[a-z]-\d|\b[\da-f]{7,}\b|^GHSA-|^www$", re.IGNORECASE)
+_LINKED = re.compile(r"[a-z]-\d|\b[\da-f]{7,}\b|^GHSA-|www$", re.IGNORECASE)
 """GitHub also links words such as GH-12, a ticket's key or a commit's hash."""
 _NUMBERED = re.compile(r"\d+[.)]")
 
