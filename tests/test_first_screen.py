@@ -17,7 +17,7 @@ from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.html import changes_html, matrix_html, report_html
 from vllm_conformance.results.junit import junit_xml, matrix_junit_xml
 from vllm_conformance.results.markdown import changes_markdown, matrix_markdown, report_markdown
-from vllm_conformance.results.report import ClauseResult, Evidence, Finding, Report
+from vllm_conformance.results.report import ClauseResult, ClientResult, Evidence, Finding, Report
 
 HOLDS = ClauseResult("shape.schema", "", "pass")
 
@@ -123,6 +123,14 @@ def test_junit_tells_a_fault_in_one_case_and_the_others_point_to_it():
     assert [name for name, each in cases.items() if "curl finish.eos" in "".join(each.itertext())] == ["finish.eos"]
     assert cases["finish.stop"][0].get("message") == "fail: the same fault as in finish.eos"
     assert cases["shape.usage"][0].get("message") == "fail: the usage is miscounted"
+
+
+@BOTH_VIEWS
+def test_a_clients_note_stands_once(view):
+    changes = Changes("a", "b", notes=["ours: it needs a wrapper", "The files changed."])
+    clients = [ClientResult("ours", "1", True, notes=["it needs a wrapper"])]
+    shown = view(Report({}, clauses=[HOLDS], clients=clients, changes=changes))
+    assert shown.count("it needs a wrapper") == shown.count("The files changed.") == 1
 
 
 def test_a_pass_with_an_excused_fault_names_it_and_is_not_green():

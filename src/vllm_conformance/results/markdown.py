@@ -25,7 +25,7 @@ def report_markdown(report: Report) -> str:
     blocks += [_of_the_audit(report) if report.audit else _of_the_run(report), *_faults(answer, report)]
     if changes:
         blocks += [f"### What changed from {prose(changes.before)} to {prose(changes.after)}"]
-        blocks += _changes(changes, answer.faults)
+        blocks += _changes(outline.without_client_notes(changes, report.clients), answer.faults)
     waivers = [
         f"**{waiver.status}** {code(waiver.accepts)}, until {prose(waiver.expires)}: {prose(waiver.reason)}"
         for waiver in text.weighed_waivers(report)

@@ -31,6 +31,12 @@ def of_a_diff(changes: Changes) -> tuple[Answer, Changes]:
     return replace(answer_of_changes(changes), could_not_check=unchecked), rest
 
 
+def without_client_notes(changes: Changes, clients: Sequence[ClientResult]) -> Changes:
+    """A run's own list of clients has those notes."""
+    starts = tuple(start for each in clients for start in (f"{each.name}: ", f"{each.name} ({each.version}) is broken"))
+    return replace(changes, notes=[each for each in changes.notes if not each.startswith(starts)])
+
+
 def of_a_matrix(cells: Sequence[Cell]) -> Answer:
     answer = answer_of_matrix(cells)
     unanswered = [each for each in cells if each.outcome in ("incomplete", "not-run")]

@@ -62,7 +62,7 @@ def _positions(report: Report) -> Plot:
     if not any(series.values()):
         return Plot(title, _why_none(report, "error_by_position", "no token was scored"))
     caption = f"{sum(each['tokens'] for each in bins)} prompt and output tokens, in bins."
-    return Plot(title, caption, from_zero("position in the sequence", "|d| in nats", series), series)
+    return Plot(title, caption, from_zero("position in the sequence", "gap in nats", series), series)
 
 
 def _routing(report: Report) -> Plot:
