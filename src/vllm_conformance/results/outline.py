@@ -96,7 +96,8 @@ def untold_problems(problems: Sequence[str], answer: Answer) -> list[str]:
 
 def spelled_out(answer: Answer) -> list[Unchecked]:
     """The gaps whose reason the first screen has room for: those that make the verdict, or qualify the whole run."""
-    return [each for each in answer.could_not_check if each.needed or not each.clauses][:_MOST_SPELLED_OUT]
+    weighty = (each for each in answer.could_not_check if each.needed or not (each.clauses or each.partial))
+    return list(weighty)[:_MOST_SPELLED_OUT]
 
 
 def only_named(answer: Answer) -> list[Unchecked]:

@@ -29,6 +29,8 @@ class Unchecked:
     clauses: list[str]
     needed: bool = False
     """It leaves the run incomplete."""
+    partial: bool = False
+    """It is a small part of something that was checked, so its topic is enough for a first screen."""
 
 
 def could_not_check(report: Report) -> list[Unchecked]:
@@ -101,7 +103,7 @@ def _clients(report: Report) -> Iterator[Unchecked]:
             needed = bool(own and report.leaves_a_gap(own))
             yield Unchecked(f"the client {client.name}", reason, [own.id] if own else [], needed)
         elif news and not report.settings.get("replay"):
-            yield Unchecked(f"part of {client.name}'s contract", _some(news, "; "), [])
+            yield Unchecked(f"part of {client.name}'s contract", _some(news, "; "), [], partial=True)
 
 
 def _by_topic(clauses: Sequence[ClauseResult], report: Report, with_remedies: bool = True) -> list[Unchecked]:
