@@ -242,7 +242,9 @@ def test_the_verdicts_own_line_says_what_it_does_not_cover(line, model, referenc
     clauses = [ClauseResult("a", "", "pass"), ClauseResult("reference.sampled", "", "not-applicable")]
     reference = reference and {"rollouts": None} | reference
     shown = line(Report({"model": model}, server=SERVER, clauses=clauses, reference=reference)).replace("`", "")
-    assert in_order(shown, "PASS", *said.split(": ")) if said else not re.search("weights of c/d|were not checked", shown)
+    assert (
+        in_order(shown, "PASS", *said.split(": ")) if said else not re.search("weights of c/d|were not checked", shown)
+    )
 
 
 @pytest.mark.parametrize(
