@@ -129,6 +129,11 @@ def test_the_sentence(rows, words):
     assert re.search(words, trend_of(nights(rows)).sentence)
 
 
+def test_series_that_all_pass_say_when_they_last_ran():
+    trend = trend_of([night(1, {STOP: "."}), night(9, {STOP: "."}, variant="lora")])
+    assert trend.sentence.endswith("of the 2 series checked (2026-12-01 to 2026-12-09).")
+
+
 def test_a_latest_run_that_reached_no_server_is_no_pass():
     trend = trend_of([*nights({STOP: ".."}), unreached(3, url="http://127.0.0.1:1")])
     assert (trend.state, trend.sentence) == ("incomplete", "The latest run (2026-12-03) never reached a server.")

@@ -26,7 +26,8 @@ runs:
         if [[ -f runs/ci/summary.md ]]; then
           cat runs/ci/summary.md
         else
-          echo "## This run left no results. The job's log says why."
+          echo "## This run left no results"
+          echo "The job's log says why. Anything below is about earlier nights."
         fi >> "$GITHUB_STEP_SUMMARY"
     - name: Keep this night, and make the trend
       if: always() && inputs.nights != ''

@@ -16,7 +16,10 @@ def sentence(every: Sequence[Series], damaged: int = 0) -> str:
     """`every` has the series in most trouble first. That one is told, and the others are counted."""
     told, *others = every
     if others and told.state == "pass":
-        parts = [f"nothing is broken in the latest run of any of the {len(every)} series{_but_known(every)}"]
+        days = sorted({f"{each.latest.started:%Y-%m-%d}" for each in every})
+        when = " to ".join(dict.fromkeys([days[0], days[-1]]))
+        parts = [f"nothing is broken in what the latest runs of the {len(every)} series checked ({when})"]
+        parts[0] += _but_known(every)
         parts += _news(every, None)
     else:
         parts = [*_now(told, named=bool(others)), *_news(every, _worst(told))]
