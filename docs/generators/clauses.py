@@ -8,7 +8,6 @@ from vllm_conformance.auditing.rules import RULES
 from vllm_conformance.contract.clause import Clause, Phase
 from vllm_conformance.judging.clients.contract import client_clause, shipped
 from vllm_conformance.results.answer.topics import OF_FEATURES
-from vllm_conformance.results.causes import CAUSES
 from vllm_conformance.runner.suites import all_clauses
 
 INTRODUCTION = """\
@@ -86,9 +85,4 @@ def page() -> str:
     for family, members in groupby(clauses, lambda clause: clause.family):
         rows = [*map(row, members)]
         parts += [f"## {family}", FAMILIES[family], table(["Clause", "Rule", "If it breaks", "Needs"], rows)]
-    parts += [
-        "## Causes",
-        "Where a finding has a likely cause, `findings[].cause` in `report.json` gives it as one of these words.",
-        table(["Cause", "Meaning"], [[f"`{word}`", meaning] for word, meaning in CAUSES.items()]),
-    ]
     return joined(parts)
