@@ -5,8 +5,11 @@ import shlex
 from dataclasses import replace
 
 import pytest
+from made_up import TARGET
 from runs import RELEASED_RUN
 
+from vllm_conformance.judging.clients.contract import Contract
+from vllm_conformance.judging.clients.mode import assess_mode
 from vllm_conformance.judging.field_changes import tie_to_clients
 from vllm_conformance.judging.waivers import apply_waivers
 from vllm_conformance.results.answer import answer_of, answer_of_matrix
@@ -165,7 +168,7 @@ def test_a_sign_off_tells_waived_faults_from_the_rest():
         (report_of(found("a.b"), problems=["The disk is full."]), "also, the run is incomplete: the disk is full."),
         (replace(report_of(), clauses=[ClauseResult("a.b", "", "not-run", "why")]), "a.b could not be checked."),
         (replace(report_of(), clauses=[ClauseResult("a.b", "", "not-applicable", "why")]), "none of the clauses"),
-        (report_of(settings={"model": None}), "but the weights, EOS ids and chat template were not checked."),
+        (report_of(settings={"model": None}), "however, the weights, EOS ids and chat template were not checked."),
         (report_of(settings={"only": ["shape"]}), "--only"),
         (report_of(changes=Changes("a", "b", lost=[Change("a.b", "not-applicable: why")])), "a.b can no longer be"),
         (report_of(changes=Changes("a", "b", regressed=[Change("logprobs", "0.4 off")])), "logprobs got worse"),
@@ -174,6 +177,14 @@ def test_a_sign_off_tells_waived_faults_from_the_rest():
 )
 def test_what_qualifies_a_verdict_is_in_its_sentence(report, words):
     assert words in answer_of(report).sentence
+
+
+def test_a_pass_advises_on_the_logprobs_mode_that_a_named_client_expects():
+    client, contract = ClientResult("own", "1", True), Contract("own", "1", logprobs_mode="processed_logprobs")
+    assess_mode(contract, TARGET, client, binding=True)
+    answer = answer_of(replace(report_of(), clients=[client]))
+    assert (answer.verdict, len(answer.next_steps)) == ("pass", 1)
+    assert "--logprobs-mode processed_logprobs" in answer.next_steps[0]
 
 
 def test_the_command_to_paste_keeps_a_users_words_apart():

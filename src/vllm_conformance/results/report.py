@@ -220,6 +220,8 @@ class ClientResult:
     breaches: list[Breach] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    caution: str | None = None
+    """It expects another logprobs mode, though no call of its contract would show the difference."""
 
 
 @dataclass(frozen=True)

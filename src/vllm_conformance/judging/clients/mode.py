@@ -37,6 +37,10 @@ def assess_mode(contract: Contract, target: Target, result: ClientResult, bindin
         result.breaches.append(breach)
     else:
         result.notes.insert(0, f"It {differs} ({mode}). {advice}")
+        result.caution = (
+            f"{contract.name} {differs}. If you sample with a temperature, a penalty or a filter, start vLLM with "
+            f"--logprobs-mode {wanted}."
+        )
     return True
 
 

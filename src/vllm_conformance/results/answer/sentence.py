@@ -28,7 +28,7 @@ def sentence(report: Report, faults: Sequence[Fault], open_questions: Sequence[U
         job = "do not upgrade yet" if report.settings.get("upgrade") else "there is no answer"
         parts = [f"{job}, because the run is incomplete: {_what_is_missing(report, open_questions)}"]
     else:
-        parts = [_success(report, real), *(f"but {each.partition(': ')[0]}" for each in caveats(report)[:1])]
+        parts = [_success(report, real), *(f"however, {each.partition(': ')[0]}" for each in caveats(report)[:1])]
         parts += [each.partition(": ")[0] for each in caveats(report)[1:]]
     return as_a_sentence("; ".join(parts))
 

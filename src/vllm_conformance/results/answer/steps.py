@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from vllm_conformance.results.answer.faults import Fault
 from vllm_conformance.results.answer.unchecked import Unchecked
 from vllm_conformance.results.report import Report, is_client
-from vllm_conformance.results.words import as_a_sentence, counted, listed
+from vllm_conformance.results.words import as_a_sentence, listed
 
 _MOST_ADVICE = 2
 
@@ -20,6 +20,7 @@ def next_steps(report: Report, faults: Sequence[Fault], open_questions: Sequence
         steps = list(_to_complete(report, faults, open_questions))
     else:
         steps = _advice([each for each in faults if each.standing == "excused" and not each.is_waived])
+        steps += [each.caution for each in report.clients if each.named and each.caution][:1]
         steps = steps or list(_after_a_pass(report, faults))
     return list(dict.fromkeys([*steps, *_expired(report)]))
 
@@ -75,8 +76,8 @@ def _after_a_pass(report: Report, faults: Sequence[Fault]) -> Iterator[str]:
     named = any(each.named for each in report.clients)
     if silent and not named:
         yield (
-            f"See whether your requests meet the {counted(len(silent), 'known fault')} that can silently give wrong "
-            "data, or name your trainer with --client to have that checked."
+            f"Of the known faults, {len(silent)} can silently give wrong data. See whether your requests would meet "
+            f"{'it' if len(silent) == 1 else 'them'}, or name your trainer with --client to have that checked."
         )
     elif not report.audit and not named and not report.settings.get("replay"):
         yield "To learn whether your trainer works with this server, name it with --client."
