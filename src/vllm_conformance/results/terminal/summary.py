@@ -124,7 +124,7 @@ def _fitted(blocks: Callable[[Extent], list[list[str]]], room: Room) -> list[str
     for extent in _EXTENTS:
         parts = blocks(extent)
         screen = paragraphs(*parts) if extent.spaced else [line for part in parts for line in part]
-        if len(screen) <= room.height:
+        if sum(1 + max(len(line) - 1, 0) // room.width for line in screen) <= room.height:  # A command may run over.
             break
     return screen
 
