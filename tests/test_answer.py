@@ -180,7 +180,10 @@ def test_what_qualifies_a_verdict_is_in_its_sentence(report, words):
 
 
 def test_a_pass_advises_on_the_logprobs_mode_that_a_named_client_expects():
-    client, contract = ClientResult("own", "1", True), Contract("own", "1", logprobs_mode="processed_logprobs")
+    client, contract = (
+        ClientResult("own", "1", True),
+        Contract("own", "1", calls=[], logprobs_mode="processed_logprobs"),
+    )
     assess_mode(contract, TARGET, client, binding=True)
     answer = answer_of(replace(report_of(), clients=[client]))
     assert (answer.verdict, len(answer.next_steps)) == ("pass", 1)
