@@ -2,22 +2,29 @@
 
 import json
 import shlex
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from made_up import TARGET
 from runs import RELEASED_RUN
 
+from vllm_conformance import cli
+from vllm_conformance.commands.matrix import on_ray
 from vllm_conformance.judging.clients.contract import Contract
 from vllm_conformance.judging.clients.mode import assess_mode
 from vllm_conformance.judging.field_changes import tie_to_clients
+from vllm_conformance.judging.tally import Tally
 from vllm_conformance.judging.waivers import apply_waivers
+from vllm_conformance.options import RunOptions
 from vllm_conformance.results.answer import answer_of, answer_of_matrix
-from vllm_conformance.results.cells import Cell
+from vllm_conformance.results.cells import NO_BASELINE, Cell
 from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.results.report import (
     AS_IN_THE_BASELINE,
+    LOST_SERVER,
     Breach,
     ClauseResult,
     ClientResult,
@@ -209,3 +216,140 @@ def test_a_run_of_the_first_release_has_an_answer_and_report_json_carries_it(tmp
     RunFolder(tmp_path).save(report := RunFolder(RELEASED_RUN).load())
     assert json.loads((tmp_path / "report.json").read_bytes())["answer"] == answer_of(report).sentence
     assert "1 known fault" in answer_of(report).sentence
+
+
+@pytest.mark.parametrize(
+    ("settings", "changed", "sentence"),
+    [
+        ({}, {}, "You can upgrade from a to b: nothing got worse."),
+        ({"only": ["shape"]}, {}, "Nothing got worse from a to b in what --only chose."),
+        ({"deselected": ["a.b"]}, {}, "Nothing got worse from a to b in what pytest chose."),
+        ({}, {"waived": [Change("a.b", "-")]}, "You can upgrade from a to b: nothing got worse except what is waived."),
+        (
+            {},
+            {"other_clients": [Change("prime-rl (559b447)", "-")]},
+            "You can upgrade from a to b: nothing got worse; however, prime-rl would now break, which counts only with "
+            "--client.",
+        ),
+    ],
+)
+def test_an_upgrade_is_cleared_only_as_far_as_it_was_shown(settings, changed, sentence):
+    report = report_of(settings={"upgrade": True} | settings, changes=Changes("a", "b", **changed))
+    assert answer_of(report).sentence == sentence
+
+
+def test_a_run_that_pytest_narrowed_is_no_sign_off():
+    report = report_of(settings={"deselected": ["a.b"]}, strict=True)
+    assert answer_of(report).sentence == "This server passes 1 check out of those that pytest chose."
+
+
+def test_a_waived_client_that_breaks_only_now_did_not_break_before():
+    changes = Changes("a", "b", waived=[Change("my-grpo", "-", fault=NO_TOKEN.assumption)])
+    report = report_of(
+        breaches=[NO_TOKEN], changes=changes, waivers=[Waiver("-", "2999-01-01", None, "client.my-grpo")]
+    )
+    apply_waivers(report)
+    assert answer_of(report).sentence.startswith("Nothing got worse except what is waived, but my-grpo would crash,")
+
+
+def test_a_strict_upgrade_does_not_blame_the_new_release_for_an_old_fault():
+    old, changes = found("logprobs.chosen-ids", known_fault=CUT), Changes("a", "b")
+    report = report_of(old, found("finish.length", "loud"), settings={"upgrade": True}, strict=True, changes=changes)
+    report.clauses[1].first_seen = {"cut": "2026-12-31T01:00:00+00:00"}
+    assert answer_of(report).sentence.startswith("Do not sign off yet: ids are cut off;")
+    changes.regressed.append(Change("finish.length", "pass -> fail; ", fault="finish.length's subject"))
+    assert answer_of(report).sentence.startswith("Do not upgrade: finish.length is off;")
+
+
+def test_harm_is_not_called_only_cosmetic_while_something_is_unchecked():
+    report = report_of(found("shape.usage", "cosmetic"))
+    report.clauses.append(ClauseResult("reference.prompt", "", "not-run", "it ran out of memory"))
+    assert answer_of(report).sentence == (
+        "Do not rely on this server: shape.usage is off; also, the run is incomplete: reference.prompt could not be "
+        "checked."
+    )
+
+
+def test_a_replay_does_not_take_any_fault_for_the_stored_one():
+    report = report_of(found("shape.accepted"), settings={"replay": "run", "only": ["shape.usage"]}, strict=True)
+    assert answer_of(report).sentence == "The replayed requests show a fault on this server: shape.accepted is off."
+
+
+REFUSED = Breach("it answers", "HTTP 500", "raises", "-", because="its request gets HTTP 500", like="shape.accepted")
+
+
+def test_a_lost_server_does_not_swallow_a_broken_client():
+    loss = replace(found("shape.accepted"), subject=LOST_SERVER)
+    answer = answer_of(report_of(loss, breaches=[REFUSED], problems=["The server died."]))
+    assert "my-grpo would crash, because its request gets HTTP 500;" in answer.sentence
+
+
+def test_a_client_that_breaks_now_is_not_blamed_on_an_old_fault_of_the_same_kind():
+    changes = Changes("a", "a", [Change("my-grpo", "-", fault=REFUSED.assumption)])
+    report = report_of(found("shape.accepted"), breaches=[REFUSED], changes=changes)
+    report.clauses[1].excused = AS_IN_THE_BASELINE
+    answer = answer_of(report)
+    assert answer.sentence.endswith("my-grpo would crash, because its request gets HTTP 500.")
+    assert [each.standing for each in answer.faults] == ["counts", "excused"]
+
+
+def test_a_waiver_is_not_offered_for_a_known_fault_that_breaks_a_client():
+    known = found("logprobs.chosen-ids", known_fault=CUT)
+    breach = Breach("logprobs.chosen-ids holds", "-", "raises", "IndexError", known.clause, CUT.title)
+    for breaches in ([], [breach]):
+        steps = answer_of(report_of(known, breaches=breaches, strict=True, settings={"folder": "run"})).next_steps
+        assert ("--waivers" in steps[-1]) == (not breaches)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"url": "http://h:1", "disruptive": True, "weights": ["auto", "/a b"], "max_kl": 0.001},
+        {"url": "http://h:1", "render_url": "http://h:2", "worker_urls": ["http://h:3", "http://h:4"]},
+        {"vllm": "0.32.0", "models": Path("ours.yaml"), "reference": "cpu", "reference_dtype": "float32"},
+        {},
+    ],
+)
+def test_the_command_to_paste_has_the_options_that_the_fault_may_need(given):
+    options = RunOptions(**given)
+    settings = json.loads(json.dumps(Tally(options, folder=Path("run")).report([]).settings))
+    words = shlex.split(answer_of(report_of(found("a.b"), settings=settings)).next_steps[-1].split("`")[1])
+    arguments = cli._parser().parse_args(words[1:])
+    arguments.server_flags = []
+    expected = options if given else replace(options, vllm=sys.prefix)
+    assert replace(cli._options(arguments), seed=0) == expected
+
+
+def test_a_matrix_that_passes_keeps_a_reservation():
+    reason = answer_of(report_of(settings={"model": None})).sentence
+    cells = [Cell("v", "m", None, "a", "pass", ""), Cell("v", "n", None, "b", "pass", reason)]
+    assert answer_of_matrix(cells).sentence == f"All 2 runs pass, though not cleanly in v n: {reason}"
+    assert answer_of_matrix(cells[:1]).sentence == "v m: It passes."
+
+
+def test_a_matrix_does_not_advise_resuming_a_run_that_only_lacks_a_baseline():
+    (step,) = answer_of_matrix([Cell("v", "m", None, "a", "incomplete", f"{NO_BASELINE} It passes.")]).next_steps
+    assert "the next --baseline" in step
+
+
+def test_a_known_fault_counts_if_it_keeps_a_waived_clause_from_being_excused():
+    own = found("finish.length")
+    report = report_of(own, settings={"folder": "run"}, waivers=[Waiver("-", "2999-01-01", None, own.clause, own.key)])
+    report.findings.append(replace(own, subject="another", known_fault=CUT))
+    report.clauses[1].faults["cut"] = []
+    apply_waivers(report)
+    answer = answer_of(report)
+    assert (answer.verdict, answer.sentence) == ("fail", "Do not train on this server: ids are cut off.")
+    assert "`fault: cut`" in answer.next_steps[-1]
+
+
+def test_a_cell_from_ray_is_replayed_from_this_machines_files(tmp_path):
+    on_the_node = {"folder": "/node/cell", "vllm": "0.32.0", "replay_options": ["--models", "/node/models"]}
+    changes = Changes("a", "a", regressed=[Change("a.b", "pass -> fail; ", fault="a.b's subject")])
+    (there := RunFolder(tmp_path / "node")).write_json(there.surface, {})
+    there.publish(report_of(found("a.b"), settings=on_the_node, changes=changes))
+    options = RunOptions(vllm="0.32.0", out=tmp_path / "cell", models=Path("ours.yaml"))
+    on_ray._bring_back(on_ray._pack({"cell": there.path}), "/node", options)
+    stored = json.loads((options.out / "report.json").read_bytes())
+    assert stored["next_steps"] == stored["changes"]["next_steps"]
+    assert stored["next_steps"][-1].endswith(f"replay {options.out} a.b --vllm 0.32.0 --models ours.yaml`")

@@ -97,6 +97,15 @@ def test_a_run_differs_in_nothing_from_itself(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"changes.json", "report.html", "summary.md"}
 
 
+def test_only_a_newer_release_is_an_upgrade(edited):
+    whole = in_json("report.json", lambda report: report["settings"].update(only=[]))
+    narrow = in_json("report.json", lambda report: report["settings"].update(only=["finish"]))
+    newer = edited(whole, in_json("target.json", lambda target: target.update(version="0.33.0")))
+    assert call("diff", edited(whole), newer).output.startswith("PASS: You can upgrade from vLLM 0.32.0 to vLLM 0.33.0")
+    assert call("diff", newer, edited(whole)).output.startswith("PASS: Nothing got worse since the first run")
+    assert "in what --only chose" in call("diff", edited(narrow), newer).output
+
+
 def test_pass_to_known_is_a_regression(edited):
     result = call("diff", edited(outcome(KNOWN, "pass")), RELEASED_RUN)
     assert result.status == 1

@@ -279,6 +279,7 @@ def test_what_a_glob_also_matches_is_left_out_and_named(tmp_path, trend, monkeyp
         lambda data: json.dumps(data | {"settings": {}}),
         lambda data: json.dumps(data | {"settings": data["settings"] | {"model": "x"}}),
         lambda data: json.dumps(data | {"reference": {"rollouts": 3}}),
+        lambda data: json.dumps(data | {"reference": {"rollouts": {"mean_abs_diff": 10**400}}}),
     ],
 )
 def test_a_damaged_folder_is_named_and_leaves_no_pass(tmp_path, trend, damage):

@@ -75,6 +75,21 @@ class RunOptions:
         named = names_in(self.only) - {"rollout.own-traffic"}  # Its sizes are the user's.
         return self.profile != "quick" or any(name.partition(".")[0] == "rollout" for name in named)
 
+    @property
+    def replay_options(self) -> list[str]:
+        """What `replay` needs to judge a case as this run did, and the settings of a report do not show."""
+        given: list[tuple[str, object]] = [
+            ("--vllm", sys.prefix if self.url is None and self.vllm is None else None),
+            ("--models", self.models),
+            ("--reference", self.reference if self.reference not in (AUTO, "off") else None),
+            ("--reference-dtype", self.reference_dtype if self.reference_dtype != AUTO else None),
+            ("--render-url", self.render_url),
+            *(("--worker-url", each) for each in self.worker_urls),
+            *(("--weights", each) for each in self.weights if self.url is not None),
+        ]
+        words = [word for flag, value in given if value is not None for word in (flag, str(value))]
+        return words + ["--disruptive"] * (self.disruptive and self.url is not None)
+
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace, *, strict: bool, server_flags: list[str]) -> Self:
         if arguments.url is not None and arguments.vllm is not None:

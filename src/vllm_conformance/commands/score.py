@@ -70,6 +70,7 @@ def score_run(
     _recount_own_lines(report, judge.reference)
     report.reference = judge.reference.summary | {"model": entry.source, "revision": entry.revision}
     report.reference |= stand_in.account(_any_fails(report, weighing))
+    report.settings["folder"] = str(folder.path)  # It may have been moved.
     conclude(StoredRun(folder, report, judge.target), baseline)
     folder.publish(report)
     return report

@@ -118,7 +118,7 @@ class _Finder:
         add_missing_harm(report)
         try:
             self.nights.append(night_of(report, path))
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             raise ConformanceError(f"{path / 'report.json'} is damaged ({type(error).__name__}: {error})") from error
         return None
 

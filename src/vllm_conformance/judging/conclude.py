@@ -52,8 +52,7 @@ def conclude(run: StoredRun, baseline: StoredRun | None) -> None:
         hand_on(baseline.report, report, also_had=_broken(earlier))
         if not report.strict:  # Whatever is new fails the changes, and so the run.
             _excuse_what_the_baseline_had(report, baseline, earlier)
-    if report.changes:
-        _tell(report.changes, report)
+    tell_changes(report)
 
 
 def diff(before: StoredRun, after: StoredRun, clients: Sequence[Contract]) -> Changes:
@@ -68,7 +67,7 @@ def diff(before: StoredRun, after: StoredRun, clients: Sequence[Contract]) -> Ch
     kept = _judged_as_stored(after)
     old, new = (_assess(run, named, others, kept) for run in (before, after))
     changes = compare(before, after, list(zip(old, new, strict=True)))
-    _tell(changes, _as_if_on_a_baseline(after, before, changes, old, new))
+    tell_changes(_as_if_on_a_baseline(after, before, changes, old, new))
     return changes
 
 
@@ -77,8 +76,14 @@ def _as_if_on_a_baseline(
 ) -> Report:
     """The report that the run would have had. Only the changes decide a diff, so it is not strict."""
     report = replace(deepcopy(run.report), strict=False, clients=list(new), changes=changes)
-    job = "upgrade" if run.target.version != baseline.target.version and not report.audit else "diff"
-    report.settings |= {"upgrade": False, "replay": None, "folder": str(run.folder.path), job: True}
+    earlier, later = baseline.target.release, run.target.release
+    report.settings |= {
+        "diff": True,
+        "upgrade": bool(earlier and later and later > earlier and not report.audit),
+        "only": report.settings.get("only") or baseline.report.settings.get("only"),
+        "replay": None,
+        "folder": str(run.folder.path),
+    }
     if report.audit:
         excuse_findings(report, baseline.report)
         hand_on(baseline.report, report)
@@ -98,9 +103,11 @@ def _broken(clients: Sequence[ClientResult]) -> dict[str, list[str]]:
     return {client_id(client.name): [each.assumption for each in client.breaches] for client in clients}
 
 
-def _tell(changes: Changes, report: Report) -> None:
-    answer = answer_of(report)
-    changes.answer, changes.next_steps = answer.sentence, answer.next_steps
+def tell_changes(report: Report) -> None:
+    """Gives its changes the answer, since they are also shown and stored without the report."""
+    if report.changes:
+        answer = answer_of(report)
+        report.changes.answer, report.changes.next_steps = answer.sentence, answer.next_steps
 
 
 def _require_the_kl(report: Report) -> None:

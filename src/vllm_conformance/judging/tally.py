@@ -138,6 +138,7 @@ class Tally:
             "replay": options.replay and str(options.replay),
             "upgrade": options.same_cases,
             "folder": self.folder and str(self.folder),
+            "replay_options": options.replay_options,
             "command": options.command,
             "hardware": hardware(),
         }

@@ -6,6 +6,8 @@ from typing import Literal
 
 from vllm_conformance.results.changes import Verdict
 
+NO_BASELINE = "The baseline has no run to compare it with."
+
 
 @dataclass(frozen=True)
 class Cell:

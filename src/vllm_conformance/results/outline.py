@@ -55,7 +55,7 @@ def fault_label(fault: Fault) -> str:
 
 def tone(verdict: str, sentence: str, faults: Sequence[Fault] = ()) -> str:
     """A pass that excuses a fault is not green. A diff and a matrix know that only from a sentence."""
-    excuses = any(each.standing == "excused" for each in faults) or any(each in sentence for each in LASTING)
+    excuses = any(each.standing == "excused" for each in faults) or LASTING in sentence
     return "excused" if verdict == "pass" and excuses else verdict
 
 

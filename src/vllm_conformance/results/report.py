@@ -322,7 +322,8 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         document = {"format": FORMAT, "verdict": self.verdict} | asdict(self)
-        document["findings"] = [{"outcome": finding.outcome} | asdict(finding) for finding in self.findings]
+        findings = zip(self.findings, document["findings"], strict=True)
+        document["findings"] = [{"outcome": finding.outcome} | fields for finding, fields in findings]
         return document
 
 

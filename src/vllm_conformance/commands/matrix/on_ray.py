@@ -22,6 +22,7 @@ from vllm_conformance.commands.matrix.plan import NO_CLUSTER, Job
 from vllm_conformance.commands.matrix.policies import with_absolute_folders
 from vllm_conformance.errors import ConformanceError
 from vllm_conformance.judging.clients.contract import contract_file, shipped_files
+from vllm_conformance.judging.conclude import tell_changes
 from vllm_conformance.options import RunOptions
 from vllm_conformance.progress import mention, working
 from vllm_conformance.results.folder import RunFolder
@@ -168,6 +169,7 @@ def _bring_back(archive: bytes, scratch: str, options: RunOptions) -> None:
     folder = RunFolder(options.out)
     if folder.finished:
         report = folder.load()
+        report.settings |= {"folder": str(folder.path), "replay_options": options.replay_options}
         report.settings["suites"] = list(map(str, options.suites))
         if options.prompts:
             on_the_node, report.settings["prompts"] = report.settings["prompts"], str(options.prompts)
@@ -178,6 +180,7 @@ def _bring_back(archive: bytes, scratch: str, options: RunOptions) -> None:
             finding.exchanges = [
                 replace(each, curl=_moved(each.curl, scratch, folder.path)) for each in finding.exchanges
             ]
+        tell_changes(report)
         folder.publish(report)
 
 

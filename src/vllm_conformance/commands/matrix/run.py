@@ -19,7 +19,7 @@ from vllm_conformance.judging.stored_run import StoredRun
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.age import hand_on
 from vllm_conformance.results.answer import answer_of
-from vllm_conformance.results.cells import Cell
+from vllm_conformance.results.cells import NO_BASELINE, Cell
 from vllm_conformance.results.folder import RunFolder
 from vllm_conformance.runner.inputs import Inputs
 from vllm_conformance.servers.cache import cache_key
@@ -27,7 +27,6 @@ from vllm_conformance.servers.process import Say
 from vllm_conformance.wire.address import without_passwords
 
 UNFINISHED = "the matrix stopped before this cell had finished; the same command resumes it"
-NO_BASELINE = "The baseline has no run to compare it with."
 
 _HOURS_THAT_A_VERDICT_STANDS = 6
 _SHIPPED = "shipped client"

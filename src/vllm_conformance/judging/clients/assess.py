@@ -170,7 +170,7 @@ def _refusal(call: Call, reply: Reply, target: Target) -> Breach:
         "the request fails",
         because=because,
         remedy=remedy,
-        like="shape.accepted",
+        like="shape.accepted" if call.path in ROUTES and call.status == 200 and not lack else None,
     )
 
 

@@ -76,7 +76,7 @@ def _of_a_finding(finding: Finding, weight: Weight) -> Fault:
 
 def _add_breach(client: str, breach: Breach, found: list[Fault], report: Report) -> None:
     weight = weight_of_breach(client, breach, report)
-    if (fault := _behind(breach, found)) is None:
+    if (fault := _behind(breach, weight.standing, found)) is None:
         found.append(fault := Fault(breach.why, breach.harm, weight.standing, excuse=weight.excuse))
     elif STANDINGS.index(weight.standing) < STANDINGS.index(fault.standing):
         fault.standing, fault.excuse = weight
@@ -84,13 +84,16 @@ def _add_breach(client: str, breach: Breach, found: list[Fault], report: Report)
     fault.clauses.append(client_id(client))
 
 
-def _behind(breach: Breach, found: Sequence[Fault]) -> Fault | None:
+def _behind(breach: Breach, standing: Standing, found: Sequence[Fault]) -> Fault | None:
     """The fault, among those found so far, that this breach is one more sign of."""
-    known = [each for each in found if each.findings and each.findings[0].known_fault]
-    new = [each for each in found if each not in known]
+    known = [each for each in found if _title(each)]
+    new = [each for each in found if not (_title(each) or each.is_a_loss)]
+    # A client that breaks only now is not explained by a fault that the baseline had, if anything else can be.
+    alike = [each for each in new if each.standing == standing]
     candidates = [
         *(each for each in known if breach.clause in each.clauses and _title(each) == breach.because),
-        *(each for each in new if (breach.clause or breach.like) in each.clauses),
+        *(each for each in alike if (breach.clause or breach.like) in each.clauses),
+        *(each for each in new if breach.clause in each.clauses),
         *(each for each in known if breach.clause in each.clauses),
         *(each for each in new if any(other.why == breach.why for _, other in each.breaches)),
     ]
@@ -98,7 +101,7 @@ def _behind(breach: Breach, found: Sequence[Fault]) -> Fault | None:
 
 
 def _title(fault: Fault) -> str | None:
-    known = fault.findings[0].known_fault
+    known = fault.findings[0].known_fault if fault.findings else None
     return known.title if known else None
 
 

@@ -33,5 +33,10 @@ def clearest_first(finding: Finding) -> tuple[bool, int]:
 
 
 def _mostly_among(finding: Finding, others: Sequence[Finding]) -> bool:
-    spoilt = {name for each in others for name in each.seen_in}
-    return len(spoilt.intersection(finding.seen_in)) > _MOST * len(finding.seen_in)
+    apart, most = set(finding.seen_in), _MOST * len(finding.seen_in)
+    whole = len(apart)
+    for each in others:  # This runs at every save, on lists of any length, so it ends as soon as it can.
+        apart.difference_update(each.seen_in)
+        if whole - len(apart) > most:
+            return True
+    return False

@@ -22,44 +22,53 @@ def sentence(report: Report, faults: Sequence[Fault], open_questions: Sequence[U
         return of_an_audit(report)
     real = [each for each in faults if not each.is_a_loss]
     if report.verdict == "fail":
-        parts = [*_failure(report, [each for each in real if each.standing == "counts"])]
-        parts += [f"also, the run is incomplete: {_problem(report)}"] if report.problems else []
+        parts = [*_failure(report, [each for each in real if each.standing == "counts"], open_questions)]
     elif report.verdict == "incomplete":
         job = "do not upgrade yet" if report.settings.get("upgrade") else "there is no answer"
         parts = [f"{job}, because the run is incomplete: {_what_is_missing(report, open_questions)}"]
     else:
-        parts = [_success(report, real), *(f"however, {each.partition(': ')[0]}" for each in caveats(report)[:1])]
-        parts += [each.partition(": ")[0] for each in caveats(report)[1:]]
+        parts = [_success(report, real)]
+        parts += [f"{'however, ' * (nth == 0)}{each}" for nth, each in enumerate(_reservations(report))]
     return as_a_sentence("; ".join(parts))
 
 
-def _failure(report: Report, counting: Sequence[Fault]) -> Iterator[str]:
+def _failure(report: Report, counting: Sequence[Fault], open_questions: Sequence[Unchecked]) -> Iterator[str]:
     losses = list(_other_changes(report.changes, told=bool(counting))) if report.changes else []
-    if not counting:
+    if _is_a_bad_upgrade(report):  # --strict also counts what the first server has, which is no reason to stay on it.
+        counting = sorted(counting, key=lambda each: each.age is not None)
+    is_mild = bool(counting) and all(each.harm == "cosmetic" for each in counting)
+    # One fault often keeps other clauses from being judged, which only matters if it is no reason to stop.
+    is_open = bool(report.problems) or (is_mild and any(each.needed for each in open_questions))
+    if counting:
+        first, *others = counting
+        yield f"{_order(report, first, cosmetic=is_mild and not (losses or is_open))}: {_story(first)}"
+        if others:
+            kinds = " cosmetic" * all(each.harm == "cosmetic" for each in others)
+            yield f"there {'is' if len(others) == 1 else 'are'} {counted(len(others), f'more{kinds} fault')}"
+        yield from (f"also, {each}" for each in losses[:1])
+    else:
         red = [each.id for each in report.clauses if report.is_red(each)]
-        yield f"{_order(report, None)}: {losses[0] if losses else f'the server breaks {listed(red)}'}"
-        return
-    first, *others = counting
-    yield f"{_order(report, None if losses else first)}: {_story(first)}"
-    if others:
-        kinds = " cosmetic" * all(each.harm == "cosmetic" for each in others)
-        yield f"there {'is' if len(others) == 1 else 'are'} {counted(len(others), f'more{kinds} fault')}"
-    yield from (f"also, {each}" for each in losses[:1])
+        yield f"{_order(report)}: {losses[0] if losses else f'the server breaks {listed(red)}'}"
+    if is_open:
+        yield f"also, the run is incomplete: {_what_is_missing(report, open_questions)}"
 
 
-def _order(report: Report, worst: Fault | None) -> str:
-    settings, cosmetic = report.settings, bool(worst and worst.harm == "cosmetic")
-    if settings.get("replay"):
-        return "the fault is still there"
-    if settings.get("upgrade"):
+def _is_a_bad_upgrade(report: Report) -> bool:
+    """With --strict an upgrade can fail though nothing got worse."""
+    return bool(report.settings.get("upgrade")) and (report.changes is None or report.changes.verdict == "fail")
+
+
+def _order(report: Report, worst: Fault | None = None, cosmetic: bool = False) -> str:
+    settings = report.settings
+    if settings.get("replay"):  # It need not be the fault that the stored run had.
+        return "the replayed requests show a fault on this server"
+    if _is_a_bad_upgrade(report):
         return "the upgrade brings only cosmetic harm" if cosmetic else "do not upgrade"
-    if report.changes and not report.strict:
-        return (
-            f"this run is worse than {'the first' if settings.get('diff') else 'its baseline'}"
-            + ", though only cosmetically" * cosmetic
-        )
     if report.strict:
         return "do not sign off yet" + ", though the harm is only cosmetic" * cosmetic
+    if report.changes:
+        earlier = "the first" if settings.get("diff") else "its baseline"
+        return f"this run is worse than {earlier}" + ", though only cosmetically" * cosmetic
     if cosmetic:
         return "this server fails, but only cosmetically"
     return "do not train on this server" if worst and worst.harm == "silent" else "do not rely on this server"
@@ -109,37 +118,56 @@ def _what_is_missing(report: Report, open_questions: Sequence[Unchecked]) -> str
 
 
 def _success(report: Report, faults: Sequence[Fault]) -> str:
-    settings, changes = report.settings, report.changes
     lasting = [each for each in faults if each.standing == "excused" and (each.breaches or not each.is_waived)]
     if lasting:
         first, more = lasting[0], len(lasting) - 1
-        start = "every fault is waived" if first.is_waived and not changes else "nothing got worse"
+        start = _nothing_worse(report, report.changes) if report.changes else "every failure is waived"
+        is_new = report.changes is not None and first.is_waived and not first.age
         since = "; ".join(filter(None, ["waived" * first.is_waived, first.age]))
         others = f"; {counted(more, 'other fault')} also remain{'s' * (more == 1)}" * bool(more)
-        return f"{start}, but {_story(first, 'still ')}{f' ({since})' * bool(since)}{others}"
-    held = counted(report.outcomes["pass"], "check")
-    if settings.get("replay"):
-        start = "the replayed requests show no fault on this server"
-    elif changes and settings.get("upgrade"):
-        start = f"you can upgrade{_between(changes)}: nothing got worse"
-    elif changes:
-        start = f"nothing got worse since {'the first run' if settings.get('diff') else 'the baseline'}"
-    elif settings.get("only"):
-        start = f"this server passes {held} out of those that --only chose"
-    else:
-        start = f"{'you can sign off: ' * report.strict}this server passes {held}"
+        return f"{start}, but {_story(first, '' if is_new else 'still ')}{f' ({since})' * bool(since)}{others}"
     clients = [each.name for each in report.clients if each.named and each.status == "works"]
     works = f", and {listed(clients)} work{'s' * (len(clients) == 1)} with it" if clients else ""
-    return f"{start}{works}{_remaining(faults)}"
+    return f"{_all_is_well(report)}{works}{_remaining(faults)}"
 
 
-def _between(changes: Changes) -> str:
-    return f" from {changes.before} to {changes.after}" * (changes.before != changes.after)
+def _all_is_well(report: Report) -> str:
+    """Only a run that was not narrowed down clears an upgrade or a sign-off."""
+    settings, changes, chooser = report.settings, report.changes, _chooser(report)
+    if settings.get("replay"):
+        return "the replayed requests show no fault on this server"
+    if changes and settings.get("upgrade"):
+        between = f" from {changes.before} to {changes.after}" * (changes.before != changes.after)
+        if chooser:
+            return _nothing_worse(report, changes, between)
+        return f"you can upgrade{between}: {_nothing_worse(report, changes)}"
+    if changes:
+        return _nothing_worse(report, changes, f" since the {'first run' if settings.get('diff') else 'baseline'}")
+    passes = f"this server passes {counted(report.outcomes['pass'], 'check')}"
+    if chooser:
+        return f"{passes} out of those that {chooser} chose"
+    return f"you can sign off: {passes}" if report.strict else passes
+
+
+def _chooser(report: Report) -> str | None:
+    return "--only" if report.settings.get("only") else "pytest" if report.settings.get("deselected") else None
+
+
+def _nothing_worse(report: Report, changes: Changes, since: str = "") -> str:
+    scope = f" in what {chooser} chose" if (chooser := _chooser(report)) else ""
+    return f"nothing got worse{since}{scope}" + " except what is waived" * bool(changes.waived)
 
 
 def _remaining(faults: Sequence[Fault]) -> str:
     known, waived = (sum(each.standing == standing for each in faults) for standing in ("known", "excused"))
-    parts = [f"{counted(known, 'known fault')} of vLLM"] * bool(known) + [counted(waived, "waived fault")] * bool(
-        waived
-    )
-    return f"; {listed(parts)} remain{'s' * (known + waived == 1)}" if parts else ""
+    parts = [known and f"{counted(known, 'known fault')} of vLLM", waived and counted(waived, "waived fault")]
+    told = listed(each for each in parts if each)
+    return f"; {told} remain{'s' * (known + waived == 1)}" if told else ""
+
+
+def _reservations(report: Report) -> Iterator[str]:
+    """What a pass does not cover, though it sounds as if it did."""
+    if report.changes and (broken := report.changes.other_clients):
+        names = listed(each.what.partition(" (")[0] for each in broken)
+        yield f"{names} would now break, which counts only with --client"
+    yield from (each.partition(": ")[0] for each in caveats(report))

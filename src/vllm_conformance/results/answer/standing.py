@@ -23,7 +23,7 @@ def weight_of_finding(finding: Finding, report: Report) -> Weight:
         return Weight("counts")
     clauses = [each for each in report.clauses if each.id in names]
     excuses = [_excuse(clause, key, report) for clause in clauses for key in _keys(finding, clause, report)]
-    if finding.known_fault and not report.strict:
+    if finding.known_fault and not (report.strict or any(_keeps_red(each, finding.key, report) for each in clauses)):
         waived = next((each for each in excuses if each and each != AS_IN_THE_BASELINE), None)
         return Weight("excused", waived) if waived else Weight("known")
     return Weight("excused", excuses[0]) if excuses and all(excuses) else Weight("counts")
@@ -44,6 +44,13 @@ def _keys(finding: Finding, clause: ClauseResult, report: Report) -> list[str]:
     others = [each for each in report.findings_of(clause.id) if each is not finding]
     taken = {each.key for each in others if each.known_fault or each.clause == clause.id}
     return [key for key in clause.faults if key == finding.key or key not in taken] or [finding.key]
+
+
+def _keeps_red(clause: ClauseResult, known_key: str, report: Report) -> bool:
+    """Waivers excuse a failed clause only if they accept its known faults too."""
+    known = {each.key for each in report.findings if each.known_fault}
+    unwaived = clause.faults.keys() - clause.waived.keys()
+    return report.is_red(clause) and known_key in unwaived and unwaived <= known
 
 
 def _got_worse(clause_id: str, key: str, report: Report) -> bool:

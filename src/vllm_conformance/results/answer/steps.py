@@ -51,35 +51,38 @@ def _commands(faults: Sequence[Fault], report: Report) -> Iterator[str]:
     if report.audit or not (faults and faults[0].clauses and (folder := settings.get("folder"))):
         return
     fault = faults[0]
-    if report.strict and not settings.get("replay") and (known := fault.findings and fault.findings[0].known_fault):
+    known = fault.findings[0].known_fault if fault.findings else None
+    # A waiver for the fault would not accept that it breaks a client.
+    if known and (report.strict or not report.changes) and not (settings.get("replay") or fault.breaches):
         yield f"To accept a known fault for a time, list it in the file of --waivers, as `fault: {known.id}`."
         return
-    server = ["--vllm", settings["vllm"]] if settings.get("vllm") else ["--url", settings.get("url") or "URL"]
-    suites = [word for path in settings.get("suites", ()) for word in ("--suite", path)]
+    given = [(name, settings.get(name)) for name in ("vllm", "url", "max_kl")]
+    given += [("suite", path) for path in settings.get("suites", ())]
+    options = [word for name, value in given if value for word in (f"--{name.replace('_', '-')}", str(value))]
     clause = next((each for each in fault.clauses if not is_client(each)), fault.clauses[0])
-    command = shlex.join(["vllm-conformance", "replay", folder, clause, *server, *suites])
+    command = shlex.join(["vllm-conformance", "replay", folder, clause, *options, *settings.get("replay_options", ())])
     yield f"To see whether a change to the server mends it, send the failing requests again: `{command}`"
 
 
 def _to_complete(report: Report, faults: Sequence[Fault], open_questions: Sequence[Unchecked]) -> Iterator[str]:
     yield from (each.advice for each in faults if each.is_a_loss)
-    if report.problems or (report.changes and report.changes.problems):
-        yield "Mend that problem and run again. Until then, take this run neither for a pass nor for a failure."
-    elif needed := next((each for each in open_questions if each.needed), None):
+    if not report.problems and (needed := next((each for each in open_questions if each.needed), None)):
         yield f"Run again so that this can be checked: {needed.topic}. {as_a_sentence(needed.reason)}"
+    elif report.problems or (report.changes and report.changes.problems):
+        yield "Mend that problem and run again. Until then, take this run neither for a pass nor for a failure."
     else:
         yield "Run again with clauses that apply to this server: `vllm-conformance clauses`"
 
 
 def _after_a_pass(report: Report, faults: Sequence[Fault]) -> Iterator[str]:
-    silent = [each for each in faults if each.standing == "known" and each.harm == "silent"]
-    named = any(each.named for each in report.clients)
-    if silent and not named:
+    if report.audit or report.settings.get("replay") or any(each.named for each in report.clients):
+        return
+    if silent := [each for each in faults if each.standing == "known" and each.harm == "silent"]:
         yield (
             f"Of the known faults, {len(silent)} can silently give wrong data. See whether your requests would meet "
             f"{'it' if len(silent) == 1 else 'them'}, or name your trainer with --client to have that checked."
         )
-    elif not report.audit and not named and not report.settings.get("replay"):
+    else:
         yield "To learn whether your trainer works with this server, name it with --client."
 
 
