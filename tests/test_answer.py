@@ -5,6 +5,7 @@ import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from made_up import TARGET
@@ -12,7 +13,8 @@ from runs import RELEASED_RUN
 
 from vllm_conformance import cli
 from vllm_conformance.commands.matrix import on_ray
-from vllm_conformance.judging.clients.contract import Contract
+from vllm_conformance.judging.clients.assess import _refusal
+from vllm_conformance.judging.clients.contract import Call, Contract
 from vllm_conformance.judging.clients.mode import assess_mode
 from vllm_conformance.judging.field_changes import tie_to_clients
 from vllm_conformance.judging.tally import Tally
@@ -353,3 +355,9 @@ def test_a_cell_from_ray_is_replayed_from_this_machines_files(tmp_path):
     stored = json.loads((options.out / "report.json").read_bytes())
     assert stored["next_steps"] == stored["changes"]["next_steps"]
     assert stored["next_steps"][-1].endswith(f"replay {options.out} a.b --vllm 0.32.0 --models ours.yaml`")
+
+
+@pytest.mark.parametrize(("path", "like"), [("/v1/completions", "shape.accepted"), ("/tokenize", None)])
+def test_only_a_refusal_on_a_generating_route_is_a_sign_of_the_suites_own(path, like):
+    reply = SimpleNamespace(exchange=SimpleNamespace(status=500), answer="HTTP 500")
+    assert _refusal(Call(path), reply, TARGET).like == like
