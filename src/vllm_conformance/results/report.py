@@ -321,7 +321,7 @@ class Report:
         return since_baseline
 
     def to_json(self) -> dict[str, Any]:
-        document = {"format": FORMAT, "verdict": self.verdict} | asdict(self)
+        document: dict[str, Any] = {"format": FORMAT, "verdict": self.verdict} | asdict(self)
         findings = zip(self.findings, document["findings"], strict=True)
         document["findings"] = [{"outcome": finding.outcome} | fields for finding, fields in findings]
         return document
