@@ -21,6 +21,7 @@ from vllm_conformance.judging.tally import Tally
 from vllm_conformance.judging.waivers import apply_waivers
 from vllm_conformance.options import RunOptions
 from vllm_conformance.results.answer import answer_of, answer_of_matrix
+from vllm_conformance.results.answer.kinship import RELATED
 from vllm_conformance.results.cells import NO_BASELINE, Cell
 from vllm_conformance.results.changes import Change, Changes
 from vllm_conformance.results.folder import RunFolder
@@ -35,6 +36,7 @@ from vllm_conformance.results.report import (
     Report,
     Waiver,
 )
+from vllm_conformance.runner.suites import all_clauses
 
 TOKEN = "choices[].logprobs.content[].token"
 NO_TOKEN = Breach(f"generate: {TOKEN} is there", "-", "raises", "KeyError", because="`token` is missing", field=TOKEN)
@@ -110,6 +112,25 @@ def test_one_fault_is_told_once_with_its_clauses_and_clients():
     ]
     assert "my-grpo would silently get wrong data, because reference.sampled is off" in answer.sentence
     assert "they are late" in answer.sentence
+
+
+def test_wrong_logprobs_explain_only_what_is_judged_by_them():
+    late = found("reference.sampled", seen=range(90), cause="shifted")
+    apart = [found(name) for name in ("sampling.seed-repeats", "logprobs.precision", "isolation.own-tokens")]
+    assert [len(each.clauses) for each in answer_of(report_of(late, *apart)).faults] == [1, 1, 1, 1]
+    assert set(RELATED) <= {each.id for each in all_clauses()}
+
+
+def test_one_error_in_several_scenarios_is_one_fault_and_two_errors_are_two():
+    def refused(clause, seen, observed):
+        return replace(found(clause, "loud", seen), subject="answer", observed=observed)
+
+    findings = [
+        refused("a.b", [1], "HTTP 500: x 1"),
+        refused("c.d", [2], "HTTP 500: x 2"),
+        refused("e.f", [3], "HTTP 400"),
+    ]
+    assert [each.clauses for each in answer_of(report_of(*findings)).faults] == [["a.b", "c.d"], ["e.f"]]
 
 
 def test_other_weights_do_not_explain_a_wrong_sampler():

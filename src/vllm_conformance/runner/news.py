@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from vllm_conformance.judging.judge import Judgement
 from vllm_conformance.judging.waivers import waiver_for
+from vllm_conformance.results.answer.kinship import is_the_same_fault
 from vllm_conformance.results.merge import merge_findings
 from vllm_conformance.results.report import Finding, Report, Waiver
 from vllm_conformance.runner.live_judge import LiveJudge
@@ -42,4 +43,7 @@ class News:
                 self.add(judge.judge(clause, body, {}))
 
     def _is_told(self, finding: Finding) -> bool:
-        return any(each.key == finding.key or len(merge_findings([each, finding])) == 1 for each in self._told)
+        return any(
+            each.key == finding.key or len(merge_findings([each, finding])) == 1 or is_the_same_fault(finding, [each])
+            for each in self._told
+        )

@@ -100,9 +100,8 @@ def _assess_calls(
     read: list[Reply] = []
     sound: dict[str, Reply] = {}
     for call in contract.calls:
-        spoilt = (
-            f"it was not sent, since it needs a correct reply to {name}" for name in call.sources if name not in sound
-        )
+        lacking = (name for name in call.sources if name not in sound)
+        spoilt = (f"it builds on an earlier request ({name}) that failed or was left out" for name in lacking)
         reason = call.why_left_out(target) or next(spoilt, None)
         if not reason and (breach := _unusable(call, sound, target)):
             result.breaches.append(breach)
@@ -130,7 +129,7 @@ def _unusable(call: Call, sound: dict[str, Reply], target: Target) -> Breach | N
             call.request(target, {name: whole(sound[name]) for name in call.sources})
         except UnusableError as error:
             taken = f"`{error.reference.field}` of the reply to {error.reference.call}"
-            because = f"it sends {taken} on, but {error.observed}"
+            because = f"{taken} cannot be sent on ({error.observed})"
             return Breach(error.assumption, error.observed, "raises", "it cannot make its next call", because=because)
     return None
 
@@ -161,7 +160,7 @@ def _answered(call: Call) -> str:
 def _refusal(call: Call, reply: Reply, target: Target) -> Breach:
     lack = reply.exchange.status == 404 and target.absent.get(ROUTES.get(call.path, ""))
     expected = f" where it expects HTTP {call.status}" * (call.status != 200)
-    because = f"its {'streamed ' * call.streams}request to {call.path} gets {reply.answer.removesuffix('.')}{expected}"
+    because = f"a {'streamed ' * call.streams}request to {call.path} gets {reply.answer.removesuffix('.')}{expected}"
     remedy = as_a_sentence(lack) if lack else None
     return Breach(
         _answered(call),

@@ -10,11 +10,12 @@ from vllm_conformance.wire.request import NEUTRAL, ROUTES, Request
 _SAMPLING_PATHS = (*ROUTES, "/v1/responses", "/v1/chat/completions/batch", "/invocations")
 # No grammar is among these: vLLM applies one before it takes raw logprobs, so both kinds have its mask.
 _MASKS = ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens")
+_STEPS = "temperature, penalties and filters"
 _MEANING = {
-    "raw_logprobs": "logprobs before temperature, penalties and filters",
-    "processed_logprobs": "logprobs after temperature, penalties and filters",
-    "raw_logits": "logits before temperature, penalties and filters",
-    "processed_logits": "logits after temperature, penalties and filters",
+    "raw_logprobs": f"logprobs before {_STEPS}",
+    "processed_logprobs": f"logprobs after {_STEPS}",
+    "raw_logits": f"logits before {_STEPS}",
+    "processed_logits": f"logits after {_STEPS}",
 }
 
 
@@ -33,7 +34,8 @@ def assess_mode(contract: Contract, target: Target, result: ClientResult, bindin
         result.held.append(assumed)
     elif edits:
         effect = f"it sends {edits[0]}, under which the two kinds differ"
-        breach = Breach(assumed, f"it is {mode}", "silent", effect, because=f"it {differs}", remedy=advice)
+        because = f"the server returns {_MEANING[mode]}, not {_MEANING[wanted].replace(_STEPS, 'them')}"
+        breach = Breach(assumed, f"it is {mode}", "silent", effect, because=because, remedy=advice)
         result.breaches.append(breach)
     else:
         result.notes.insert(0, f"It {differs} ({mode}). {advice}")

@@ -127,10 +127,11 @@ def _complete(fault: Fault, report: Report) -> None:
     fault.clauses = list(dict.fromkeys(fault.clauses))
     fault.breaches.sort(key=lambda pair: gravity(pair[1].harm))
     if not fault.headline:
-        fault.findings.sort(key=lambda each: (is_client(each.clause), not each.cause, gravity(each.harm)))
+        fault.findings.sort(key=lambda each: (is_client(each.clause), each.harm == "cosmetic"))
         fault.headline = _headline(fault.findings[0], report)
-    stated = [each.harm for each in fault.findings if not is_client(each.clause)]
-    harms = [*stated, *(breach.harm for _, breach in fault.breaches)]
+    # Of findings with one subject, the clearest says best what it does.
+    stated = {each.subject: each.harm for each in reversed(fault.findings) if not is_client(each.clause)}
+    harms = [*stated.values(), *(breach.harm for _, breach in fault.breaches)]
     fault.harm = min(filter(None, harms), key=gravity, default=fault.harm)
     fault.age = age(report, fault.findings, fault.breaches)
     fault.excuse = fault.excuse and "; ".join(filter(None, [fault.excuse.removesuffix("."), fault.age]))
