@@ -22,7 +22,7 @@ from vllm_conformance.wire.completion import completions_of
     "finish.length",
     uses_generate=False,
     harm="silent",
-    effect="outputs are cut short of `max_tokens`, or run past it",
+    effect="outputs do not end exactly at `max_tokens`",
 )
 def test_length_exactly_when_due(completions: list[Completion], target: Target) -> None:
     """An output never exceeds `max_tokens`, and reaches it unless something stops it. Its finish reason is `length`

@@ -18,17 +18,17 @@ def marks(found):
 def test_a_figure_is_marked_with_each_threshold_that_it_is_past():
     assert marks(reference()) == marks(reference(mean_abs_diff=0.05)) == {}
     assert figures.past_thresholds(reference()) == ""
-    assert marks(reference(mean_abs_diff=0.07)) == {"mean_abs_diff": "past SkyRL 0.05"}
-    assert "mean gap 0.2000 is past SkyRL 0.05, vime 0.1." in figures.past_thresholds(reference(mean_abs_diff=0.2))
+    assert marks(reference(mean_abs_diff=0.07)) == {"mean_abs_diff": "past SkyRL's 0.05"}
+    assert "mean gap 0.2000 is past SkyRL's 0.05, vime's 0.1." in figures.past_thresholds(reference(mean_abs_diff=0.2))
 
 
 def test_a_figure_just_past_a_threshold_does_not_read_like_it():
-    assert "0.000503 is past prime-rl nightly 0.0005" in figures.past_thresholds(reference(kl_k3=0.000503))
+    assert "0.000503 is past prime-rl nightly's 0.0005" in figures.past_thresholds(reference(kl_k3=0.000503))
 
 
 def test_on_an_moe_the_mark_names_the_routing():
     found = reference(mean_abs_diff=0.07) | {"rollouts_replayed": HEALTHY}
-    assert marks(found) == {"mean_abs_diff": "past SkyRL 0.05 with own routing"}
+    assert marks(found) == {"mean_abs_diff": "past SkyRL's 0.05 with own routing"}
     assert "by 0.07 on average over 4,000 tokens (0.025 with the server's routing" in figures.logprob_gap(found)
 
 
@@ -52,4 +52,4 @@ def test_an_audit_marks_a_metric_by_its_own_trainers_limit():
     ]
     assert [row.past for row in figures.audit_rows({"values": values})] == [True, False, False]
     past = figures.audit_past_thresholds({"metrics": [{"values": values}]})
-    assert past.endswith(": abs_diff 0.2500 is past vime and slime 0.1.")
+    assert past.endswith(": abs_diff 0.2500 is past vime and slime's 0.1.")

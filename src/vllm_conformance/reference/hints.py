@@ -57,7 +57,7 @@ def scale(factor: float | None) -> LikelyCause | None:
     """The alternatives show a temperature in a few tokens, also under a filter or a bias."""
     if factor is None:
         return None
-    text = f"a temperature or scale is applied: the gaps between logprobs are {factor:.2f} times the reference's"
+    text = f"a temperature or scale is applied: logprobs lie {factor:.2f} times as far apart as in transformers"
     return LikelyCause("logprobs-mode", text)
 
 

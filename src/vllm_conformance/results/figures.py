@@ -35,7 +35,7 @@ class Threshold:
     limit: float
 
     def __str__(self) -> str:
-        return f"{self.whose} {self.limit:g}"
+        return f"{self.whose}'s {self.limit:g}"
 
 
 THRESHOLDS = {
@@ -59,7 +59,7 @@ class Figure:
 
     @property
     def mark(self) -> str:
-        """Such as `past SkyRL 0.05, vime 0.1`. It is empty if the figure is past none."""
+        """Such as `past SkyRL's 0.05, vime's 0.1`. It is empty if the figure is past none."""
         return f"past {listed(self.past)}" if self.past else ""
 
     def __str__(self) -> str:
@@ -167,4 +167,4 @@ def _limit_of(metric: Mapping[str, Any]) -> tuple[Threshold, ...]:
 
 
 def _past(parts: Iterable[str]) -> str:
-    return f"Trainers' thresholds, which fail no run: {text}." if (text := "; ".join(parts)) else ""
+    return f"Trainers' own thresholds (for information only): {text}." if (text := "; ".join(parts)) else ""

@@ -128,9 +128,8 @@ def _in_full(fault: Fault, report: Report) -> list[str]:
         if report.audit:
             lines += _labelled(facts.of_finding(finding))
         else:
-            lines.append(
-                f"Seen in {len(finding.seen_in)} of {finding.judged} replies: {code(text.difference(finding))}"
-            )
+            seen = f"Seen in {len(finding.seen_in)} of {finding.judged} replies"
+            lines.append(f"{seen if text.has_a_share(finding) else 'Evidence'}: {code(text.difference(finding))}")
             lines += [f"Likely cause: {prose(finding.likely_cause)}"] if finding.likely_cause else []
     for _, breach in [] if fault.findings else fault.breaches[:1]:
         lines += _labelled(outline.evidence(breach))
@@ -194,6 +193,6 @@ def _figures(report: Report) -> Block:
 def _metrics(report: Report) -> Block:
     lines = []
     for each in report.audit["metrics"]:
-        lines.append(f"These set {prose(facts.metrics_heading(each))}.")
+        lines.append(f"They measure {prose(facts.metrics_heading(each))}.")
         lines += [f"{prose(trainer)}: {prose(values)}" for trainer, values in facts.metrics_lines(each)]
     return Bullets("### Trainers' metrics", lines)

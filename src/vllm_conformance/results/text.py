@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_conformance.results.report import ClauseResult, ClientResult, Finding, Report, Waiver
+from vllm_conformance.results.report import ClauseResult, ClientResult, Finding, Report, Waiver, is_client
 
 
 def printable(text: str) -> str:
@@ -25,8 +25,15 @@ def difference(finding: Finding) -> str:
     return printable(f"{finding.subject}: expected {finding.expected}, observed {finding.observed}{where}")
 
 
+def has_a_share(finding: Finding) -> bool:
+    """A client makes each of its calls once, so "1 of 3 replies" would make a certain crash look occasional."""
+    return bool(finding.seen_in) and not is_client(finding.clause)
+
+
 def explanation(finding: Finding) -> list[str]:
-    lines = [finding.rule, difference(finding), f"Seen in {len(finding.seen_in)} of {finding.judged} replies."]
+    lines = [finding.rule, difference(finding)]
+    if has_a_share(finding):
+        lines.append(f"Seen in {len(finding.seen_in)} of {finding.judged} replies.")
     if finding.likely_cause:
         word = f" ({finding.cause})" if finding.cause else ""
         lines.append(f"Likely cause{word}: {finding.likely_cause}.")

@@ -154,7 +154,7 @@ def _waivers(report: Report) -> list[str]:
 def _unchecked(report: Report, answer: Answer) -> list[str]:
     recorded = {clause.id: clause.reason for clause in report.clauses}
     lines = []
-    for heading, groups in (wording.OPEN, answer.could_not_check), (wording.ASIDE, answer.does_not_concern):
+    for heading, groups in (wording.OPEN, answer.could_not_check), (wording.aside(report), answer.does_not_concern):
         lines += [f"{heading}:"] * bool(groups)
         for each in groups:
             reasons = dict.fromkeys(filter(None, map(recorded.get, each.clauses)))
@@ -186,4 +186,4 @@ def _policies(reference: dict[str, Any]) -> list[str]:
     width = max(len(name) for name, *_ in rows)
     table = [("", "tokens", "from it", "from the nearest other"), *rows]
     lines = (f"  {name:{width}}{tokens:>9}{own:>10}{other:>25}".rstrip() for name, tokens, own, other in table)
-    return ["Mean |d| from transformers, by the checkpoint or adapter that was due:", *lines, ""]
+    return ["Mean gap from transformers, by the checkpoint or adapter that was due:", *lines, ""]

@@ -7,8 +7,9 @@ from vllm_conformance.results.answer.faults import Fault
 from vllm_conformance.results.audit import facts
 from vllm_conformance.results.audit.answer import share
 from vllm_conformance.results.harm import HARMS, gravity
-from vllm_conformance.results.report import Finding
+from vllm_conformance.results.report import Finding, is_client
 from vllm_conformance.results.terminal.layout import INDENT, Room
+from vllm_conformance.results.text import has_a_share
 from vllm_conformance.results.words import counted
 
 _MOST_CLIENTS = 3
@@ -44,7 +45,8 @@ def known(faults: Sequence[Fault], room: Room, most: int) -> list[str]:
     if not faults:
         return []
     shown = [fault for fault in faults if fault.harm != "cosmetic"][:most]
-    lines = room.headed(f"{counted(len(faults), 'known fault')} of vLLM (only --strict counts these)", _by_harm(faults))
+    aside = "only --strict counts these" + "; see -v" * (len(shown) < len(faults))
+    lines = room.headed(f"{counted(len(faults), 'known fault')} of vLLM ({aside})", _by_harm(faults))
     for fault in shown:
         its = next((each.known_fault for each in fault.findings if each.known_fault), None)
         fixed = f"(fixed in {its.fixed_in})" if its and its.fixed_in else ""
@@ -63,7 +65,12 @@ def _facts(fault: Fault, depth: int) -> Iterator[tuple[str, str, int]]:
         if finding.rollouts:
             yield "Rollouts", f"{share(finding)}: {facts.some(finding.rollouts)}", depth
     elif fault.breaches:
-        yield "Evidence", fault.breaches[0][1].observed, max(depth, 2)
+        breach = fault.breaches[0][1]
+        yield (
+            "Evidence",
+            breach.observed if breach.clause else _unmet(breach.assumption, breach.observed),
+            max(depth, 2),
+        )
     by_client = dict(reversed(fault.breaches))
     for name in (clients := _clients(fault))[:_MOST_CLIENTS]:
         does = "would crash" if by_client[name].breaks == "raises" else "would go on with wrong data"
@@ -75,7 +82,7 @@ def _facts(fault: Fault, depth: int) -> Iterator[tuple[str, str, int]]:
         yield "Known as", f"{finding.known_fault.id}{fixed}", 1
     if fault.clauses:
         named = ", ".join(fault.clauses[:2]) + f" and {len(fault.clauses) - 2} more" * (len(fault.clauses) > 2)
-        if finding and finding.seen_in and not finding.rollouts:
+        if finding and has_a_share(finding) and not finding.rollouts:
             named += f"; seen in {len(finding.seen_in):,} of {finding.judged:,} replies"
         yield "Clause" + "s" * (len(fault.clauses) > 1), named, 1
 
@@ -91,8 +98,14 @@ def _evidence(finding: Finding, with_place: bool) -> str:
     """A long expected value must not push out the observed one."""
     expected = Room(_LONGEST_EXPECTED).clip(finding.expected)
     place = f" ({finding.where})" * bool(with_place and finding.where)
+    if is_client(finding.clause) and finding.expected.startswith(finding.subject):
+        return _unmet(finding.expected, finding.observed + place)
     subject = "" if finding.expected.startswith(finding.subject) else f"{finding.subject}: "
     return f"{subject}expected {expected}, observed {finding.observed}{place}"
+
+
+def _unmet(assumption: str, observed: str) -> str:
+    return f"the client assumes that {Room(_LONGEST_EXPECTED).clip(assumption)}; observed: {observed}"
 
 
 def _clients(fault: Fault) -> list[str]:

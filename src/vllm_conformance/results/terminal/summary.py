@@ -11,14 +11,14 @@ from vllm_conformance.results.answer import Answer, answer_of, answer_of_changes
 from vllm_conformance.results.audit import facts
 from vllm_conformance.results.cells import Cell
 from vllm_conformance.results.changes import Changes
-from vllm_conformance.results.report import Report
+from vllm_conformance.results.report import ClientResult, Report
 from vllm_conformance.results.terminal import faults, wording
 from vllm_conformance.results.terminal.layout import INDENT, Room, paragraphs
 from vllm_conformance.results.text import for_a_log
 
 _MORE = "; -v shows more"
 _MODE_FLAG = "--logprobs-mode"
-_STATUS = {"works": "works", "broken": "breaks", "unchecked": "could not be checked"}
+_STATUS = {"works": "works", "broken": "would break", "unchecked": "could not be checked"}
 
 
 class Extent(NamedTuple):
@@ -70,7 +70,7 @@ def report_summary(report: Report, folder: Path, room: Room) -> list[str]:
         return [
             _head(answer, room),
             [*_problems(report.problems, answer, room, extent), *_next_steps(answer, room)],
-            _unchecked(answer, room, extent),
+            _unchecked(report, answer, room, extent),
             faults.counting(counting, room, extent.in_full, extent.in_a_line, extent.depth),
             _changes(report.changes, answer, room, extent, told=bool(counting)) if report.changes else [],
             [*faults.excused(excused, room, extent.in_a_line), *of_vllm],
@@ -150,11 +150,11 @@ def _some(label: str, texts: Sequence[str], room: Room, extent: Extent, others: 
     shown = texts[: min(extent.in_a_line // 2, 2)]
     found = [line for text in shown for line in room.labelled(label, text, extent.depth)]
     if rest := len(texts) - len(shown) + others:
-        found += room.labelled(f"{label}s", f"{rest}{' more' * bool(shown)}, which -v and the report show")
+        found += room.labelled(f"{label}s", f"{rest}{' more' * bool(shown)} (see -v)")
     return found
 
 
-def _unchecked(answer: Answer, room: Room, extent: Extent) -> list[str]:
+def _unchecked(report: Report, answer: Answer, room: Room, extent: Extent) -> list[str]:
     """What leaves the run incomplete or qualifies its verdict comes with its reason."""
     weighty = [each for each in answer.could_not_check if each.needed or not each.clauses]
     explained = weighty[: max(extent.in_a_line, 2)]
@@ -165,7 +165,7 @@ def _unchecked(answer: Answer, room: Room, extent: Extent) -> list[str]:
         f"{INDENT}- Also" if explained else wording.OPEN, topics, max(extent.aside + (answer.verdict == "pass"), 1)
     )
     aside = list(dict.fromkeys(each.topic for each in answer.does_not_concern))
-    return [*found, *room.listing(wording.ASIDE, aside, min(extent.aside, 2))] if extent.aside else found
+    return [*found, *room.listing(wording.aside(report), aside, min(extent.aside, 2))] if extent.aside else found
 
 
 def _changes(changes: Changes, answer: Answer, room: Room, extent: Extent, told: bool) -> list[str]:
@@ -217,6 +217,11 @@ def _labelled(told: Sequence[tuple[str, str]], room: Room, extent: Extent) -> li
     return [line for label, text in told if text for line in room.labelled(label, text, extent.aside + 1)]
 
 
+def _note_on(client: ClientResult, note: str) -> str:
+    """The caution also says when another logprobs mode matters, which is why it did not fail the run."""
+    return client.caution if client.caution and _MODE_FLAG in note else f"{client.name}: {note}"
+
+
 def _waivers_and_notes(report: Report, answer: Answer, room: Room, extent: Extent) -> list[str]:
     """A waiver that holds is told with its fault. A note on one clause or client is a detail, and is only counted,
     unless the client wants other logprobs than the server gives."""
@@ -224,7 +229,7 @@ def _waivers_and_notes(report: Report, answer: Answer, room: Room, extent: Exten
         [each for each in report.waivers if each.status == status] for status in ("expired", "unneeded")
     )
     names = {*(clause.id for clause in report.clauses), *(client.name for client in report.clients)}
-    of_clients = [f"{client.name}: {note}" for client in report.clients if client.named for note in client.notes]
+    of_clients = [_note_on(client, note) for client in report.clients if client.named for note in client.notes]
     notes = list(dict.fromkeys([*report.notes, *of_clients, *(report.changes.notes if report.changes else ())]))
     is_advised = any(_MODE_FLAG in step for step in answer.next_steps)
     weighty = [

@@ -7,12 +7,15 @@ from vllm_conformance.results.answer.unchecked import Unchecked
 from vllm_conformance.results.report import Report, Waiver
 
 OPEN = "Could not be checked"
-ASIDE = "Does not concern this server"
 WAIVERS = {
     "applied": "holds until {}",
     "expired": "EXPIRED after {}, so its finding counts",
     "unneeded": "is no longer needed: this run did not find it",
 }
+
+
+def aside(report: Report) -> str:
+    return f"Does not concern this {'audit' if report.audit else 'server'}"
 
 
 def counts(report: Report) -> str:
