@@ -86,6 +86,17 @@ def test_a_pass_says_if_a_named_client_wants_other_logprobs():
     assert ("PASS" in shown, "--logprobs-mode processed_logprobs" in shown) == (True, True)
 
 
+def test_a_clients_own_fault_says_what_it_assumes_and_when_another_mode_matters():
+    breach = Breach("`token` is there", "it is missing", "raises", "KeyError")
+    own = Finding("client.c", "", "`token`", breach.assumption, breach.observed, "", [], ["reply"], 3)
+    client = ClientResult("c", "1", True, "broken", [], [breach], notes=["Start vLLM with --logprobs-mode x."])
+    client.caution = "If you sample with a filter, start vLLM with --logprobs-mode x."
+    report = report_of(own, clients=[client])
+    shown = prose(summary(report))
+    assert in_order(shown, "the client assumes that `token` is there; observed: it is missing", client.caution)
+    assert "1 of 3" not in shown + prose(last_screen(report, Path("run")))
+
+
 def test_known_faults_take_a_line_each_and_the_silent_ones_come_first():
     lines = summary(report_of(*(known(f"k{nth}", "loud") for nth in range(50)), known("quiet", "silent")))
     listed = lines[lines.index(next(line for line in lines if line.startswith("51 known faults"))) :]
