@@ -40,7 +40,7 @@ RULES = {clause: body for clause, body in clause_bodies().items() if clause.phas
 SETTINGS = [{}, {"temperature": 0.6, "top_k": 20, "top_p": 0.95}]
 """A trainer's, and those that Qwen3 recommends, in turn."""
 DENSE = replace(TARGET, context_length=stub.CONTEXT_LENGTH, model=replace(TARGET.model, vocab_size=150_000)).lacking(
-    {"routed_experts": "the stub is no MoE"}
+    {"routed_experts": "the stub is no MoE", "sampling_mask": "the stub returns no masks"}
 )
 
 

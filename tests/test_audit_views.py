@@ -33,7 +33,8 @@ from vllm_conformance.results.html import report_html
 from vllm_conformance.results.junit import junit_xml
 from vllm_conformance.results.markdown import report_markdown
 from vllm_conformance.results.report import Finding
-from vllm_conformance.results.terminal import last_screen
+from vllm_conformance.results.terminal import last_screen, report_summary
+from vllm_conformance.results.terminal.layout import Room
 from vllm_conformance.results.text import for_a_log, printable
 from vllm_conformance.rollout_files.reading import read_records
 from vllm_conformance.rollout_files.rollout import Damage, Rollout
@@ -82,6 +83,10 @@ def test_a_pass_says_that_all_is_rounding_and_fits_a_screen():
     assert_answers(healthy(), "PASS", "All is rounding in the 16 rollouts", f"{gap['engine']:.2g}", "bfloat16")
     assert len(screen(healthy())) <= 16
     assert in_order("\n".join(screen(healthy())), "all were compared", "raw_logprobs (assumed", "audit.trainer")
+
+
+def test_an_audit_speaks_of_no_server():
+    assert "Does not concern this audit: MoE routing" in report_summary(healthy(), Path("run"), Room())
 
 
 def test_a_pass_above_rounding_says_what_it_cannot_tell_apart():
