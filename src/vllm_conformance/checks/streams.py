@@ -17,7 +17,8 @@ def expect_no_error(reply: Reply) -> bool:
     """Counts as a check only when it fails, since the mere absence of an error shows nothing."""
     errors = [event["error"] for event in reply.stream.errors] if reply.stream else []
     shown = next((error.get("message") if isinstance(error, dict) else error for error in errors), None)
-    return not errors or expect(reply).that("error event in a valid stream", False, expected="none", observed=shown)
+    said = f'the error "{shown}"'
+    return not errors or expect(reply).that("error event in a valid stream", False, expected="none", observed=said)
 
 
 def expect_scored(completion: Completion) -> bool:

@@ -157,7 +157,7 @@ def two_token_characters(tokenized: Sequence[Reply]) -> list[tuple[str, int, int
 
 @symptom("streamed-choices-crash")
 def _choices_crash(reply: Reply, violation: Violation, target: Target) -> bool:
-    return bool(reply.request.params.get("n", 1) > 1 and violation.observed == "list index out of range")
+    return bool(reply.request.params.get("n", 1) > 1 and violation.observed == 'the error "list index out of range"')
 
 
 @symptom("streamed-prompt-logprobs-dropped")

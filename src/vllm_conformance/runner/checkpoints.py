@@ -132,7 +132,7 @@ def _no_way_back(needs: Needs, target: Target) -> str | None:
     """Our transfer engine mends what such a reload spoils. Without it, only a restart does."""
     harm, named = target.updating.reload_harm, names_in(needs.options.only) & {RELOAD, "weights.reload"}
     if harm and needs.installation is None and not target.has("weight_transfer") and not named:
-        return f"{harm}, and only a restart mends that; with --url, give --only weights.reload"
+        return f"{harm}, and only a restart fixes that; with --url, give --only weights.reload"
     return None
 
 

@@ -188,7 +188,7 @@ class Run:
                     self.tally.entry, self._reference_device(judge.target), self.options.reference_dtype, self._say
                 )
             except ConformanceError as error:
-                judge.no_reference = f"{error} Mend that and use `vllm-conformance score`, or give --reference off."
+                judge.no_reference = f"{error} Fix that and use `vllm-conformance score`, or give --reference off."
 
     def _restart(self, judge: LiveJudge) -> None:
         assert self._serving.managed

@@ -103,7 +103,7 @@ def survives_a_reload(server: Server, target: Target) -> bool:
     if (harm := target.updating.reload_harm) is None:
         return True
     if "reload" in server.custody.broken and not target.has("weight_transfer"):
-        not_applicable(f"{harm}, as lifecycle.reload-weights has shown, and only a restart mends that")
+        not_applicable(f"{harm}, as lifecycle.reload-weights has shown, and only a restart fixes that")
         return False
     steps = [Step.pause("abort", clear_cache=True), Step.update("", "reload")]
     with staged(server, target, steps) as stage:

@@ -35,7 +35,7 @@ def assess_mode(contract: Contract, target: Target, result: ClientResult, bindin
     elif edits:
         effect = f"it sends {edits[0]}, under which the two kinds differ"
         because = f"the server returns {_MEANING[mode]}, not {_MEANING[wanted].replace(_STEPS, 'them')}"
-        breach = Breach(assumed, f"it is {mode}", "silent", effect, because=because, remedy=advice)
+        breach = Breach(assumed, f"the mode is {mode}", "silent", effect, because=because, remedy=advice)
         result.breaches.append(breach)
     else:
         result.notes.insert(0, f"It {differs} ({mode}). {advice}")

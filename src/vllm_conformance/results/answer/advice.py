@@ -10,8 +10,8 @@ _DEFAULTS = (
     "--generation-config vllm, and check that no proxy or plugin adds one."
 )
 _BY_CAUSE = {
-    "logprobs-mode": "Check vLLM's --logprobs-mode, and any plugin or proxy that changes the temperature or the "
-    "logprobs.",
+    "logprobs-mode": "Look for a proxy, a plugin or a patch that changes the temperature, scales the logprobs, or "
+    "returns another kind than --logprobs-mode says.",
     "shifted": "Check the code between the engine and the reply that slices or joins logprobs: a proxy, a router, a "
     "plugin or a patch.",
     "other-weights": "Check that --model names the checkpoint that the server has loaded, that the last weight update "
@@ -23,11 +23,11 @@ _BY_CAUSE = {
     "preemption. Shorter rollouts are not affected.",
     "offset": "Check for a plugin, a patch or a proxy that adds to the logprobs or normalises them anew.",
     "placeholder": "Check for a proxy or a patch that fills in logprobs which the engine did not return.",
-    "routing": "Do not replay this server's routed_experts in a trainer until that is mended.",
+    "routing": "Do not replay this server's routed_experts in a trainer until that is fixed.",
 }
 _UNKNOWN = (
-    "This is no known fault of vLLM. Look first at what you added (a proxy, a plugin, a patch or a server flag), and "
-    "otherwise report it upstream with the failing request."
+    "This is not a known fault of vLLM. Look first at what you added (a proxy, a plugin, a patch or a server flag), "
+    "and otherwise report it upstream with the failing request."
 )
 _LOST = "Read the server's log. A restart or a lack of memory looks the same from here as a crash."
 

@@ -38,7 +38,7 @@ def next_steps(cells: Sequence[Cell]) -> list[str]:
     steps = [f"Open `{each.folder}/report.html`" for each in cells if each.outcome == "fail"][:1]
     unanswered = [each for each in cells if each.outcome in _OPEN]
     if any(NO_BASELINE not in each.reason for each in unanswered):
-        steps.append("Mend what kept a run from its answer, and give the same command with the same --out to resume.")
+        steps.append("Fix what kept a run from its answer, and give the same command with the same --out to resume.")
     if any(NO_BASELINE in each.reason for each in unanswered):
         steps.append("A run with no baseline cannot pass. If it is whole, make this matrix the next --baseline.")
     return steps

@@ -61,7 +61,7 @@ def _commands(faults: Sequence[Fault], report: Report) -> Iterator[str]:
     options = [word for name, value in given if value for word in (f"--{name.replace('_', '-')}", str(value))]
     clause = next((each for each in fault.clauses if not is_client(each)), fault.clauses[0])
     command = shlex.join(["vllm-conformance", "replay", folder, clause, *options, *settings.get("replay_options", ())])
-    yield f"To see whether a change to the server mends it, send the failing requests again: `{command}`"
+    yield f"To try the failing requests again, after a change to the server: `{command}`"
 
 
 def _to_complete(report: Report, faults: Sequence[Fault], open_questions: Sequence[Unchecked]) -> Iterator[str]:
@@ -69,7 +69,7 @@ def _to_complete(report: Report, faults: Sequence[Fault], open_questions: Sequen
     if not report.problems and (needed := next((each for each in open_questions if each.needed), None)):
         yield f"Run again so that this can be checked: {needed.topic}. {as_a_sentence(needed.reason)}"
     elif report.problems or (report.changes and report.changes.problems):
-        yield "Mend that problem and run again. Until then, take this run neither for a pass nor for a failure."
+        yield "Fix that problem and run again. Until then, take this run neither for a pass nor for a failure."
     else:
         yield "Run again with clauses that apply to this server: `vllm-conformance clauses`"
 
