@@ -161,4 +161,4 @@ def test_the_mode_and_the_gap_are_given_and_a_figure_past_a_threshold_is_marked(
     reference = {"dtype": "float32", "rollouts": dict.fromkeys(LABELS, 0.004) | {"tokens": 50, "kl_k3": kl}}
     shown = view(Report({}, server={"logprobs_mode": "raw_logprobs"}, clauses=[HOLDS], reference=reference))
     assert "by 0.004 on average" in shown and "raw_logprobs (the model's own" in shown and "kl_k3" not in shown
-    assert bool(in_order(shown, "▲", "KL divergence", "past", "NeMo-RL 0.001")) == ("▲" in shown) == (kl > 0.001)
+    assert bool(in_order(shown, "▲", "KL divergence", "past", "NeMo-RL's 0.001")) == ("▲" in shown) == (kl > 0.001)
