@@ -8,7 +8,7 @@ import gzip
 import json
 from collections import defaultdict
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import msgspec
@@ -68,7 +68,7 @@ def record(fault, target, url, folder):
         return raw
 
     judgement = _judge(fault, target, case, url, keep, folder)
-    return judgement, {"target": msgspec.to_builtins(target), "case": json.loads(case_text(case)), "answers": answers}
+    return judgement, {"target": asdict(target), "case": json.loads(case_text(case)), "answers": answers}
 
 
 def play(fault, tape, folder):
