@@ -193,7 +193,7 @@ def test_a_split_character_loses_nothing(server: Server, target: Target, case: C
     split = two_token_characters(tokenized)
     if not split and all(reply.document.get("tokens") for reply in tokenized):
         not_applicable("the tokenizer splits none of the rare characters in two")
-    for character, *ids in split[:1]:
+    for character, *ids in 3 * split[:1]:  # A busy server may put both tokens into one chunk, which splits nothing.
         for whole, streamed in send_both_ways(server, [spelling(target, *ids)]):
             if whole.only and whole.only.token_ids == ids and whole.only.text == character:
                 expect_joined_equals_whole([(whole, streamed)], target)

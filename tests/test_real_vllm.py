@@ -17,6 +17,7 @@ from runs import VLLM
 
 from vllm_conformance.contract.clause import Phase
 from vllm_conformance.resources import DATA_ROOT, FIXTURES, SCHEMAS
+from vllm_conformance.results.report import GUARDS
 from vllm_conformance.runner.suites import all_clauses
 
 pytestmark = pytest.mark.live
@@ -101,7 +102,9 @@ def test_a_model_is_signed_off_on_a_server_that_the_run_starts_and_stops(run, tm
 def test_one_suite_file_still_gets_its_traffic(run, miniature):
     command = [sys.executable, "-m", "pytest", "suites/test_sampling.py", "-k", "top_k"]
     result = run("--url", miniature, command=command, cwd=DATA_ROOT)
-    assert (result.status, result.outcomes) == (0, {"sampling.top-k": "pass"}), result.output
+    # Random traffic can meet a known fault, which a guard then reports.
+    outcomes = {name: each for name, each in result.outcomes.items() if not (name in GUARDS and each == "known")}
+    assert (result.status, outcomes) == (0, {"sampling.top-k": "pass"}), result.output
 
 
 def test_gpu_like_noise_raises_no_alarm_and_plain_pytest_gives_the_same_run_folder(run, servers):
