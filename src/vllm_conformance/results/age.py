@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Self
 
 from vllm_conformance.results.report import Breach, Finding, Report, client_id, is_client
+from vllm_conformance.results.words import counted
 
 Dates = dict[str, dict[str, str]]
 """By clause, and then by the fault's key."""
@@ -29,7 +30,7 @@ def day_and_distance(then: datetime, now: datetime | None) -> str:
     if now is None or then > now:
         return str(then.date())
     days = (now.date() - then.date()).days
-    return f"{then.date()}, " + (f"{days} day{'s' * (days > 1)} ago" if days else "earlier the same day")
+    return f"{then.date()}, " + (f"{counted(days, 'day')} ago" if days else "earlier the same day")
 
 
 def moment(text: object) -> datetime | None:
